@@ -1,0 +1,1 @@
+"""Ranvier: a fast trainer for feed-forward networks with sparse or dense inputs."""

@@ -1,0 +1,250 @@
+"""Training and prediction on any backend: the checks before the kernels, and the state kept on the host."""
+
+import importlib
+import os
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ranvier.backends.executor import Executor, Tensors
+from ranvier.errors import InputError
+from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, Parameter, Value
+from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss
+from ranvier.samples import Samples, SparseRows
+
+DEVICES = ("cpu", "cuda", "reference")
+MAX_THREADS = 1024
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """Where a plan runs. Results depend on `device` and `partials`, and never on `threads`.
+
+    `partials` is the most parts that the CPU sums a batch's gradient in; a resumed run must keep it.
+    """
+
+    device: str = "cpu"
+    threads: int | None = None
+    partials: int = os.cpu_count() or 1
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise InputError(f"unknown device {self.device!r}; the choices are cpu and cuda")
+        for name, count in (("threads", self.threads), ("partials", self.partials)):
+            if count is not None and not 1 <= count <= MAX_THREADS:
+                raise InputError(f"{name} must be from 1 to {MAX_THREADS}, not {count}")
+
+    def executor(self, plan: Plan) -> Executor:
+        backend = importlib.import_module(f"ranvier.backends.{self.device}")
+        executor: Executor = backend.open_executor(plan, self.threads or available_cores(), self.partials)
+        return executor
+
+
+class Predictor:
+    """Runs a prediction plan. One thread may use it at a time."""
+
+    def __init__(self, plan: Plan, weights: Mapping[str, np.ndarray], hardware: Hardware) -> None:
+        self.plan = plan
+        self._executor = hardware.executor(plan)
+        self.set_weights(weights)
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Take a model's weights. A factorised table is folded."""
+        weights = folded(self.plan, weights)
+        self._executor.write(_matching(weights, {each.name: each.shape for each in self.plan.parameters}))
+
+    def outputs(self, samples: Samples) -> np.ndarray:
+        """The last layer's raw outputs, (rows, units)."""
+        _check_inputs(self.plan, samples)
+        return self._executor.predict(samples)
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+class Learner:
+    """Runs a training plan, starting from the weights that `seed` gives."""
+
+    def __init__(self, plan: Plan, seed: int, hardware: Hardware) -> None:
+        self.plan = plan
+        self.steps = 0
+        self._clocks = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
+        self._executor = hardware.executor(plan)
+        for parameter in plan.parameters:
+            self._executor.write({parameter.name: _initial_weights(parameter, seed)})
+
+    def prefetch(self, samples: Samples) -> None:
+        """Announce samples that `train` will get soon. Safe to call from one other thread."""
+        self._executor.prefetch(samples)
+
+    def train(
+        self, samples: Samples, order: np.ndarray, epochs_done: np.ndarray, total_epochs: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Take a step on each successive batch of the rows in `order`; the last may be short.
+
+        `epochs_done` gives the schedules their time: the fractional epochs finished before each step.
+        Returns each step's sum of weighted losses, and its sum of sample weights.
+        How a run is cut into calls does not change its result.
+        """
+        order = np.ascontiguousarray(order, np.int64)
+        starts = np.arange(0, len(order), self.plan.batch_size)
+        _check_inputs(self.plan, samples)
+        _check_targets(self.plan, samples)
+        if not len(order) or order.min() < 0 or order.max() >= len(samples):
+            raise ValueError(f"the order must list some of the rows 0 to {len(samples) - 1}")
+        if samples.weights is None:
+            total_weights = np.diff(starts, append=len(order)).astype(np.float64)
+        else:
+            total_weights = np.add.reduceat(samples.weights[order].astype(np.float64), starts)
+        clock = Clock(self.steps + 1.0 + np.arange(len(starts)), np.asarray(epochs_done), total_epochs)
+        losses = self._executor.train(samples, order, self._advance(clock, total_weights))
+        return losses, total_weights
+
+    def _advance(self, clock: Clock, total_weights: np.ndarray) -> np.ndarray:
+        """Move the clocks past the coming steps, and return the settings table for them."""
+        table = np.zeros((len(clock.step), FIRST_PLANNED_SETTING + len(self.plan.settings)))
+        table[:, STEP] = clock.step
+        np.divide(1, total_weights, out=table[:, LOSS_SCALE], where=total_weights > 0)
+        ends = {}
+        for column, setting in enumerate(self.plan.settings, FIRST_PLANNED_SETTING):
+            if isinstance(setting, RunningLog):
+                # A factor of zero has no logarithm; this floor erases a float32 just as well.
+                logs = np.log(np.maximum(np.broadcast_to(setting.factor(clock), len(table)), 1e-46))
+                totals = np.cumsum(np.append(self._clocks[setting.name], logs))
+                table[:, column] = totals[1:] if setting.includes_this_step else totals[:-1]
+                ends[setting.name] = totals[-1]
+            else:
+                table[:, column] = setting(clock)
+        self._clocks |= ends
+        self.steps += len(table)
+        return table
+
+    def weights(self) -> Tensors:
+        """The model's tensors, with the decay that lazy rows have missed applied and factorisers unfolded."""
+        tensors = {parameter.name: self._executor.read(parameter.name) for parameter in self.plan.parameters}
+        for update in self.plan.updates:
+            if update.catch_up:
+                tensors[update.catch_up.seen] = self._executor.read(update.catch_up.seen)
+        return weights_of(self.plan, tensors | {name: np.array([now]) for name, now in self._clocks.items()})
+
+    def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        """Start from a model's weights, before any step."""
+        self._executor.write(_matching(weights, {each.name: each.shape for each in self.plan.parameters}))
+
+    def state(self) -> Tensors:
+        """Everything that a checkpoint needs of the engine. It is the same for every device."""
+        host = {
+            "steps": np.array([self.steps]),
+            **{name: np.array([now]) for name, now in self._clocks.items()},
+        }
+        return {name: self._executor.read(name) for name in state_shapes(self.plan)} | host
+
+    def set_state(self, state: Mapping[str, np.ndarray]) -> None:
+        host = _matching(state, dict.fromkeys(["steps", *self._clocks], (1,)))
+        self._executor.write(_matching(state, state_shapes(self.plan)))
+        self.steps = int(host.pop("steps")[0])
+        self._clocks = {name: float(now[0]) for name, now in host.items()}
+
+    def close(self) -> None:
+        self._executor.close()
+
+
+def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """The tensors that an executor holds."""
+    shapes = {parameter.name: parameter.shape for parameter in plan.parameters}
+    for update in plan.updates:
+        shapes |= dict.fromkeys(update.moments, update.parameter.shape)
+        if update.catch_up:
+            shapes[update.catch_up.seen] = (update.parameter.rows, len(update.catch_up.before))
+    return shapes
+
+
+def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
+    """The model's tensors within a `Learner.state()` of the same training plan."""
+    weights = _matching(state, {parameter.name: parameter.shape for parameter in plan.parameters})
+    for update in plan.updates:
+        if update.catch_up:
+            name, seen = update.parameter.name, update.catch_up.seen
+            clocks = _matching(state, {f"{name}.clock": (1,), seen: state_shapes(plan)[seen]})
+            missed = np.exp(clocks[f"{name}.clock"] - clocks[seen][:, :1])
+            weights[name] = weights[name] * missed.astype(weights[name].dtype)
+    return weights
+
+
+def folded(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
+    """A model's weights as its prediction plan takes them: each virtual row added to its features' rows."""
+    feature_set = None if isinstance(plan.inputs, Value) else plan.inputs.feature_set
+    result = dict(weights)
+    if feature_set and feature_set.virtual_rows is not None:
+        features = feature_set.features
+        for parameter in plan.parameters:
+            table = weights.get(parameter.name)
+            unfolded_shape = (features + feature_set.virtual_features, parameter.units)
+            if table is not None and table.shape == unfolded_shape and parameter.rows == features:
+                result[parameter.name] = real = table[:features].copy()
+                for virtual in feature_set.virtual_rows.T:
+                    real += table[features + virtual]
+    return result
+
+
+def _initial_weights(parameter: Parameter, seed: int) -> np.ndarray:
+    # Keyed by name, so that changing one layer leaves the start of the others as it was.
+    bits = np.random.Philox(key=seed << 32 | zlib.crc32(parameter.name.encode()))
+    weights = np.random.Generator(bits).random(parameter.shape, np.float32)
+    weights -= 0.5
+    weights *= 2 * parameter.initial_range
+    weights[len(weights) - parameter.virtual_rows :] = 0
+    return weights
+
+
+def _matching(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> Tensors:
+    for name, shape in shapes.items():
+        if name not in tensors:
+            raise InputError(f"the tensor {name} is missing")
+        if tensors[name].shape != shape:
+            raise InputError(
+                f"the tensor {name} has the shape {tensors[name].shape}; the recipe needs {shape}"
+            )
+    return {name: tensors[name] for name in shapes}
+
+
+def _check_inputs(plan: Plan, samples: Samples) -> None:
+    """The last guard before the kernels. Users get better messages from the data layer, earlier."""
+    inputs, rows = samples.inputs, len(samples)
+    if isinstance(plan.inputs, Value):
+        _check_array("dense inputs", inputs, np.float32, (rows, plan.inputs.width))
+    elif plan.inputs.feature_set:
+        _check_array("records", inputs, np.uint8, (rows, plan.inputs.feature_set.record_bytes))
+    elif not isinstance(inputs, SparseRows) or inputs.features > plan.inputs.count:
+        raise InputError(f"the network reads sparse rows of {plan.inputs.count} features")
+    else:
+        _check_array("row starts", inputs.starts, np.int64, (rows + 1,))
+        _check_array("feature indices", inputs.indices, np.int32, (inputs.starts[-1],))
+        if inputs.values is not None:
+            _check_array("feature values", inputs.values, np.float32, inputs.indices.shape)
+
+
+def _check_targets(plan: Plan, samples: Samples) -> None:
+    loss = next(operation for operation in plan.operations if isinstance(operation, RuleLoss | SoftmaxLoss))
+    columns = plan.outputs.width
+    if isinstance(loss, RuleLoss):
+        columns *= loss.rule.arrays - 1
+    elif samples.targets is not None and samples.targets.shape[1:] == (1,):
+        columns = 1
+    _check_array("targets", samples.targets, np.float32, (len(samples), columns))
+    if samples.weights is not None:
+        _check_array("sample weights", samples.weights, np.float32, (len(samples),))
+
+
+def _check_array(name: str, array: object, dtype: type, shape: tuple[int, ...]) -> None:
+    if not isinstance(array, np.ndarray):
+        raise InputError(f"expected {name} as an array, not {type(array).__name__}")
+    if array.dtype != dtype or array.shape != shape or not (array.flags.c_contiguous and array.flags.aligned):
+        wanted = f"contiguous {np.dtype(dtype)} {shape}"
+        raise InputError(f"expected {name} as {wanted}, not {array.dtype} {array.shape}")

@@ -1,0 +1,187 @@
+"""Runs a plan one operation at a time, on whole batches."""
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from scipy import sparse, special
+
+from ranvier.backends.engine import state_shapes
+from ranvier.plan import operations as ops
+from ranvier.plan.operands import LOSS_SCALE, STEP, Features, FeatureSet, Parameter
+from ranvier.samples import Samples, SparseRows
+
+
+class ReferenceExecutor:
+    def __init__(self, plan: ops.Plan) -> None:
+        self._plan = plan
+        self._tensors = {name: np.zeros(shape) for name, shape in state_shapes(plan).items()}
+
+    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        for name, tensor in tensors.items():
+            self._tensors[name][...] = tensor
+
+    def read(self, name: str) -> np.ndarray:
+        return self._tensors[name].copy()
+
+    def prefetch(self, samples: Samples) -> None:
+        """The samples are used where they lie."""
+
+    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+        size = self._plan.batch_size
+        batches = (order[start : start + size] for start in range(0, len(order), size))
+        return np.array([self._run(samples, *step).loss for step in zip(batches, settings, strict=True)])
+
+    def predict(self, samples: Samples) -> np.ndarray:
+        return np.asarray(self._run(samples, np.arange(len(samples)), np.empty(0)).values[self._plan.outputs])
+
+    def close(self) -> None:
+        self._tensors.clear()
+
+    def _run(self, samples: Samples, rows: np.ndarray, settings: np.ndarray) -> "_Batch":
+        batch = _Batch(self._plan, self._tensors, samples, rows, settings)
+        for operation in self._plan.operations:
+            batch.run(operation)
+        return batch
+
+
+class _Batch:
+    def __init__(
+        self, plan: ops.Plan, tensors: dict[str, np.ndarray], samples: Samples, rows: Any, settings: Any
+    ) -> None:
+        self.tensors, self.samples, self.rows, self.settings = tensors, samples, rows, settings
+        self.updates = {update.parameter: update for update in plan.updates}
+        self.values: dict[Any, Any] = {}
+        self.gradients: dict[Parameter, np.ndarray] = {}
+        self.touched: dict[Parameter, np.ndarray] = {}
+        self.loss = 0.0
+
+    def run(self, op: ops.Operation) -> None:
+        values, tensors = self.values, self.tensors
+        match op:
+            case ops.Load():
+                values[op.out] = np.asarray(self.samples.inputs)[self.rows].astype(np.float64) * op.scale
+            case ops.LoadFeatures():
+                values[op.out] = _views(op.out, self.samples.inputs, self.rows)
+            case ops.Product():
+                values[op.out] = values[op.inputs] @ tensors[op.weights.name] + self._bias(op.bias)
+            case ops.SparseProduct():
+                views = self._with_virtual_features(op.inputs, op.weights)
+                self._catch_up(op.weights, np.unique(np.concatenate([view.indices for view in views])))
+                sums = [view @ tensors[op.weights.name] + self._bias(op.bias) for view in views]
+                values[op.out] = np.hstack(sums)
+            case ops.Map():
+                arguments = [values[value] for value in op.inputs]
+                (values[op.out],) = op.rule.function(*arguments, *self.settings[list(op.settings)])
+            case ops.Noise():
+                values[op.out] = noise(op.key, int(self.settings[STEP]), len(self.rows), op.out.width)
+            case ops.Join():
+                values[op.out] = np.hstack([self._piece(piece) for piece in op.pieces])
+            case ops.RuleLoss():
+                targets = np.split(self._targets(), op.rule.arrays - 1, axis=1)
+                settings = self.settings[list(op.settings)]
+                values[op.out] = self._weigh(*op.rule.function(values[op.outputs], *targets, *settings))
+            case ops.SoftmaxLoss():
+                logs, wanted = special.log_softmax(values[op.outputs], axis=1), self._targets()
+                if wanted.shape[1] == 1:
+                    wanted = wanted == np.arange(op.out.width)
+                gradient = np.exp(logs) * wanted.sum(axis=1, keepdims=True) - wanted
+                values[op.out] = self._weigh(-logs * wanted, gradient)
+            case ops.InputGradient():
+                values[op.out] = values[op.deltas] @ tensors[op.weights.name].T
+            case ops.WeightGradient():
+                self.gradients[op.parameter] = values[op.inputs].T @ values[op.deltas]
+            case ops.TableGradient():
+                views = self._with_virtual_features(op.inputs, op.parameter)
+                deltas = np.vstack(np.split(values[op.deltas], len(views), axis=1))
+                self.gradients[op.parameter] = sparse.vstack(views).T @ deltas
+            case ops.BiasGradient():
+                self.gradients[op.parameter] = values[op.deltas].reshape(-1, op.parameter.units).sum(axis=0)
+            case ops.Update():
+                self._update(op)
+
+    def _bias(self, bias: Parameter | None) -> np.ndarray | float:
+        return self.tensors[bias.name] if bias else 0.0
+
+    def _piece(self, piece: ops.Piece) -> np.ndarray:
+        if piece.source is None:
+            return np.zeros((len(self.rows), piece.width))
+        return np.asarray(self.values[piece.source][:, piece.start : piece.start + piece.width])
+
+    def _targets(self) -> np.ndarray:
+        return np.asarray(self.samples.targets)[self.rows].astype(np.float64)
+
+    def _weigh(self, losses: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        weights = 1.0 if self.samples.weights is None else self.samples.weights[self.rows, np.newaxis]
+        self.loss += float((losses * weights).sum())
+        return np.asarray(gradient * weights * self.settings[LOSS_SCALE])
+
+    def _with_virtual_features(self, features: Features, table: Parameter) -> list[sparse.csr_array]:
+        views: list[sparse.csr_array] = self.values[features]
+        if not table.virtual_rows:
+            return views
+        assert features.feature_set and features.feature_set.virtual_rows is not None
+        columns = np.column_stack(
+            [np.arange(features.count), features.count + features.feature_set.virtual_rows]
+        )
+        starts = np.arange(features.count + 1) * columns.shape[1]
+        switches = sparse.csr_array(
+            (np.ones(columns.size), columns.ravel(), starts), (features.count, table.rows)
+        )
+        return [view @ switches for view in views]
+
+    def _catch_up(self, table: Parameter, rows: np.ndarray) -> None:
+        update = self.updates.get(table)
+        if update and update.catch_up:
+            self.touched[table] = rows
+            seen = self.tensors[update.catch_up.seen]
+            missed = np.exp(self.settings[list(update.catch_up.before)] - seen[rows])
+            for name, factors in zip([table.name, *update.moments], missed.T, strict=True):
+                self.tensors[name][rows] *= factors[:, np.newaxis]
+            seen[rows] = self.settings[list(update.catch_up.after)]
+
+    def _update(self, update: ops.Update) -> None:
+        rows = self.touched.get(update.parameter, slice(None))
+        tensors = [self.tensors[name] for name in (update.parameter.name, *update.moments)]
+        arguments = [self.gradients[update.parameter][rows], *(tensor[rows] for tensor in tensors)]
+        results = update.rule.function(*arguments, *self.settings[list(update.settings)])
+        for tensor, result in zip(tensors, results, strict=True):
+            tensor[rows] = result
+
+
+def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:
+    """The numbers of a `Noise` operation. They have 24 bits, so float32 holds them exactly."""
+    row_keys = _mix(_mix(np.array([(key + step) % 2**32], np.uint32)) ^ np.arange(rows, dtype=np.uint32))
+    column_keys = np.arange(columns, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    return np.asarray((_mix(row_keys[:, np.newaxis] + column_keys) >> 8) / 2**24)
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """MurmurHash3's 32-bit finaliser."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return np.asarray(bits ^ (bits >> 16))
+
+
+def _views(features: Features, inputs: np.ndarray | SparseRows, rows: np.ndarray) -> list[sparse.csr_array]:
+    if isinstance(inputs, SparseRows):
+        values = np.ones(len(inputs.indices)) if inputs.values is None else inputs.values.astype(np.float64)
+        return [
+            sparse.csr_array((values, inputs.indices, inputs.starts), (len(inputs), features.count))[rows]
+        ]
+    assert features.feature_set
+    lists = [decode(features.feature_set, inputs[row]) for row in rows]
+    starts = np.cumsum([0, *map(len, lists)])
+    shape = (len(rows), features.count)
+    return [sparse.csr_array((np.ones(len(view)), view, starts), shape) for view in np.vstack(lists).T]
+
+
+def decode(feature_set: FeatureSet, record: np.ndarray) -> np.ndarray:
+    """One record's features, (entries, views)."""
+    indices = np.zeros((feature_set.max_active, feature_set.views), np.uint32)
+    record_pointer = record.ctypes.data_as(ctypes.POINTER(ctypes.c_uint8))
+    count = feature_set.compile().ctypes(
+        record_pointer, indices.ctypes.data_as(ctypes.POINTER(ctypes.c_uint32))
+    )
+    return indices[:count].astype(np.int64)

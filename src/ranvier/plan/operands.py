@@ -1,0 +1,91 @@
+"""What operations work on. All are compared by identity."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A matrix with one row for each sample of the batch."""
+
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class FeatureSet:
+    """How a fixed-size record becomes binary features, once for each of its views.
+
+    `compile` returns a C function (see `ranvier.jit.native`) with the signature `DECODER`. Given a checked
+    record, it writes `indices[entry * views + view]` and returns the number of entries.
+    `cuda_source` defines the same function as `__device__ int decode(const unsigned char*, unsigned*)`.
+    `virtual_rows[i]` lists the factoriser's rows that feature `i` also switches on, counted from 0.
+    """
+
+    DECODER = "int64(CPointer(uint8), CPointer(uint32))"
+
+    name: str
+    record_bytes: int
+    features: int
+    views: int
+    max_active: int
+    compile: Callable[[], Any]
+    cuda_source: str
+    virtual_rows: np.ndarray | None = None  # int32 (features, rows for each)
+
+    @property
+    def virtual_features(self) -> int:
+        return 0 if self.virtual_rows is None else int(self.virtual_rows.max()) + 1
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """The batch's sparse input: sparse rows, or records that `feature_set` expands."""
+
+    count: int
+    feature_set: FeatureSet | None = None
+
+    @property
+    def views(self) -> int:
+        return self.feature_set.views if self.feature_set else 1
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A tensor of weights, (inputs, units), or of biases, (units,). It starts uniform in ±`initial_range`.
+
+    The last `virtual_rows` rows of a table belong to its factoriser, and start at zero.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    initial_range: float
+    virtual_rows: int = 0
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if len(self.shape) == 2 else 1
+
+    @property
+    def units(self) -> int:
+        return self.shape[-1]
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Consecutive steps: their numbers from 1, and the epochs finished before each (2.5 is mid-third)."""
+
+    step: np.ndarray
+    epoch: np.ndarray
+    total_epochs: int
+
+
+# A number that may differ from step to step. Operations refer to one by its column in the settings table.
+Setting = Callable[[Clock], np.ndarray | float]
+
+# The columns that every settings table starts with.
+STEP = 0
+LOSS_SCALE = 1  # one over the batch's total sample weight
+FIRST_PLANNED_SETTING = 2

@@ -1,0 +1,228 @@
+"""The operations that every executor runs. `backends.reference` is their definition in code."""
+
+from dataclasses import dataclass
+
+from ranvier.plan.operands import Features, Parameter, Setting, Value
+from ranvier.plan.rules import Rule
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """The batch's dense inputs, times `scale`."""
+
+    out: Value
+    scale: float
+
+
+@dataclass(frozen=True, eq=False)
+class LoadFeatures:
+    """The batch's sparse inputs."""
+
+    out: Features
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """`inputs @ weights + bias`."""
+
+    out: Value
+    inputs: Value
+    weights: Parameter
+    bias: Parameter | None
+
+
+@dataclass(frozen=True, eq=False)
+class SparseProduct:
+    """For each view, the bias plus the rows of its features and their virtual rows; views side by side."""
+
+    out: Value
+    inputs: Features
+    weights: Parameter
+    bias: Parameter | None
+
+
+@dataclass(frozen=True, eq=False)
+class Map:
+    """An element-wise rule with one result, over values of one width."""
+
+    out: Value
+    rule: Rule
+    inputs: tuple[Value, ...]
+    settings: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """Uniform numbers in [0, 1): a hash of the key, the step, the row's place in the batch and the column."""
+
+    out: Value
+    key: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """`width` columns of `source` from `start`, or zeros where there is no source."""
+
+    source: Value | None
+    start: int
+    width: int
+
+
+@dataclass(frozen=True, eq=False)
+class Join:
+    """Pieces side by side: slices, concatenations, and the gradients of both."""
+
+    out: Value
+    pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class RuleLoss:
+    """Adds the weighted loss to the step's total, and gives the gradient of the batch's weighted mean.
+
+    The rule maps an output and its targets to (loss, gradient). With `n` targets for each output, a
+    sample's targets are `n` runs of `outputs.width` columns.
+    """
+
+    out: Value
+    outputs: Value
+    rule: Rule
+    settings: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class SoftmaxLoss:
+    """As `RuleLoss`, for cross-entropy. One target column holds a class number; more hold probabilities."""
+
+    out: Value
+    outputs: Value
+
+
+@dataclass(frozen=True, eq=False)
+class InputGradient:
+    """`deltas @ weights.T`."""
+
+    out: Value
+    deltas: Value
+    weights: Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class WeightGradient:
+    """The gradient of `parameter` is `inputs.T @ deltas`."""
+
+    parameter: Parameter
+    inputs: Value
+    deltas: Value
+
+
+@dataclass(frozen=True, eq=False)
+class TableGradient:
+    """The gradient of each row that the batch touches, summed over the views."""
+
+    parameter: Parameter
+    inputs: Features
+    deltas: Value
+
+
+@dataclass(frozen=True, eq=False)
+class BiasGradient:
+    """The gradient of `parameter` is the sum of `deltas` over the rows and the views."""
+
+    parameter: Parameter
+    deltas: Value
+
+
+@dataclass(frozen=True)
+class CatchUp:
+    """Makes an update lazy: only the rows of a table that the batch touches are stepped.
+
+    On a zero gradient the weights and each moment would only shrink, by a factor a step. Each has a clock:
+    the sum of the logarithms of those factors so far. A row remembers the clocks at its last update in the
+    tensor `seen`, float64 (rows, 1 + moments), so `exp(clock - seen)` is what it has missed. It gets that
+    before it is used. `before` and `after` are the settings that hold the clocks around this step.
+    """
+
+    seen: str
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """Steps a parameter with a rule from (gradient, weights, *moments) to (weights, *moments)."""
+
+    parameter: Parameter
+    moments: tuple[str, ...]
+    rule: Rule
+    settings: tuple[int, ...]
+    catch_up: CatchUp | None = None
+
+
+Operation = (
+    Load
+    | LoadFeatures
+    | Product
+    | SparseProduct
+    | Map
+    | Noise
+    | Join
+    | RuleLoss
+    | SoftmaxLoss
+    | InputGradient
+    | WeightGradient
+    | TableGradient
+    | BiasGradient
+    | Update
+)
+Gradient = WeightGradient | TableGradient | BiasGradient
+
+
+def values_read(operation: Operation) -> tuple[Value, ...]:
+    match operation:
+        case Product():
+            return (operation.inputs,)
+        case Map():
+            return operation.inputs
+        case Join():
+            return tuple(piece.source for piece in operation.pieces if piece.source)
+        case RuleLoss() | SoftmaxLoss():
+            return (operation.outputs,)
+        case WeightGradient():
+            return (operation.inputs, operation.deltas)
+        case InputGradient() | TableGradient() | BiasGradient():
+            return (operation.deltas,)
+    return ()
+
+
+def value_written(operation: Operation) -> Value | None:
+    out = getattr(operation, "out", None)
+    return out if isinstance(out, Value) else None
+
+
+@dataclass(frozen=True)
+class RunningLog:
+    """A setting that holds one of a `CatchUp`'s clocks: the sum of `log(factor)` over the steps so far."""
+
+    name: str
+    factor: Setting
+    includes_this_step: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """One training step or one prediction, for batches of up to `batch_size` rows.
+
+    Each value is written once, and no operation reads a parameter after its `Update`.
+    """
+
+    operations: tuple[Operation, ...]
+    parameters: tuple[Parameter, ...]
+    settings: tuple[Setting | RunningLog, ...]
+    inputs: Value | Features
+    outputs: Value
+    batch_size: int
+
+    @property
+    def updates(self) -> list[Update]:
+        return [operation for operation in self.operations if isinstance(operation, Update)]

@@ -1,0 +1,34 @@
+"""Recipes: networks and their training as frozen values, and their lowering to a plan."""
+
+from ranvier.recipe.inputs import Chess768, DenseInput, MirroredHalfKP, SparseInput
+from ranvier.recipe.layers import Add, Concat, Dense, Dropout, Multiply, Slice, Sparse
+from ranvier.recipe.losses import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, SquaredError
+from ranvier.recipe.optimizers import SGD, Adam
+from ranvier.recipe.recipe import Checkpoints, Recipe
+from ranvier.recipe.schedules import Constant, Cosine, Exponential, StepDecay
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Add",
+    "BinaryCrossEntropy",
+    "Checkpoints",
+    "Chess768",
+    "Concat",
+    "Constant",
+    "Cosine",
+    "Dense",
+    "DenseInput",
+    "Dropout",
+    "Exponential",
+    "MirroredHalfKP",
+    "Multiply",
+    "Recipe",
+    "ScoreResult",
+    "Slice",
+    "SoftmaxCrossEntropy",
+    "Sparse",
+    "SparseInput",
+    "SquaredError",
+    "StepDecay",
+]

@@ -1,0 +1,51 @@
+"""Activations. Each is a function of `z`, and the gradient with respect to `z` given that of its result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import Value
+from ranvier.plan.rules import Number
+
+
+def sigmoid(z: Number) -> Number:
+    # Below -80 the result is zero for every purpose, and the exponential would overflow float32.
+    return 1 / (1 + np.exp(-np.maximum(z, -80)))
+
+
+def _squared_clipped_relu(z: Number) -> Number:
+    clipped = np.clip(z, 0, 1)
+    return clipped * clipped
+
+
+@dataclass(frozen=True)
+class _Activation:
+    forward: Callable[[Number], Number]
+    # From (gradient, z, a). Where `a` is enough, `z` need not be kept.
+    backward: Callable[[Number, Number, Number], Number]
+
+
+_ACTIVATIONS = {
+    "relu": _Activation(lambda z: np.maximum(z, 0), lambda g, z, a: np.where(a > 0, g, 0)),
+    "crelu": _Activation(lambda z: np.clip(z, 0, 1), lambda g, z, a: np.where((a > 0) & (a < 1), g, 0)),
+    "screlu": _Activation(_squared_clipped_relu, lambda g, z, a: np.where((z > 0) & (z < 1), 2 * z * g, 0)),
+    "sigmoid": _Activation(sigmoid, lambda g, z, a: g * a * (1 - a)),
+    "tanh": _Activation(np.tanh, lambda g, z, a: g * (1 - a * a)),
+}
+Activation = Literal["identity", "relu", "crelu", "screlu", "sigmoid", "tanh"]
+
+
+def activate(builder: Builder, name: Activation, z: Value) -> Value:
+    if name == "identity":
+        return z
+    activation = _ACTIVATIONS[name]
+    a = builder.map(activation.forward, z)
+
+    def backward(gradient: Value) -> None:
+        builder.pass_back(z, lambda: builder.map(activation.backward, gradient, z, a))
+
+    builder.on_backward(a, [z], backward)
+    return a

@@ -1,0 +1,200 @@
+"""Layers, each with its lowering to operations."""
+
+import math
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import Features, Parameter, Value
+from ranvier.plan.operations import Piece
+from ranvier.plan.rules import Number
+from ranvier.recipe.activations import Activation, activate
+from ranvier.recipe.schedules import Schedule, highest, setting
+from ranvier.recipe.table import Name, Positive, ShareBelowOne, Table, Units
+
+Inputs = Sequence[Value | Features]
+
+
+class BaseLayer(Table, frozen=True, kw_only=True):
+    """`inputs` names earlier layers, or "input". Left out, it is the layer before."""
+
+    name: Name | None = None
+    inputs: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        raise NotImplementedError
+
+
+class WeightedLayer(BaseLayer, frozen=True, kw_only=True):
+    """`activation(inputs @ weights + bias)`.
+
+    Left out on the last layer, `units` is taken from the targets. Weights and biases start uniform in
+    ±`initial_range`, by default one over the root of the number of inputs. A `frozen` layer is not trained.
+    `optimizer` holds the optimiser's settings that differ for this layer, such as `{clip_weights = 3.96}`.
+    """
+
+    units: Units | None = None
+    activation: Activation = "identity"
+    bias: bool = True
+    frozen: bool = False
+    initial_range: Positive | None = None
+    optimizer: dict[str, Any] | None = None
+
+    def _affine(self, builder: Builder, name: str, inputs: Value | Features, virtual_rows: int = 0) -> Value:
+        if self.units is None:
+            raise InputError("`units` is missing; only the last layer can take it from the targets")
+        rows = inputs.width if isinstance(inputs, Value) else inputs.count
+        limit = self.initial_range or 1 / math.sqrt(rows)
+        weights = Parameter(f"{name}.weights", (rows + virtual_rows, self.units), limit, virtual_rows)
+        bias = Parameter(f"{name}.bias", (self.units,), limit) if self.bias else None
+        return activate(builder, self.activation, builder.affine(inputs, weights, bias, self.frozen))
+
+
+class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
+    """A fully connected layer."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        return self._affine(builder, name, _one_value(inputs))
+
+
+class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
+    """A table with a row for each feature of a sparse input.
+
+    Two views share the table, and their results are joined with the mover's first. With `factorize`, each
+    feature also trains the coarser virtual features of its feature set, which are folded in for prediction.
+    """
+
+    factorize: bool = False
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        features = inputs[0]
+        if len(inputs) != 1 or not isinstance(features, Features):
+            raise InputError('a sparse layer reads a sparse or chess input alone; use type = "dense" here')
+        virtual_features = features.feature_set.virtual_features if features.feature_set else 0
+        if self.factorize and not virtual_features:
+            raise InputError("`factorize` is set, but this input has no virtual features")
+        return self._affine(builder, name, features, virtual_features * (self.factorize and builder.training))
+
+
+class Dropout(BaseLayer, frozen=True, kw_only=True, tag="dropout"):
+    """In training, zeroes each value with probability `rate` and divides the others by `1 - rate`."""
+
+    rate: ShareBelowOne | Schedule = 0.5
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = _one_value(inputs)
+        if highest(self.rate) >= 1:
+            raise InputError(f"`rate` reaches {highest(self.rate)}; it must stay below 1")
+        if not builder.training:
+            return value
+        noise = builder.noise(value.width)
+        rate = builder.setting(setting(self.rate))
+
+        def drop(source: Value) -> Value:
+            return builder.map(_drop, source, noise, settings=[rate])
+
+        out = drop(value)
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: drop(gradient)))
+        return out
+
+
+def _drop(value: Number, noise: Number, rate: Number) -> Number:
+    return np.where(noise >= rate, value * (1 / (1 - rate)), 0)
+
+
+class Slice(BaseLayer, frozen=True, kw_only=True, tag="slice"):
+    """The columns from `start` up to, and not including, `stop`."""
+
+    start: Annotated[int, Meta(ge=0)] = 0
+    stop: Units
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = _one_value(inputs)
+        if not self.start < self.stop <= value.width:
+            raise InputError(f"columns {self.start} to {self.stop} are not among its input's {value.width}")
+        out = builder.join(Piece(value, self.start, self.stop - self.start))
+        before, after = Piece(None, 0, self.start), Piece(None, 0, value.width - self.stop)
+
+        def backward(gradient: Value) -> None:
+            builder.pass_back(value, lambda: builder.join(before, Piece(gradient, 0, out.width), after))
+
+        builder.on_backward(out, [value], backward)
+        return out
+
+
+class Concat(BaseLayer, frozen=True, kw_only=True, tag="concat"):
+    """Its inputs side by side."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        values = _values(inputs)
+        out = builder.join(*(Piece(value, 0, value.width) for value in values))
+
+        def backward(gradient: Value) -> None:
+            start = 0
+            for value in values:
+                builder.pass_back(value, partial(builder.join, Piece(gradient, start, value.width)))
+                start += value.width
+
+        builder.on_backward(out, values, backward)
+        return out
+
+
+class Add(BaseLayer, frozen=True, kw_only=True, tag="add"):
+    """The sum of two inputs of one width."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        left, right = _pair(inputs)
+        out = builder.map(operator.add, left, right)
+
+        def backward(gradient: Value) -> None:
+            builder.pass_back(left, lambda: gradient)
+            builder.pass_back(right, lambda: gradient)
+
+        builder.on_backward(out, [left, right], backward)
+        return out
+
+
+class Multiply(BaseLayer, frozen=True, kw_only=True, tag="multiply"):
+    """The element-wise product of two inputs of one width."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        left, right = _pair(inputs)
+        out = builder.map(operator.mul, left, right)
+
+        def backward(gradient: Value) -> None:
+            builder.pass_back(left, lambda: builder.map(operator.mul, gradient, right))
+            builder.pass_back(right, lambda: builder.map(operator.mul, gradient, left))
+
+        builder.on_backward(out, [left, right], backward)
+        return out
+
+
+Layer = Dense | Sparse | Dropout | Slice | Concat | Add | Multiply
+
+
+def _values(inputs: Inputs) -> list[Value]:
+    values = [value for value in inputs if isinstance(value, Value)]
+    if len(values) < len(inputs):
+        raise InputError('it cannot read a sparse or chess input; start with a layer of type = "sparse"')
+    return values
+
+
+def _one_value(inputs: Inputs) -> Value:
+    if len(inputs) != 1:
+        raise InputError(f"it takes one input, not {len(inputs)}; join them with a concat layer")
+    return _values(inputs)[0]
+
+
+def _pair(inputs: Inputs) -> tuple[Value, Value]:
+    if len(inputs) != 2:
+        raise InputError(f"it takes two `inputs`, not {len(inputs)}")
+    left, right = _values(inputs)
+    if left.width != right.width:
+        raise InputError(f"its inputs are {left.width} and {right.width} wide; they must be equal")
+    return left, right

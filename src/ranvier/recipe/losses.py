@@ -1,0 +1,133 @@
+"""Losses. Each takes the last layer's raw outputs, and a batch's loss is its weighted mean over samples."""
+
+from typing import Annotated
+
+import numpy as np
+from msgspec import Meta
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import Clock, Setting, Value
+from ranvier.plan.operations import RuleLoss, SoftmaxLoss
+from ranvier.plan.rules import Number, Rule
+from ranvier.recipe.activations import sigmoid
+from ranvier.recipe.schedules import Schedule, highest, setting
+from ranvier.recipe.table import Positive, Share, Table
+
+
+class BaseLoss(Table, frozen=True, kw_only=True):
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        """What raw outputs, (rows, units), mean: probabilities, numbers or scores."""
+        return outputs
+
+    def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
+        """The loss of each row in float64, with schedules read at the clock's one step."""
+        rule, settings = self._rule()
+        groups = np.split(targets.astype(np.float64), rule.arrays - 1, axis=1)
+        losses, _ = rule.function(outputs.astype(np.float64), *groups, *(read(clock) for read in settings))
+        return np.asarray(losses.sum(axis=1))
+
+    def target_columns(self, units: int) -> tuple[int, ...]:
+        """The numbers of target columns that suit a last layer of `units`."""
+        return (units * (self._rule()[0].arrays - 1),)
+
+    def lower(self, builder: Builder, outputs: Value) -> Value:
+        rule, settings = self._rule()
+        gradient = Value(outputs.width)
+        builder.add(RuleLoss(gradient, outputs, rule, tuple(map(builder.setting, settings))))
+        return gradient
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        """From (output, *targets, *settings) to (loss, gradient)."""
+        raise NotImplementedError
+
+
+class SquaredError(BaseLoss, frozen=True, kw_only=True, tag="squared-error"):
+    """The sum over outputs of `(output - target)²`."""
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        return Rule(lambda z, y: ((z - y) * (z - y), 2 * (z - y)), arrays=2), []
+
+
+class BinaryCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="binary-cross-entropy"):
+    """The sum over outputs of the cross-entropy between `sigmoid(output)` and a target in [0, 1]."""
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(sigmoid(outputs))
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        def rule(z: Number, y: Number) -> tuple[Number, Number]:
+            return np.maximum(z, 0) - z * y + np.log1p(np.exp(-np.abs(z))), sigmoid(z) - y
+
+        return Rule(rule, arrays=2), []
+
+
+class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cross-entropy"):
+    """The cross-entropy between `softmax(outputs)` and a class number from 0, or a row of probabilities."""
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(np.exp(_log_softmax(outputs)))
+
+    def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
+        logs = _log_softmax(outputs.astype(np.float64))
+        if targets.shape[1] == 1:
+            return -np.take_along_axis(logs, targets.astype(np.intp), axis=1)[:, 0]
+        return np.asarray(-(targets * logs).sum(axis=1))
+
+    def target_columns(self, units: int) -> tuple[int, ...]:
+        return (1, units)
+
+    def lower(self, builder: Builder, outputs: Value) -> Value:
+        if outputs.width < 2:
+            raise InputError('softmax needs two or more outputs; for one, use "binary-cross-entropy"')
+        gradient = Value(outputs.width)
+        builder.add(SoftmaxLoss(gradient, outputs))
+        return gradient
+
+
+def _log_softmax(outputs: np.ndarray) -> np.ndarray:
+    shifted = outputs - outputs.max(axis=1, keepdims=True)
+    return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True)))
+
+
+class ScoreResult(BaseLoss, frozen=True, kw_only=True, tag="score-result"):
+    """`|sigmoid(output) - target| ** exponent`, for positions with a score and a game's result in [0, 1].
+
+    The target is `result_weight * result + (1 - result_weight) * sigmoid(score / scale)`, and the predicted
+    score is `scale * output`.
+    """
+
+    result_weight: Share | Schedule = 0.75
+    scale: Positive = 400
+    exponent: Annotated[float, Meta(gt=0, le=100)] = 2
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs * np.float32(self.scale)
+
+    def lower(self, builder: Builder, outputs: Value) -> Value:
+        if outputs.width != 1:
+            raise InputError(f"score-result needs one output, but the last layer gives {outputs.width}")
+        if highest(self.result_weight) > 1:
+            raise InputError(f"`result_weight` reaches {highest(self.result_weight)}; it cannot pass 1")
+        return super().lower(builder, outputs)
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        def rule(z: Number, score: Number, result: Number, result_weight: Number) -> tuple[Number, Number]:
+            target = result_weight * result + (1 - result_weight) * sigmoid(score * (1 / self.scale))
+            a = sigmoid(z)
+            loss, slope = _power_and_slope(a - target, self.exponent)
+            return loss, slope * a * (1 - a)
+
+        return Rule(rule, arrays=3, settings=1), [setting(self.result_weight)]
+
+
+def _power_and_slope(error: Number, exponent: float) -> tuple[Number, Number]:
+    if exponent == 2:
+        return error * error, 2 * error
+    size = np.maximum(np.abs(error), 1e-30)
+    lesser_power = np.exp((exponent - 1) * np.log(size))
+    sign = np.where(error > 0, 1, np.where(error < 0, -1, 0))
+    return lesser_power * np.abs(error), exponent * lesser_power * sign
+
+
+Loss = SquaredError | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult

@@ -1,0 +1,44 @@
+"""The whole description of a training run."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from ranvier.recipe.inputs import Input
+from ranvier.recipe.layers import Layer
+from ranvier.recipe.losses import Loss
+from ranvier.recipe.optimizers import Adam, Optimizer
+from ranvier.recipe.table import MAX_BATCH_SIZE, MAX_LAYERS, Count, Positive, Table
+
+
+class Checkpoints(Table, frozen=True, kw_only=True):
+    """A checkpoint is saved when either interval has passed, and at the end. The newest `keep` are kept."""
+
+    every_epochs: Count = 10
+    every_minutes: Positive = 5
+    keep: Count = 2
+
+
+class Recipe(Table, frozen=True, kw_only=True):
+    """A network and how to train it.
+
+    An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
+    Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
+    """
+
+    input: Input
+    layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
+    loss: Loss
+    optimizer: Optimizer = Adam()
+    batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)] = 200
+    epochs: Count = 10
+    samples_per_epoch: Count | None = None
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    shuffle: bool = True
+    shuffle_buffer_mb: Annotated[float, Meta(gt=0, le=2**24)] = 256
+    checkpoints: Checkpoints = Checkpoints()
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The names under which tensors are saved. A layer with no name is `layer0`, `layer1` and so on."""
+        return [layer.name or f"layer{position}" for position, layer in enumerate(self.layers)]

@@ -1,0 +1,151 @@
+"""Recipes as TOML and as plain data, and changes to single values."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+import numpy as np
+import tomli_w
+from msgspec import inspect
+
+from ranvier.errors import InputError
+from ranvier.recipe.recipe import Recipe
+from ranvier.recipe.table import suggestion
+
+T = TypeVar("T")
+
+MAX_RECIPE_BYTES = 2**20
+
+
+def read(path: Path) -> Recipe:
+    try:
+        if path.stat().st_size > MAX_RECIPE_BYTES:
+            raise InputError(f"{path}: a recipe is at most {MAX_RECIPE_BYTES:,} bytes; is this a data file?")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not UTF-8; save the recipe as UTF-8 text") from None
+    return from_toml(text, str(path))
+
+
+def from_toml(text: str, origin: str = "recipe") -> Recipe:
+    try:
+        data = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin}: not valid TOML: {error}") from None
+    return convert(data, Recipe, origin)
+
+
+def to_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(to_data(recipe))
+
+
+def to_data(recipe: Recipe) -> dict[str, Any]:
+    """The recipe as dictionaries and lists, without the values that are None."""
+
+    def prune(data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: prune(value) for key, value in data.items() if value is not None}
+        return [prune(item) for item in data] if isinstance(data, list | tuple) else data
+
+    return dict(prune(msgspec.to_builtins(recipe, enc_hook=_plain_number)))
+
+
+def _plain_number(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    raise InputError(f"recipe: a {type(value).__name__} cannot be part of a recipe: {value!r}")
+
+
+def checked(recipe: Recipe) -> Recipe:
+    """Check a recipe made in Python, where constructors take any value, as a file's is checked."""
+    return convert(to_data(recipe), Recipe, "recipe")
+
+
+def parse_assignment(text: str) -> tuple[str, Any]:
+    """Split `KEY=VALUE`. The value is TOML, a bare word, or `none` to go back to the default."""
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not (key and equals and value):
+        raise InputError(f"--set {text}: expected KEY=VALUE, such as layers.0.units=512")
+    if value.lower() in ("none", "true", "false"):
+        return key, {"none": None, "true": True, "false": False}[value.lower()]
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except (ValueError, RecursionError) as error:
+        if value[0] in "[{\"'":
+            raise InputError(f"--set {text}: not a valid TOML value: {error}") from None
+        return key, value
+
+
+def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
+    """A copy with values replaced by dotted key, such as `layers.0.units`. None restores the default."""
+    data = to_data(recipe)
+    for key, value in changes.items():
+        *path, last = key.split(".")
+        table: Any = data
+        for part in path:
+            place = _place(table, part, key)
+            table = table.setdefault(place, {}) if isinstance(table, dict) else table[place]
+        place = _place(table, last, key)
+        if value is not None:
+            table[place] = msgspec.to_builtins(value, enc_hook=_plain_number)
+        elif isinstance(table, list) or place in table:
+            del table[place]
+        else:
+            table[place] = None  # so that a misspelt key is still reported
+    return convert(data, Recipe, "recipe")
+
+
+def _place(table: Any, part: str, key: str) -> Any:
+    if isinstance(table, dict):
+        return part
+    if not isinstance(table, list):
+        raise InputError(f"recipe: cannot set {key}: {table!r} has no {part!r}; set a whole table there")
+    if not (part.isdecimal() and int(part) < len(table)):
+        raise InputError(f"recipe: cannot set {key}: expected a position from 0 to {len(table) - 1}")
+    return int(part)
+
+
+def convert(data: Any, kind: type[T], origin: str, place: str = "") -> T:
+    """Check plain data against a table's type. `place` is the table's dotted key within a recipe."""
+    _check_words(data, inspect.type_info(kind), origin, place)
+    try:
+        return msgspec.convert(data, kind)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `$")
+        key = (place + re.sub(r"\[(\d+)\]", r".\1", path.rstrip("`"))).strip(".")
+        cause = re.sub(r"Object missing required field (.*)", r"\1 is missing", cause)
+        cause = cause.replace("Expected", "expected").replace("object", "table").replace(" | null", "")
+        raise InputError(f"{origin}: {key + ': ' if key else ''}{cause}") from None
+
+
+def _check_words(data: Any, kind: inspect.Type, origin: str, place: str) -> None:
+    """Report an unknown key, type or choice with the nearest known one, which msgspec does not offer."""
+
+    def refuse(what: str, word: Any, known: Any) -> InputError:
+        where = f" in {place}" if place else ""
+        return InputError(f"{origin}: unknown {what} {word!r}{where}; {suggestion(str(word), known)}")
+
+    options = kind.types if isinstance(kind, inspect.UnionType) else (kind,)
+    tables = {option.tag: option for option in options if isinstance(option, inspect.StructType)}
+    if isinstance(data, dict) and tables:
+        tag = None if None in tables else data.get("type")
+        if tag is None and None not in tables:
+            raise InputError(f"{origin}: {place} needs a `type`; {suggestion('', map(str, tables))}")
+        if not isinstance(tag, str | None) or tag not in tables:
+            raise refuse("type", tag, tables)
+        fields = {field.encode_name: field.type for field in tables[tag].fields}
+        for key, value in data.items():
+            if key in fields:
+                _check_words(value, fields[key], origin, f"{place}.{key}".strip("."))
+            elif key != "type" or tag is None:
+                raise refuse("key", key, fields)
+    elif isinstance(data, list | tuple) and isinstance(kind, inspect.VarTupleType):
+        for position, item in enumerate(data):
+            _check_words(item, kind.item_type, origin, f"{place}.{position}")
+    elif isinstance(kind, inspect.LiteralType) and data not in kind.values:
+        raise refuse("value", data, kind.values)
