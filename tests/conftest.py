@@ -1,0 +1,19 @@
+"""What all tests share."""
+
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("repeatable", derandomize=True, deadline=None, database=None)
+settings.load_profile("repeatable")
+
+
+@pytest.fixture(scope="session")
+def sample_data() -> Path:
+    """The folder of real files from other projects, which this repository does not hold."""
+    folder = os.environ.get("RANVIER_TEST_DATA")
+    if not folder:
+        pytest.skip("set RANVIER_TEST_DATA to the folder of sample files from other projects")
+    return Path(folder).resolve()
