@@ -1,0 +1,1 @@
+"""Chess: training-data formats and feature sets."""

@@ -1,0 +1,78 @@
+"""The 32-byte record of a position, which is bulletformat's, and how compiled code reads one.
+
+The board is stored as the mover sees it. Squares count from a1 = 0 to h8 = 63. Each occupied square,
+lowest first, has a four-bit piece code: the type (pawn 0 to king 5), plus 8 for the opponent's pieces.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from ranvier.jit import inlined
+
+RECORD_BYTES = 32
+
+# Offsets within a record. The occupancy, a 64-bit set of squares, is at 0.
+PIECES = 8
+SCORE = 24  # int16, the mover's
+RESULT = 26  # the mover's loss 0, draw 1 or win 2
+MOVERS_KING = 27
+OPPONENTS_KING = 28  # as the opponent sees it, so with ranks flipped
+
+MAX_PIECES = 32
+KING = 5
+OPPONENTS = 8
+FLIP_RANKS = 56
+FLIP_FILES = 7
+
+
+@intrinsic
+def word_at(typing: Any, record: Any, offset: Any) -> Any:
+    """The little-endian int64 at a byte offset from a pointer, aligned or not."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = builder.gep(arguments[0], [arguments[1]])
+        return builder.load(builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+    return types.int64(record, types.int64), generate
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: Any) -> Any:
+    """The position of the lowest set bit, or 64 if there is none."""
+    return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(
+        arguments[0], ir.IntType(1)(0)
+    )
+
+
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.int64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
+
+
+@inlined
+def piece_code(record: Any, place: int) -> int:
+    """The code at a place in the piece list."""
+    return record[PIECES + (place >> 1)] >> (place & 1) * 4 & 15
+
+
+CUDA_SOURCE = f"""
+enum {{ MOVERS_KING = {MOVERS_KING}, OPPONENTS_KING = {OPPONENTS_KING} }};
+enum {{ FLIP_RANKS = {FLIP_RANKS}, FLIP_FILES = {FLIP_FILES} }};
+
+// The record's occupancy and piece list, held in registers.
+struct Board {{
+    unsigned long long occupancy, first_codes, last_codes;
+
+    __device__ Board(const unsigned char* record) {{
+        const unsigned long long* words = (const unsigned long long*)record;
+        occupancy = words[0], first_codes = words[1], last_codes = words[2];
+    }}
+
+    __device__ int piece_code(int place) const {{
+        return (place < 16 ? first_codes : last_codes) >> (place & 15) * 4 & 15;
+    }}
+}};
+"""
