@@ -11,7 +11,7 @@ import numpy as np
 from ranvier.backends.executor import Executor, Tensors
 from ranvier.errors import InputError
 from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, Parameter, Value
-from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss
+from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss, Update
 from ranvier.samples import Samples, SparseRows
 
 DEVICES = ("cpu", "cuda", "reference")
@@ -73,7 +73,7 @@ class Learner:
 
     def __init__(self, plan: Plan, seed: int, hardware: Hardware) -> None:
         self.plan = plan
-        self.steps = 0
+        self.steps = self._earlier_steps = 0
         self._clocks = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
         self._executor = hardware.executor(plan)
         for parameter in plan.parameters:
@@ -102,7 +102,8 @@ class Learner:
             total_weights = np.diff(starts, append=len(order)).astype(np.float64)
         else:
             total_weights = np.add.reduceat(samples.weights[order].astype(np.float64), starts)
-        clock = Clock(self.steps + 1.0 + np.arange(len(starts)), np.asarray(epochs_done), total_epochs)
+        steps = self.steps + 1.0 + np.arange(len(starts))
+        clock = Clock(steps, np.asarray(epochs_done), total_epochs, self._earlier_steps)
         losses = self._executor.train(samples, order, self._advance(clock, total_weights))
         return losses, total_weights
 
@@ -137,18 +138,32 @@ class Learner:
         """Start from a model's weights, before any step."""
         self._executor.write(_matching(weights, {each.name: each.shape for each in self.plan.parameters}))
 
+    def take_over_moments(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
+        """Before any step, take the moments that fit from the `state()` of another run, which ran `plan`."""
+        shapes = {name: each.parameter.shape for each in self.plan.updates for name in each.moments}
+        moments = {
+            name: _caught_up(state, name, update, column)
+            for update in plan.updates
+            for column, name in enumerate(update.moments, 1)
+            if shapes.get(name) == update.parameter.shape
+        }
+        if moments:
+            self._executor.write(_matching(moments, {name: shapes[name] for name in moments}))
+            self._earlier_steps = int(state["earlier_steps"][0] + state["steps"][0])
+
     def state(self) -> Tensors:
         """Everything that a checkpoint needs of the engine. It is the same for every device."""
         host = {
             "steps": np.array([self.steps]),
+            "earlier_steps": np.array([self._earlier_steps]),
             **{name: np.array([now]) for name, now in self._clocks.items()},
         }
         return {name: self._executor.read(name) for name in state_shapes(self.plan)} | host
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        host = _matching(state, dict.fromkeys(["steps", *self._clocks], (1,)))
+        host = _matching(state, dict.fromkeys(["steps", "earlier_steps", *self._clocks], (1,)))
         self._executor.write(_matching(state, state_shapes(self.plan)))
-        self.steps = int(host.pop("steps")[0])
+        self.steps, self._earlier_steps = int(host.pop("steps")[0]), int(host.pop("earlier_steps")[0])
         self._clocks = {name: float(now[0]) for name, now in host.items()}
 
     def close(self) -> None:
@@ -169,12 +184,19 @@ def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
     """The model's tensors within a `Learner.state()` of the same training plan."""
     weights = _matching(state, {parameter.name: parameter.shape for parameter in plan.parameters})
     for update in plan.updates:
-        if update.catch_up:
-            name, seen = update.parameter.name, update.catch_up.seen
-            clocks = _matching(state, {f"{name}.clock": (1,), seen: state_shapes(plan)[seen]})
-            missed = np.exp(clocks[f"{name}.clock"] - clocks[seen][:, :1])
-            weights[name] = weights[name] * missed.astype(weights[name].dtype)
+        weights[update.parameter.name] = _caught_up(state, update.parameter.name, update, column=0)
     return weights
+
+
+def _caught_up(state: Mapping[str, np.ndarray], name: str, update: Update, column: int) -> np.ndarray:
+    """An update's weights (column 0) or one of its moments, with the decay that lazy rows have missed."""
+    tensor = _matching(state, {name: update.parameter.shape})[name]
+    if not update.catch_up:
+        return tensor
+    seen = update.catch_up.seen
+    clocks = _matching(state, {f"{name}.clock": (1,), seen: (len(tensor), len(update.catch_up.before))})
+    missed = np.exp(clocks[f"{name}.clock"] - clocks[seen][:, [column]])
+    return np.asarray(tensor * missed.astype(tensor.dtype))
 
 
 def folded(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:

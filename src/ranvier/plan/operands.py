@@ -75,11 +75,15 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Clock:
-    """Consecutive steps: their numbers from 1, and the epochs finished before each (2.5 is mid-third)."""
+    """Consecutive steps: their numbers from 1, and the epochs finished before each (2.5 is mid-third).
+
+    `earlier_steps` were taken by the run whose optimiser state this one took over.
+    """
 
     step: np.ndarray
     epoch: np.ndarray
     total_epochs: int
+    earlier_steps: int = 0
 
 
 # A number that may differ from step to step. Operations refer to one by its column in the settings table.

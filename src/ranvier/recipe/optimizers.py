@@ -106,7 +106,7 @@ class Adam(BaseOptimizer, frozen=True, kw_only=True, tag="adam"):
         rate = setting(self.learning_rate)
 
         def correction(beta: float, clock: Clock) -> Number:
-            return 1 - beta**clock.step if self.bias_correction else 1
+            return 1 - beta ** (clock.earlier_steps + clock.step) if self.bias_correction else 1
 
         # Both corrections fold into the rate and epsilon, so the rule is the same with or without them.
         def corrected_rate(clock: Clock) -> Number:
