@@ -1,0 +1,71 @@
+"""Who runs against Ranvier on each workload."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+from benchmarks.workloads import Job
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A module of `benchmarks.trainers` and the options for its `train`.
+
+    Contenders with one name are forms of one peer, of which the fastest is reported.
+    """
+
+    name: str
+    trainer: str
+    form: str = ""
+    options: Mapping[str, object] = field(default_factory=dict)
+
+    @property
+    def uses_graph(self) -> bool:
+        """Whether the step is captured in a CUDA graph."""
+        return bool(self.options.get("graph"))
+
+    @property
+    def label(self) -> str:
+        """The name with the form, as the table shows it."""
+        manner = "CUDA graph" if self.uses_graph else "eager" if "graph" in self.options else ""
+        details = ", ".join(filter(None, (self.form, manner)))
+        return f"{self.name} ({details})" if details else self.name
+
+    def eager(self) -> Self:
+        """The same form without the graph."""
+        return replace(self, options={**self.options, "graph": False})
+
+
+RANVIER = Contender("Ranvier", "ranvier_api")
+
+
+def contenders_for(job: Job, commands: Mapping[str, list[str]], with_torch: bool) -> list[Contender]:
+    """Ranvier, then its peers. `commands` holds the external peers' command lines, empty if not given."""
+    if job.device == "cuda":
+        return [RANVIER, *_torch_forms(job)]
+    return [RANVIER, *_cpu_peer(job, commands), *(_torch_forms(job) if with_torch else [])]
+
+
+def _cpu_peer(job: Job, commands: Mapping[str, list[str]]) -> list[Contender]:
+    if job.workload.input == "images":
+        return [Contender("JAX", "jax_dense", "jit, scan")]
+    if job.workload.input == "text":
+        # The operations are so small that sharing them between threads can cost more than it saves.
+        forms = {job.threads: "SparseAdam", 1: "SparseAdam, one thread"}
+        return [
+            Contender("PyTorch", "torch_text", form, {"threads": threads}) for threads, form in forms.items()
+        ]
+    name = "bullet" if job.workload.input == "chess768" else "NNTrainer"
+    return [Contender(name, "command", options={"command": commands[name], "flag": f"--{name.lower()}"})]
+
+
+def _torch_forms(job: Job) -> list[Contender]:
+    forms = {"embedding_bag": False, "multi-hot": True}
+    if job.workload.input == "images":
+        forms = {"": False}
+    elif job.workload.input == "halfkp":
+        del forms["multi-hot"]  # a batch would be a 32768 x 20480 matrix
+    return [
+        Contender("PyTorch", "torch_graph", form, {"multi_hot": multi_hot, "graph": job.device == "cuda"})
+        for form, multi_hot in forms.items()
+    ]
