@@ -13,7 +13,7 @@ from msgspec import inspect
 
 from ranvier.errors import InputError
 from ranvier.recipe.recipe import Recipe
-from ranvier.recipe.table import suggestion
+from ranvier.recipe.table import Table, suggestion
 
 T = TypeVar("T")
 
@@ -36,8 +36,17 @@ def from_toml(text: str, origin: str = "recipe") -> Recipe:
     try:
         data = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{origin}: not valid TOML: {error}") from None
+        raise InputError(f"{origin}: not valid TOML: {error}{_quote(text, error)}") from None
     return convert(data, Recipe, origin)
+
+
+def _quote(text: str, error: Exception) -> str:
+    """What stands where the parser stopped, escaped so that a curly quote or a no-break space shows."""
+    place = re.search(r"at line (\d+), column (\d+)", str(error))
+    if not place:
+        return ""
+    rest = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :]
+    return f": {rest[:30]!a}" if rest else ""
 
 
 def to_toml(recipe: Recipe) -> str:
@@ -46,13 +55,16 @@ def to_toml(recipe: Recipe) -> str:
 
 def to_data(recipe: Recipe) -> dict[str, Any]:
     """The recipe as dictionaries and lists, without the values that are None."""
+    return dict(_plain(recipe))
 
+
+def _plain(value: Any) -> Any:
     def prune(data: Any) -> Any:
         if isinstance(data, dict):
-            return {key: prune(value) for key, value in data.items() if value is not None}
+            return {key: prune(item) for key, item in data.items() if item is not None}
         return [prune(item) for item in data] if isinstance(data, list | tuple) else data
 
-    return dict(prune(msgspec.to_builtins(recipe, enc_hook=_plain_number)))
+    return prune(msgspec.to_builtins(value, enc_hook=_plain_number))
 
 
 def _plain_number(value: Any) -> Any:
@@ -71,6 +83,8 @@ def parse_assignment(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
     if not (key and equals and value):
         raise InputError(f"--set {text}: expected KEY=VALUE, such as layers.0.units=512")
+    if "\n" in value and value[0] not in "[{":
+        raise InputError(f"--set {text!r}: expected one value; repeat --set for another")
     if value.lower() in ("none", "true", "false"):
         return key, {"none": None, "true": True, "false": False}[value.lower()]
     try:
@@ -82,7 +96,10 @@ def parse_assignment(text: str) -> tuple[str, Any]:
 
 
 def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
-    """A copy with values replaced by dotted key, such as `layers.0.units`. None restores the default."""
+    """A copy with values replaced by dotted key, such as `layers.0.units`. None restores the default.
+
+    A table that is given another `type` keeps the keys which that type has too.
+    """
     data = to_data(recipe)
     for key, value in changes.items():
         *path, last = key.split(".")
@@ -91,13 +108,21 @@ def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
             place = _place(table, part, key)
             table = table.setdefault(place, {}) if isinstance(table, dict) else table[place]
         place = _place(table, last, key)
+        if place == "type" and (kept := _keys_of_type(value, Table)):
+            for stale in table.keys() - kept:
+                del table[stale]
         if value is not None:
-            table[place] = msgspec.to_builtins(value, enc_hook=_plain_number)
+            table[place] = _plain(value)
         elif isinstance(table, list) or place in table:
             del table[place]
         else:
             table[place] = None  # so that a misspelt key is still reported
     return convert(data, Recipe, "recipe")
+
+
+def _keys_of_type(tag: Any, base: type[Table]) -> set[str]:
+    own = {"type", *base.__struct_fields__} if tag and base.__struct_config__.tag == tag else set()
+    return own.union(*(_keys_of_type(tag, kind) for kind in base.__subclasses__()))
 
 
 def _place(table: Any, part: str, key: str) -> Any:
