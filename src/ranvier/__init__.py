@@ -1,1 +1,84 @@
 """Ranvier: a fast trainer for feed-forward networks with sparse or dense inputs."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ranvier.errors import InputError, RanvierError, TrainingError
+from ranvier.recipe import (
+    SGD,
+    Adam,
+    Add,
+    BinaryCrossEntropy,
+    Checkpoints,
+    Chess768,
+    Concat,
+    Constant,
+    Cosine,
+    Dense,
+    DenseInput,
+    Dropout,
+    Exponential,
+    MirroredHalfKP,
+    Multiply,
+    Recipe,
+    ScoreResult,
+    Slice,
+    SoftmaxCrossEntropy,
+    Sparse,
+    SparseInput,
+    SquaredError,
+    StepDecay,
+)
+from ranvier.training.callbacks import Callback, Epoch, Progress
+
+if TYPE_CHECKING:
+    from ranvier.training.model import Model, load
+    from ranvier.training.start import train
+
+__all__ = [
+    "SGD",
+    "Adam",
+    "Add",
+    "BinaryCrossEntropy",
+    "Callback",
+    "Checkpoints",
+    "Chess768",
+    "Concat",
+    "Constant",
+    "Cosine",
+    "Dense",
+    "DenseInput",
+    "Dropout",
+    "Epoch",
+    "Exponential",
+    "InputError",
+    "MirroredHalfKP",
+    "Model",
+    "Multiply",
+    "Progress",
+    "RanvierError",
+    "Recipe",
+    "ScoreResult",
+    "Slice",
+    "SoftmaxCrossEntropy",
+    "Sparse",
+    "SparseInput",
+    "SquaredError",
+    "StepDecay",
+    "TrainingError",
+    "load",
+    "train",
+]
+
+# These load Numba, which takes longer than everything else, so they are imported on first use.
+_LAZY = {"Model": "model", "load": "model", "train": "start"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ranvier' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"ranvier.training.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

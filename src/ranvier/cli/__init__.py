@@ -1,0 +1,20 @@
+"""The `ranvier` command."""
+
+import logging
+import sys
+
+from ranvier.cli import display, stopping
+from ranvier.cli.commands import app
+from ranvier.errors import InputError, RanvierError
+
+
+def main() -> None:
+    logger = logging.getLogger("ranvier")
+    logger.addHandler(display.Messages())
+    logger.setLevel(logging.INFO)
+    stopping.exit_on_signals()
+    try:
+        app(prog_name="ranvier")
+    except (RanvierError, OSError, MemoryError) as error:
+        logger.error("error: %s", str(error) or "out of memory")
+        sys.exit(2 if isinstance(error, InputError) else 1)

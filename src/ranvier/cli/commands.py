@@ -1,0 +1,171 @@
+"""The commands and their options. Each imports what it computes with, so that `--help` is quick."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+import ranvier
+from ranvier.cli import display
+from ranvier.cli.stopping import WaitForSaving
+from ranvier.errors import InputError
+from ranvier.recipe import builtin, text
+
+app = typer.Typer(
+    help="Train feed-forward networks on sparse or dense inputs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+log = logging.getLogger("ranvier")
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file, a run's folder or a checkpoint.")]
+DataPaths = Annotated[list[Path], Argument(metavar="DATA...", help="One or more data files.")]
+Target = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="The targets; give it once for each data file.")
+]
+SampleWeight = Annotated[
+    list[Path] | None, Option(metavar="FILE", help="A weight for each sample; once for each data file.")
+]
+Assignments = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
+]
+Threads = Annotated[int | None, Option(metavar="N", help="Threads to compute on. Default: every core.")]
+Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to compute.")]
+
+
+@app.command()
+def train(
+    data: DataPaths,
+    recipe: Annotated[
+        str | None,
+        Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file. Default: by the data."),
+    ] = None,
+    assignments: Assignments = None,
+    target: Target = None,
+    sample_weight: SampleWeight = None,
+    valid: Annotated[
+        str | None, Option(metavar="DATA|FRACTION", help="Validation data, or a share of DATA to hold out.")
+    ] = None,
+    valid_target: Annotated[Path | None, Option(metavar="FILE", help="The validation targets.")] = None,
+    epochs: Annotated[int | None, Option(metavar="N", help="Short for --set epochs=N.")] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Short for --set seed=N.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/ and the data's name.")
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Go on from the folder's checkpoint, if any.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the folder.")] = False,
+    init: Annotated[
+        Path | None, Option(metavar="MODEL", help="Begin a new run from a model or a checkpoint.")
+    ] = None,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Train a network and save it in a run's folder."""
+    shortcuts = {key: value for key, value in (("epochs", epochs), ("seed", seed)) if value is not None}
+    changes = _changes(assignments) | shortcuts
+    out = out or Path("runs", data[0].name.lstrip(".").partition(".")[0] or "run")
+    with display.showing_progress() as progress:
+        ranvier.train(
+            recipe,
+            data,
+            changes=changes,
+            target=target,
+            sample_weight=sample_weight,
+            valid=_fraction_or_path(valid),
+            valid_target=valid_target,
+            out=out,
+            resume=resume,
+            overwrite=overwrite,
+            init=init,
+            threads=threads,
+            device=device,
+            callbacks=[progress, WaitForSaving()],
+        )
+    log.info("The model is in %s", out)
+
+
+@app.command()
+def predict(model: ModelPath, data: DataPaths, threads: Threads = None, device: Device = "cpu") -> None:
+    """Print predictions as CSV, one row a sample."""
+    from ranvier.cli.predictions import csv_blocks
+
+    for block in csv_blocks(ranvier.load(model), data, threads, device):
+        display.output(block)
+
+
+@app.command()
+def evaluate(
+    model: ModelPath,
+    data: DataPaths,
+    target: Target = None,
+    sample_weight: SampleWeight = None,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Print a model's loss and metrics on some data."""
+    loaded = ranvier.load(model, threads=threads, device=device)
+    metrics = loaded.evaluate(data, target=target, sample_weight=sample_weight)
+    if as_json:
+        display.output(json.dumps(metrics) + "\n")
+        return
+    for name, value in metrics.items():
+        display.output(f"{name:<12}{value:{'d' if isinstance(value, int) else '.6g'}}\n")
+
+
+@app.command()
+def export(
+    model: ModelPath,
+    file: Annotated[Path, Argument(metavar="FILE", help="The file to write.")],
+    format: Annotated[str, Option("--format", metavar="bullet", help="The layout to write.")],
+    data: Annotated[
+        Path | None, Option("--data", metavar="DATA", help="Positions to check on. Default: built-in ones.")
+    ] = None,
+    assignments: Assignments = None,
+    threads: Threads = None,
+    device: Device = "cpu",
+) -> None:
+    """Write a model in another program's format, and check the file."""
+    loaded = ranvier.load(model, threads=threads, device=device)
+    report = loaded.export(file, format, data=data, settings=_changes(assignments))
+    log.info(
+        f"Wrote {file}. On {report.samples:,} positions its integer evaluation differs from the model's "
+        f"by {report.mean_difference:.2f} on average and {report.max_difference:.2f} at most."
+    )
+
+
+@app.command()
+def recipes(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+) -> None:
+    """List the built-in recipes, or print one to edit."""
+    if name is not None:
+        display.output(builtin.toml(name))
+        return
+    display.output("".join(f"{each:<20}{builtin.description(each)}\n" for each in builtin.names()))
+
+
+def _changes(assignments: list[str] | None) -> dict[str, Any]:
+    """In the order of each key's last assignment, since a later one may reach into an earlier table."""
+    changes: dict[str, Any] = {}
+    for key, value in map(text.parse_assignment, assignments or []):
+        changes.pop(key, None)
+        changes[key] = value
+    return changes
+
+
+def _fraction_or_path(valid: str | None) -> float | Path | None:
+    if valid is None:
+        return None
+    if Path(valid).exists():
+        return Path(valid)
+    try:
+        return float(valid)
+    except ValueError:
+        raise InputError(f"--valid {valid}: neither a file nor a fraction such as 0.1") from None

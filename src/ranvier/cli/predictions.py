@@ -1,0 +1,34 @@
+"""Predictions as CSV."""
+
+import io
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from ranvier.backends.engine import Hardware
+from ranvier.recipe import Recipe, SoftmaxCrossEntropy
+from ranvier.training.inference import Inference, predictions
+from ranvier.training.model import Model
+from ranvier.training.suiting import as_inputs, open_data
+
+
+def csv_blocks(model: Model, data: list[Path], threads: int | None, device: str) -> Iterator[str]:
+    """The text in pieces, so that data of any size can pass. The first piece has the header."""
+    source = as_inputs(open_data(data), model.recipe)
+    with closing(Inference(model.recipe, model.weights, Hardware(device, threads))) as inference:
+        for position, (_, outputs) in enumerate(inference.blocks(source)):
+            names, table = _table(model.recipe, outputs)
+            block = io.StringIO()
+            # Nine digits give a float32 back exactly.
+            np.savetxt(block, table, "%.9g", ",", header="" if position else ",".join(names), comments="")
+            yield block.getvalue()
+
+
+def _table(recipe: Recipe, outputs: np.ndarray) -> tuple[list[str], np.ndarray]:
+    predicted, units = predictions(recipe, outputs), range(outputs.shape[1])
+    if isinstance(recipe.loss, SoftmaxCrossEntropy):
+        names = ["prediction", *(f"probability_{unit}" for unit in units)]
+        return names, np.column_stack([predicted, recipe.loss.predictions(outputs)])
+    return ["prediction"] if predicted.ndim == 1 else [f"prediction_{unit}" for unit in units], predicted

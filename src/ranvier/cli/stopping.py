@@ -1,0 +1,39 @@
+"""Ends the command with status 130 or 143 on Ctrl-C or SIGTERM, even inside a long native call."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+
+from ranvier.training.callbacks import Callback, Progress
+from ranvier.training.signals import STOP_SIGNALS
+
+_GRACE_SECONDS = 1.0
+_has_work_to_save = threading.Event()
+
+
+class WaitForSaving(Callback):
+    """Once steps have been taken, a signal must let the run save itself, however long that takes."""
+
+    def on_progress(self, progress: Progress) -> None:
+        _has_work_to_save.set()
+
+
+def exit_on_signals() -> None:
+    # Python's handlers wait until the compiler returns, but the wake-up socket is written to at once.
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    signal.set_wakeup_fd(sender.detach(), warn_on_full_buffer=False)
+    threading.Thread(target=_exit_when_overdue, args=[receiver], daemon=True).start()
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+
+
+def _exit_when_overdue(receiver: socket.socket) -> None:
+    while (number := receiver.recv(1)[0]) not in STOP_SIGNALS:
+        pass
+    time.sleep(_GRACE_SECONDS)
+    if not _has_work_to_save.is_set():
+        os._exit(128 + number)

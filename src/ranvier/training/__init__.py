@@ -1,0 +1,1 @@
+"""The training loop, the files of a run, and trained models."""

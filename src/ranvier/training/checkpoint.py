@@ -1,0 +1,71 @@
+"""Checkpoints: everything that a run needs to go on as if it had never stopped."""
+
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ranvier.backends.executor import Tensors
+from ranvier.data import Cursor
+from ranvier.recipe import Recipe, text
+from ranvier.training import tensor_file
+from ranvier.training.callbacks import Epoch
+from ranvier.training.tensor_file import DamagedFileError, Header
+
+
+class EpochTotals(msgspec.Struct):
+    """Sums over the steps taken so far in the epoch under way."""
+
+    samples: int = 0
+    seconds: float = 0
+    loss: float = 0
+    weight: float = 0
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.weight if self.weight else 0.0
+
+
+class RunState(msgspec.Struct):
+    """What the loop keeps beside the engine's tensors."""
+
+    data_fingerprint: str
+    valid_fingerprint: str | None
+    partials: int
+    cursor: Cursor = msgspec.field(default_factory=Cursor)
+    totals: EpochTotals = msgspec.field(default_factory=EpochTotals)
+    history: list[Epoch] = []
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    recipe: Recipe
+    run: RunState
+    tensors: Tensors  # a `Learner.state()`
+
+    @property
+    def steps(self) -> int:
+        return int(self.tensors["steps"][0])
+
+    def save(self, path: Path) -> None:
+        header = Header.of(self.recipe)
+        header.run = msgspec.to_builtins(self.run)
+        header.checksum = _checksum(header, self.tensors)
+        tensor_file.write(path, header, self.tensors)
+
+    @classmethod
+    def from_content(cls, path: Path, header: Header, tensors: Tensors) -> "Checkpoint":
+        if header.checksum != _checksum(header, tensors):
+            raise DamagedFileError(f"{path}: the checkpoint is damaged (its checksum does not match)")
+        recipe = text.convert(header.recipe, Recipe, str(path))
+        return cls(recipe, text.convert(header.run, RunState, str(path)), tensors)
+
+
+def _checksum(header: Header, tensors: Tensors) -> int:
+    layouts = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
+    checksum = zlib.crc32(msgspec.json.encode([header.recipe, header.run, layouts], order="sorted"))
+    for name in sorted(tensors):
+        checksum = zlib.crc32(np.ascontiguousarray(tensors[name]).data, checksum)
+    return checksum

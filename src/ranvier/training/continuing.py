@@ -1,0 +1,75 @@
+"""Going on from earlier work: what a resumed run must keep, and what a new run takes from a model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ranvier.backends.engine import Learner, folded
+from ranvier.errors import InputError
+from ranvier.recipe import Recipe, text
+from ranvier.recipe.lowering import layer_optimizer
+from ranvier.training.checkpoint import Checkpoint, RunState
+from ranvier.training.model import Model
+from ranvier.training.suiting import plan_of
+
+
+def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> None:
+    """Refuse every difference between a checkpoint's run and the one asked for, but more epochs."""
+    before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
+    before["epochs"] = max(before["epochs"], now["epochs"])
+    if changes := list(_differences(before, now, "")):
+        raise InputError(
+            f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs are allowed; "
+            "to change anything else, begin a new run with --init"
+        )
+    if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
+        raise InputError(
+            "cannot resume: the validation data is not the run's; give the same --valid as before"
+        )
+    if checkpoint.run.data_fingerprint != run.data_fingerprint:
+        raise InputError(
+            "cannot resume: the training data is not the run's; give the same files in the same order, "
+            "or begin a new run with --init"
+        )
+
+
+def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        before, now = dict(enumerate(before)), dict(enumerate(now))
+    if isinstance(before, dict) and isinstance(now, dict) and before.get("type") == now.get("type"):
+        for part in before | now:
+            yield from _differences(before.get(part), now.get(part), f"{key}.{part}".lstrip("."))
+    elif before != now:
+        yield f"{key} was {_brief(before)} and is now {_brief(now)}"
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, list):
+        return f"{len(value)} long"
+    return "unset" if value is None else str(value.get("type", value) if isinstance(value, dict) else value)
+
+
+def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Checkpoint | None) -> None:
+    """Give a new run a model's weights, and the optimiser's moments if the model lies in a checkpoint."""
+    before, now = text.to_data(model.recipe), text.to_data(recipe)
+    if changes := list(_differences(before["input"], now["input"], "input")):
+        raise InputError(f"the new run must read its inputs as the model does: {'; '.join(changes)}")
+    weights = folded(learner.plan, model.weights)
+    for parameter in learner.plan.parameters:
+        table = weights.get(parameter.name)
+        if (
+            parameter.virtual_rows
+            and table is not None
+            and len(table) == parameter.rows - parameter.virtual_rows
+        ):
+            weights[parameter.name] = np.pad(table, [(0, parameter.virtual_rows), (0, 0)])
+    if unused := weights.keys() - {parameter.name for parameter in learner.plan.parameters}:
+        raise InputError(f"the recipe has no place for {', '.join(sorted(unused))}")
+    learner.set_weights(weights)
+    for name in (update.parameter.name for update in learner.plan.updates):
+        clip = layer_optimizer(recipe, recipe.layer_names.index(name.rpartition(".")[0])).clip_weights
+        if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
+            raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")
+    if checkpoint:
+        learner.take_over_moments(plan_of(checkpoint.recipe, training=True), checkpoint.tensors)

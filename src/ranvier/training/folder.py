@@ -1,0 +1,109 @@
+"""A run's folder: its lock, its history, and its checkpoints."""
+
+import logging
+import re
+from pathlib import Path
+
+import filelock
+import msgspec
+
+from ranvier.errors import InputError
+from ranvier.files import replacing
+from ranvier.recipe import Recipe, text
+from ranvier.training import tensor_file
+from ranvier.training.callbacks import Epoch
+from ranvier.training.checkpoint import Checkpoint
+from ranvier.training.tensor_file import DamagedFileError
+
+MODEL_FILE = "model.safetensors"
+_CHECKPOINT_NAME = re.compile(r"step-\d{12}\.safetensors")
+
+log = logging.getLogger("ranvier")
+
+
+class RunFolder:
+    def __init__(self, path: Path, *, resume: bool, overwrite: bool) -> None:
+        self.path = path
+        self.model_path = path / MODEL_FILE
+        self._recipe_path = path / "recipe.toml"
+        self._history_path = path / "history.jsonl"
+        self._checkpoint_folder = path / "checkpoints"
+        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+        self._resume, self._overwrite = resume, overwrite
+        self._damaged: list[Path] = []
+
+    def claim_if_present(self) -> Checkpoint | None:
+        """Lock a folder that exists, and give the checkpoint to resume. `begin` makes one that does not."""
+        if not self.path.exists():
+            # Whatever appears here before `begin` is another process's run.
+            self._resume = self._overwrite = False
+            return None
+        self._claim()
+        return self._newest_whole_checkpoint() if self._resume else None
+
+    def _claim(self) -> None:
+        """The lock of a process that died is free."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            self._lock.acquire()
+        except filelock.Timeout:
+            raise InputError(f"{self.path}: another run is using this folder; choose another --out") from None
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be the run's folder: {error.strerror}") from None
+        if not (self._resume or self._overwrite) and any(path.exists() for path in self._own_files()):
+            raise InputError(
+                f"{self.path} already holds a run; go on with --resume, replace it with --overwrite, "
+                "or choose another --out"
+            )
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _newest_whole_checkpoint(self) -> Checkpoint | None:
+        for path in reversed(self.checkpoint_paths()):
+            try:
+                return Checkpoint.from_content(path, *tensor_file.read(path))
+            except DamagedFileError as error:
+                if path == self.checkpoint_paths()[0]:
+                    raise InputError(f"{error}, and there is no older one; --overwrite starts anew") from None
+                log.warning("%s; using the one before.", error)
+                self._damaged.append(path)
+        if self.model_path.exists():
+            raise InputError(
+                f"{self.path} holds a model but no checkpoint to resume; train on from it with --init, "
+                "or replace it with --overwrite"
+            )
+        return None
+
+    def begin(self, recipe: Recipe, history: list[Epoch]) -> None:
+        """Clear away what an earlier run left, and start the records. Other files are never touched."""
+        if not self._lock.is_locked:
+            self._claim()
+        self._checkpoint_folder.mkdir(exist_ok=True)
+        partial = [*self._checkpoint_folder.glob(".step-*.partial")]
+        for path in (self.model_path, self._recipe_path, self._history_path):
+            partial += self.path.glob(f".{path.name}.*.partial")
+        for path in partial + (self._own_files() if self._overwrite else self._damaged):
+            path.unlink(missing_ok=True)
+        with replacing(self._recipe_path) as temporary:
+            temporary.write_text(text.to_toml(recipe), encoding="utf-8")
+        with replacing(self._history_path) as temporary:
+            temporary.write_bytes(msgspec.json.Encoder().encode_lines(history))
+
+    def record(self, epoch: Epoch) -> None:
+        with self._history_path.open("ab") as file:
+            file.write(msgspec.json.encode(epoch) + b"\n")
+
+    def add(self, checkpoint: Checkpoint) -> None:
+        checkpoint.save(self._checkpoint_folder / f"step-{checkpoint.steps:012}.safetensors")
+        for path in self.checkpoint_paths()[: -checkpoint.recipe.checkpoints.keep]:
+            path.unlink(missing_ok=True)
+
+    def checkpoint_paths(self) -> list[Path]:
+        """Oldest first."""
+        paths = self._checkpoint_folder.glob("*.safetensors")
+        return sorted(path for path in paths if _CHECKPOINT_NAME.fullmatch(path.name))
+
+    def _own_files(self) -> list[Path]:
+        # The model goes first: a kill while these are deleted must not leave it without a checkpoint.
+        return [self.model_path, *self.checkpoint_paths(), self._recipe_path, self._history_path]

@@ -1,0 +1,79 @@
+"""Runs a trained network over a source, for prediction, evaluation and validation."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from ranvier.backends.engine import Hardware, Predictor
+from ranvier.backends.executor import Tensors
+from ranvier.data import Source, cached, read_in_order
+from ranvier.data.rows import sliced
+from ranvier.plan.operands import Clock
+from ranvier.recipe import Recipe, SoftmaxCrossEntropy
+from ranvier.samples import Samples
+from ranvier.training.memory import widest_value
+from ranvier.training.metrics import Metrics
+from ranvier.training.suiting import plan_of
+
+# The recipe's batch size is a choice about learning. Prediction takes as many rows as fit in 32 MB a value.
+_BATCH_FLOATS = 2**23
+_MOST_BATCH_ROWS = 2**13
+
+
+class Inference:
+    """Several threads may use it at once; they take turns at the engine."""
+
+    def __init__(self, recipe: Recipe, weights: Mapping[str, np.ndarray], hardware: Hardware) -> None:
+        plan = plan_of(recipe, training=False)
+        rows = min(max(_BATCH_FLOATS // widest_value(plan), 1), _MOST_BATCH_ROWS)
+        self.predictor = Predictor(replace(plan, batch_size=rows), weights, hardware)
+        self._lock = threading.Lock()
+
+    def blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
+        """Successive samples, each with the last layer's raw outputs."""
+        rows = self.predictor.plan.batch_size
+        for piece in read_in_order(source):
+            for start in range(0, len(piece), rows):
+                samples = sliced(piece, start, min(start + rows, len(piece)))
+                with self._lock:
+                    outputs = self.predictor.outputs(samples)
+                yield samples, outputs
+
+    def close(self) -> None:
+        self.predictor.close()
+
+
+def predictions(recipe: Recipe, outputs: np.ndarray) -> np.ndarray:
+    """A class number for softmax, or else the loss's reading of the outputs. One column is flattened."""
+    if isinstance(recipe.loss, SoftmaxCrossEntropy):
+        return np.asarray(outputs.argmax(axis=1))
+    values = recipe.loss.predictions(outputs)
+    return values[:, 0] if values.shape[1] == 1 else values
+
+
+class Validation:
+    """The loss of a run's current weights on data that it does not train on."""
+
+    def __init__(self, recipe: Recipe, source: Source, weights: Tensors, hardware: Hardware) -> None:
+        self._loss = recipe.loss
+        self._source = cached(source, recipe.shuffle_buffer_mb * 2**20)
+        self._inference = Inference(recipe, weights, hardware)
+
+    def rehearse(self) -> None:
+        """Compile the kernels and meet faults in the data now, while there is no work to lose."""
+        next(self._inference.blocks(self._source))
+
+    def loss(self, weights: Tensors, clock: Clock, stopping: Callable[[], bool]) -> float | None:
+        """None if it was stopped."""
+        self._inference.predictor.set_weights(weights)
+        metrics = Metrics(self._loss, clock, loss_only=True)
+        for samples, outputs in self._inference.blocks(self._source):
+            if stopping():
+                return None
+            metrics.add(samples, outputs)
+        return metrics.result()["loss"]
+
+    def close(self) -> None:
+        self._inference.close()

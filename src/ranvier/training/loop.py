@@ -1,0 +1,151 @@
+"""The training loop: bursts of steps, epochs, validation and checkpoints."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ranvier.backends.engine import Hardware, Learner, weights_of
+from ranvier.data import Stream
+from ranvier.errors import TrainingError
+from ranvier.plan.operands import Clock
+from ranvier.recipe import Recipe
+from ranvier.training.callbacks import Callback, Epoch, Progress
+from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
+from ranvier.training.folder import RunFolder
+from ranvier.training.inference import Validation
+from ranvier.training.model import Model
+from ranvier.training.signals import deferring_stop_signals
+
+# Long enough that Python's share is negligible, short enough for a live display and a prompt stop.
+BURST_SECONDS = 0.1
+
+log = logging.getLogger("ranvier")
+
+
+class Loop:
+    """Trains from wherever `run` stands. Nothing that it saves depends on the timing, except `seconds`."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        run: RunState,
+        learner: Learner,
+        hardware: Hardware,
+        stream: Stream,
+        epoch_samples: int,
+        validation: Validation | None,
+        folder: RunFolder | None,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self._recipe, self._run, self._learner, self._stream = recipe, run, learner, stream
+        self._epoch_samples, self._validation = epoch_samples, validation
+        self._hardware, self._folder, self._callbacks = hardware, folder, callbacks
+        self._burst_steps = 1
+        self._saved_at = time.monotonic()
+
+    def finish(self) -> Model:
+        history = self._run.history
+        for callback in self._callbacks:
+            callback.on_start(self._recipe, list(history))
+        # The first burst may compile and has nothing to lose, so a signal ends it at once. If it fails,
+        # the folder is as it was.
+        if self._run.totals.samples < self._epoch_samples:
+            self._burst()
+        with deferring_stop_signals() as stopping:
+            if self._folder:
+                self._folder.begin(self._recipe, history)
+            while len(history) < self._recipe.epochs and not stopping():
+                self._report_progress()
+                ended = self._run.totals.samples == self._epoch_samples and self._end_epoch(stopping)
+                if len(history) < self._recipe.epochs and not stopping():
+                    if self._checkpoint_is_due(ended):
+                        self._save()
+                    self._burst()
+            model = self._save()
+            if len(history) < self._recipe.epochs and self._folder:
+                log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
+        return model
+
+    def _burst(self) -> None:
+        started = time.perf_counter()
+        totals, batch_size = self._run.totals, self._recipe.batch_size
+        wanted = min(self._burst_steps * batch_size, self._epoch_samples - totals.samples)
+        samples, order = self._stream.take(wanted)
+        taken = time.perf_counter()
+        positions = totals.samples + np.arange(0, len(order), batch_size)
+        epochs_done = len(self._run.history) + positions / self._epoch_samples
+        losses, weights = self._learner.train(samples, order, epochs_done, self._recipe.epochs)
+        totals.loss, totals.weight = _sum_in_order(totals.loss, losses), _sum_in_order(totals.weight, weights)
+        if not math.isfinite(totals.loss):
+            raise self._diverged("the loss is")
+        totals.samples += len(order)
+        ended = time.perf_counter()
+        totals.seconds += ended - started
+        fitting_steps = int(BURST_SECONDS * len(losses) / max(ended - taken, 1e-6))
+        self._burst_steps = max(1, min(fitting_steps, 16 * self._burst_steps, 2**16))
+
+    def _report_progress(self) -> None:
+        totals, epoch = self._run.totals, len(self._run.history) + 1
+        progress = Progress(
+            epoch, self._recipe.epochs, totals.samples, self._epoch_samples, totals.seconds, totals.mean_loss
+        )
+        for callback in self._callbacks:
+            callback.on_progress(progress)
+
+    def _end_epoch(self, stopping: Callable[[], bool]) -> bool:
+        """Validate and record the epoch. If a signal cuts that short, a resumed run does it again."""
+        totals, number = self._run.totals, len(self._run.history) + 1
+        valid_loss = None
+        if self._validation:
+            last_position = (self._epoch_samples - 1) // self._recipe.batch_size * self._recipe.batch_size
+            epochs_done = number - 1 + last_position / self._epoch_samples
+            clock = Clock(np.array([self._learner.steps]), np.array([epochs_done]), self._recipe.epochs)
+            valid_loss = self._validation.loss(self._learner.weights(), clock, stopping)
+            if valid_loss is None:
+                return False
+            if not math.isfinite(valid_loss):
+                raise self._diverged("the validation loss is")
+        epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss)
+        self._run.history.append(epoch)
+        self._run.totals = EpochTotals()
+        if self._folder:
+            self._folder.record(epoch)
+        for callback in self._callbacks:
+            callback.on_epoch(epoch)
+        return True
+
+    def _checkpoint_is_due(self, epoch_ended: bool) -> bool:
+        intervals = self._recipe.checkpoints
+        by_epochs = epoch_ended and len(self._run.history) % intervals.every_epochs == 0
+        by_time = time.monotonic() - self._saved_at >= 60 * intervals.every_minutes
+        return self._folder is not None and (by_epochs or by_time)
+
+    def _save(self) -> Model:
+        state = self._learner.state()
+        for name, tensor in state.items():
+            if not np.isfinite(tensor).all():
+                raise self._diverged(f"{name} is")
+        model = Model(self._recipe, weights_of(self._learner.plan, state), self._run.history, self._hardware)
+        if self._folder:
+            self._run.cursor = self._stream.cursor
+            self._folder.add(Checkpoint(self._recipe, self._run, state))
+            model.save(self._folder.model_path)
+        self._saved_at = time.monotonic()
+        return model
+
+    def _diverged(self, subject: str) -> TrainingError:
+        kept = self._folder.checkpoint_paths() if self._folder else []
+        return TrainingError(
+            f"training diverged in epoch {len(self._run.history) + 1}: {subject} no longer finite. "
+            "Try a lower optimizer.learning_rate, a warm-up, optimizer.clip_weights, or inputs and targets "
+            "scaled to about 1." + (f" The last good checkpoint is {kept[-1]}." if kept else "")
+        )
+
+
+def _sum_in_order(total: float, values: np.ndarray) -> float:
+    """Adds one value at a time, so that the result does not depend on where bursts were cut."""
+    with np.errstate(all="ignore"):
+        return float(np.cumsum(np.append(total, values))[-1])

@@ -1,0 +1,160 @@
+"""A trained network."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+
+from ranvier.backends.engine import Hardware, folded, weights_of
+from ranvier.data import Data
+from ranvier.errors import InputError
+from ranvier.export import ExportReport, exporter
+from ranvier.export.checking import PROBE_POSITIONS
+from ranvier.plan.operands import Clock
+from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
+from ranvier.training import tensor_file
+from ranvier.training.callbacks import Epoch
+from ranvier.training.checkpoint import Checkpoint
+from ranvier.training.folder import MODEL_FILE
+from ranvier.training.inference import Inference, predictions
+from ranvier.training.metrics import Metrics
+from ranvier.training.suiting import as_examples, as_inputs, open_data, plan_of
+
+PathLike = str | os.PathLike[str]
+
+
+class Model:
+    """A network with its weights, as `train` and `load` give it. Several threads may use it at once.
+
+    `weights` holds read-only float32 arrays: `NAME.weights`, (inputs, units), and `NAME.bias`. A factorised
+    table has its virtual rows at the end. `history` is empty for a model that was read from a model file.
+    """
+
+    def __init__(
+        self, recipe: Recipe, weights: Mapping[str, np.ndarray], history: Iterable[Epoch], hardware: Hardware
+    ) -> None:
+        self.recipe = recipe
+        self.weights = MappingProxyType({name: _read_only(tensor) for name, tensor in weights.items()})
+        self.history = list(history)
+        self._hardware = hardware
+        self._lock = threading.Lock()
+        self._opened: Inference | None = None
+
+    def predict(self, data: Data) -> np.ndarray:
+        """Class numbers, probabilities of labels, numbers or the mover's scores, according to the loss.
+
+        The shape is (samples,), or (samples, outputs) where there are several.
+        """
+        return np.concatenate([predictions(self.recipe, outputs) for outputs in self._outputs(data)])
+
+    def predict_proba(self, data: Data) -> np.ndarray:
+        """The probability of each class or label, (samples, outputs)."""
+        if not isinstance(self.recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+            raise InputError("only a model trained on a cross-entropy gives probabilities; use predict")
+        return np.concatenate([self.recipe.loss.predictions(outputs) for outputs in self._outputs(data)])
+
+    def evaluate(
+        self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None
+    ) -> dict[str, float]:
+        """`samples`, `loss`, and those of `accuracy`, `rmse` and `mae` that suit the loss."""
+        source = open_data(data, target, sample_weight)
+        source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
+        # Just before the end, so that a scheduled loss has the value of the last epoch.
+        end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)
+        metrics = Metrics(self.recipe.loss, end)
+        for samples, outputs in self._inference.blocks(source):
+            metrics.add(samples, outputs)
+        return metrics.result()
+
+    def export(
+        self,
+        path: PathLike,
+        format: str,
+        *,
+        data: Data | None = None,
+        settings: Mapping[str, Any] | None = None,
+    ) -> ExportReport:
+        """Write the network in another program's format, and check the file on the first rows of `data`."""
+
+        def probe() -> tuple[np.ndarray, np.ndarray]:
+            source = as_inputs(open_data(PROBE_POSITIONS if data is None else data), self.recipe)
+            samples, outputs = next(self._inference.blocks(source))
+            return np.asarray(samples.inputs), predictions(self.recipe, outputs)
+
+        weights = folded(plan_of(self.recipe, training=False), self.weights)
+        return exporter(format)(_writable(path), self.recipe, weights, settings or {}, probe)
+
+    def save(self, path: PathLike) -> None:
+        """Write a model file, which holds the recipe and the weights and nothing else."""
+        tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe), self.weights)
+
+    def _outputs(self, data: Data) -> Iterator[np.ndarray]:
+        source = as_inputs(open_data(data), self.recipe)
+        return (outputs for _, outputs in self._inference.blocks(source))
+
+    @property
+    def _inference(self) -> Inference:
+        with self._lock:
+            if self._opened is None:
+                self._opened = Inference(self.recipe, self.weights, self._hardware)
+                weakref.finalize(self, self._opened.close)
+            return self._opened
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy, as for another process, opens an engine of its own."""
+        return Model, (self.recipe, dict(self.weights), self.history, self._hardware)
+
+
+def load(path: PathLike, *, threads: int | None = None, device: str = "cpu") -> Model:
+    """Read a model file, a run's folder or a checkpoint."""
+    return read_model(Path(path), Hardware(device, threads))[0]
+
+
+def read_model(path: Path, hardware: Hardware) -> tuple[Model, Checkpoint | None]:
+    """The model at a path, and the checkpoint that holds it if it is one."""
+    if path.is_dir():
+        path /= MODEL_FILE
+    header, tensors = tensor_file.read(path)
+    checkpoint = None if header.run is None else Checkpoint.from_content(path, header, tensors)
+    recipe = text.convert(header.recipe, Recipe, str(path))
+    with blaming(path), np.errstate(over="ignore"):
+        plan = plan_of(recipe, training=True)
+        weights = weights_of(plan, tensors) if checkpoint else tensors
+        model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware)
+        shapes = {parameter.name: parameter.shape for parameter in plan.parameters}
+        for name in sorted({*shapes, *weights}):
+            shape, wanted = weights[name].shape if name in weights else None, shapes.get(name)
+            if shape != wanted:
+                raise InputError(f"the tensor {name} has the shape {shape}, but the recipe needs {wanted}")
+            if not np.isfinite(model.weights[name]).all():
+                raise InputError(f"the tensor {name} holds a value that is not finite")
+    return model, checkpoint
+
+
+@contextmanager
+def blaming(culprit: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{culprit}: {error}") from None
+
+
+def _read_only(tensor: np.ndarray) -> np.ndarray:
+    view = np.asarray(tensor, np.float32).view()
+    view.flags.writeable = False
+    return view
+
+
+def _writable(path: PathLike) -> Path:
+    path = Path(path)
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is a folder or a device; name a file to write")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"{path}: its folder does not exist, or cannot be written to")
+    return path

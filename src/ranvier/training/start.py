@@ -1,0 +1,137 @@
+"""`train`: from a user's arguments to a running loop."""
+
+import logging
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ranvier.backends.engine import Hardware, Learner, weights_of
+from ranvier.data import Data, Source, Stream, split
+from ranvier.errors import InputError
+from ranvier.recipe import Recipe, builtin, text
+from ranvier.training.callbacks import Callback
+from ranvier.training.checkpoint import RunState
+from ranvier.training.continuing import check_resumable, start_from
+from ranvier.training.folder import RunFolder
+from ranvier.training.inference import Validation
+from ranvier.training.loop import Loop
+from ranvier.training.memory import check_memory
+from ranvier.training.model import Model, PathLike, blaming, read_model
+from ranvier.training.suiting import as_examples, open_data, picked_recipe, plan_of, resolved
+
+log = logging.getLogger("ranvier")
+
+
+def train(
+    recipe: Recipe | PathLike | None,
+    data: Data,
+    *,
+    target: Data | None = None,
+    sample_weight: Data | None = None,
+    valid: Data | float | None = None,
+    valid_target: Data | None = None,
+    changes: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    init: PathLike | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    callbacks: Sequence[Callback] = (),
+) -> Model:
+    """Train a network, and with `out` keep the run's files in that folder.
+
+    `recipe` is a `Recipe`, a built-in name or a file. With None it is that of the run to `resume`, or that of
+    the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
+    `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
+    share of `data` to hold out. Ctrl-C and SIGTERM take their usual effect once the run has been saved.
+    """
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite exclude each other")
+    if resume and out is None:
+        raise InputError("`resume` needs `out`, the folder of the run")
+    hardware = Hardware(device, threads)
+    asked = None if recipe is None else builtin.find(recipe)
+    source = open_data(data, target, sample_weight)
+    folder = None if out is None else RunFolder(Path(out), resume=resume, overwrite=overwrite)
+    with ExitStack() as stack:
+        if folder:
+            stack.callback(folder.release)
+        checkpoint = folder.claim_if_present() if folder else None
+        initial = read_model(Path(init), hardware) if init is not None and not checkpoint else None
+        earlier = initial[0].recipe if initial else checkpoint.recipe if checkpoint else None
+        recipe = resolved(
+            text.changed(asked or earlier or picked_recipe(source), changes or {}), source, earlier
+        )
+        plan = plan_of(recipe, training=True)
+        check_memory(plan)
+        source, valid_source = _sources(source, valid, valid_target, recipe, plan.outputs.width)
+        run = RunState(
+            source.fingerprint, valid_source.fingerprint if valid_source else None, hardware.partials
+        )
+        if folder and checkpoint:
+            check_resumable(checkpoint, recipe, run)
+            run, hardware = checkpoint.run, replace(hardware, partials=checkpoint.run.partials)
+            if len(run.history) == recipe.epochs:
+                return _finished(
+                    folder, Model(recipe, weights_of(plan, checkpoint.tensors), run.history, hardware)
+                )
+            log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
+        held_out = f", validating on {valid_source.rows:,}" if valid_source else ""
+        size = sum(math.prod(parameter.shape) for parameter in plan.parameters)
+        log.info("Training %s", f"{size:,} weights on {source.rows:,} samples{held_out}.")
+
+        learner = stack.enter_context(closing(Learner(plan, recipe.seed, hardware)))
+        stream = stack.enter_context(_stream(source, recipe, run, learner))
+        if checkpoint:
+            learner.set_state(checkpoint.tensors)
+        elif initial:
+            with blaming(f"--init {init}"):
+                start_from(learner, recipe, *initial)
+        del checkpoint, initial  # as large as the engine's own state
+        validation = None
+        if valid_source:
+            validation = stack.enter_context(
+                closing(Validation(recipe, valid_source, learner.weights(), hardware))
+            )
+            validation.rehearse()
+        epoch_samples = recipe.samples_per_epoch or source.rows
+        return Loop(
+            recipe, run, learner, hardware, stream, epoch_samples, validation, folder, callbacks
+        ).finish()
+
+
+def _sources(
+    source: Source, valid: Data | float | None, valid_target: Data | None, recipe: Recipe, outputs: int
+) -> tuple[Source, Source | None]:
+    """What to train on, and what to validate on."""
+    source = as_examples(source, recipe, outputs)
+    if valid is not None and not isinstance(valid, numbers.Real):
+        return source, as_examples(open_data(valid, valid_target), recipe, outputs, "--valid-target")
+    if valid_target is not None:
+        raise InputError("--valid-target needs the validation data that it belongs to, in --valid")
+    return (source, None) if valid is None else split(source, float(valid), recipe.seed)
+
+
+def _stream(source: Source, recipe: Recipe, run: RunState, learner: Learner) -> Stream:
+    return Stream(
+        source,
+        batch_size=recipe.batch_size,
+        seed=recipe.seed,
+        shuffle=recipe.shuffle,
+        buffer_bytes=recipe.shuffle_buffer_mb * 2**20,
+        cursor=run.cursor,
+        announce=learner.prefetch,
+    )
+
+
+def _finished(folder: RunFolder, model: Model) -> Model:
+    """A run can be killed between its last checkpoint and its model file, so write that again."""
+    log.info("The run has finished all of its %d epochs.", model.recipe.epochs)
+    folder.begin(model.recipe, model.history)
+    model.save(folder.model_path)
+    return model

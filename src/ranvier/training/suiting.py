@@ -1,0 +1,143 @@
+"""Makes a recipe and its data suit each other. The kernels trust what passes here."""
+
+import logging
+from functools import partial
+
+import numpy as np
+
+from ranvier import chess
+from ranvier.chess.features import feature_set
+from ranvier.data import Data, Kind, Source, adapted, open_source, target_summary
+from ranvier.errors import InputError
+from ranvier.plan.operations import Plan
+from ranvier.recipe import (
+    BinaryCrossEntropy,
+    DenseInput,
+    Recipe,
+    ScoreResult,
+    SoftmaxCrossEntropy,
+    SparseInput,
+    builtin,
+    text,
+)
+from ranvier.recipe.layers import WeightedLayer
+from ranvier.recipe.losses import Loss
+from ranvier.recipe.lowering import lower
+from ranvier.recipe.table import MAX_UNITS
+
+_MOST_GUESSED_CLASSES = 1000
+_LEAST_SAMPLES_A_CLASS = 5
+_LEAST_STEPS_AN_EPOCH = 32
+_LEAST_PICKED_BATCH = 8
+
+log = logging.getLogger("ranvier")
+
+
+def open_data(data: Data, target: Data | None = None, sample_weight: Data | None = None) -> Source:
+    return open_source(data, target, sample_weight, formats=chess.FORMATS)
+
+
+def plan_of(recipe: Recipe, *, training: bool) -> Plan:
+    return lower(recipe, feature_set(recipe.input), training=training)
+
+
+def picked_recipe(source: Source) -> Recipe:
+    """The built-in recipe that the data calls for. The choice is logged as the options that repeat it."""
+    name = _picked_name(source)
+    recipe = builtin.find(name)
+    changes: dict[str, float] = {}
+    if source.layout.kind == "dense" and source.layout.byte_valued:
+        first_block = np.asarray(source.read(0, min(source.blocks().step, source.rows)).inputs)
+        if first_block.max() > 127:  # pixels, and not flags or small counts
+            changes["input.scale"] = 1 / 255
+    batch_size = recipe.batch_size
+    while batch_size > _LEAST_PICKED_BATCH and batch_size * _LEAST_STEPS_AN_EPOCH > source.rows:
+        changes["batch_size"] = batch_size = batch_size // 2
+    options = "".join(f" --set {key}={value}" for key, value in changes.items())
+    log.info("The data picked: --recipe %s%s", name, options)
+    return text.changed(recipe, changes)
+
+
+def _picked_name(source: Source) -> str:
+    if source.layout.kind == "records":
+        return "chess768"
+    _require_targets(source)
+    targets, columns = target_summary(source), source.layout.target_columns
+    most_classes = np.clip(source.rows // _LEAST_SAMPLES_A_CLASS, 2, _MOST_GUESSED_CLASSES)
+    prefix = "sparse-" if source.layout.kind == "sparse" else ""
+    if columns == 1 and targets.whole and targets.min >= 0 and targets.max < most_classes:
+        return f"{prefix}classifier"
+    if columns > 1 and targets.min >= 0 and targets.max <= 1:
+        return f"{prefix}multilabel"
+    return f"{prefix}regressor"
+
+
+def resolved(recipe: Recipe, source: Source, earlier: Recipe | None = None) -> Recipe:
+    """Fill in the widths that a recipe leaves open: from the `earlier` one that it continues, or the data."""
+    changes: dict[str, int] = {}
+    if isinstance(recipe.input, DenseInput | SparseInput) and recipe.input.features is None:
+        inherited = getattr(earlier.input, "features", None) if earlier else None
+        changes["input.features"] = inherited or source.layout.features
+    last = recipe.layers[-1]
+    if isinstance(last, WeightedLayer) and last.units is None:
+        inherited = getattr(earlier.layers[-1], "units", None) if earlier else None
+        changes[f"layers.{len(recipe.layers) - 1}.units"] = inherited or _outputs_needed(recipe.loss, source)
+    return text.changed(recipe, changes)
+
+
+def _outputs_needed(loss: Loss, source: Source) -> int:
+    _require_targets(source)
+    columns = source.layout.target_columns
+    if isinstance(loss, ScoreResult):
+        return 1
+    if isinstance(loss, SoftmaxCrossEntropy) and columns == 1:
+        checked = adapted(source, source.layout.kind, None, partial(_first_bad_target, loss, MAX_UNITS))
+        return max(2, int(target_summary(checked).max) + 1)
+    return columns
+
+
+def as_inputs(source: Source, recipe: Recipe) -> Source:
+    """The source as a resolved recipe's network reads it."""
+    if isinstance(recipe.input, DenseInput | SparseInput):
+        kind: Kind = "dense" if isinstance(recipe.input, DenseInput) else "sparse"
+        return adapted(source, kind, recipe.input.features)
+    features = feature_set(recipe.input)
+    assert features
+    return adapted(source, "records", features.record_bytes)
+
+
+def as_examples(source: Source, recipe: Recipe, outputs: int, option: str = "--target") -> Source:
+    """As `as_inputs`, and with targets that suit the loss. `option` is how a user would give them."""
+    source = as_inputs(source, recipe)
+    _require_targets(source, option)
+    loss_name, wanted = recipe.loss.__struct_config__.tag, recipe.loss.target_columns(outputs)
+    if source.layout.target_columns not in wanted:
+        raise InputError(
+            f"{source.name} has {source.layout.target_columns} target column(s), but the loss "
+            f"{loss_name} on {outputs} output(s) needs {' or '.join(map(str, wanted))}"
+        )
+    return adapted(source, source.layout.kind, None, partial(_first_bad_target, recipe.loss, outputs))
+
+
+def _require_targets(source: Source, option: str = "--target") -> None:
+    if not source.layout.target_columns:
+        raise InputError(f"{source.name} has no targets; give them with {option}")
+
+
+def _first_bad_target(loss: Loss, outputs: int, targets: np.ndarray) -> tuple[int, str] | None:
+    if isinstance(loss, SoftmaxCrossEntropy) and targets.shape[1] == 1:
+        wanted, most, whole = f"a class number from 0 to {outputs - 1}", outputs - 1, True
+    elif isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+        wanted, most, whole = "a probability from 0 to 1", 1, False
+    elif isinstance(loss, ScoreResult):
+        wanted, most, whole = "a game's result from 0 to 1", 1, False
+        targets = targets[:, 1:]
+    else:
+        return None
+    bad = (targets < 0) | (targets > most)
+    if whole:
+        bad |= targets != np.rint(targets)
+    if not bad.any():
+        return None
+    row, column = np.argwhere(bad)[0]
+    return int(row), f"the target {targets[row, column]:.7g} is not {wanted}"
