@@ -31,7 +31,7 @@ def inlined(function: Function) -> Function:
 
 
 @cache
-def native(function: Callable[..., Any], signature: str) -> Any:
+def native(function: Callable[..., Any], signature: Any) -> Any:
     """Compile a function that cannot allocate to a C function, which has `.address` and `.ctypes`.
 
     An exception inside it is printed and makes it return 0.

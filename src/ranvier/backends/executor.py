@@ -5,7 +5,9 @@ from typing import Protocol
 
 import numpy as np
 
-from ranvier.samples import Samples
+from ranvier.plan.operands import Features
+from ranvier.plan.operations import Plan
+from ranvier.samples import Samples, SparseRows
 
 Tensors = dict[str, np.ndarray]
 
@@ -33,3 +35,12 @@ class Executor(Protocol):
 
     def close(self) -> None:
         """Release threads and device memory."""
+
+
+def most_entries(plan: Plan, samples: Samples, order: np.ndarray) -> int:
+    """The most features that any of these batches can hold, counting each view's."""
+    if isinstance(samples.inputs, SparseRows):
+        lengths = samples.inputs.starts[order + 1] - samples.inputs.starts[order]
+        return int(np.add.reduceat(lengths, np.arange(0, len(order), plan.batch_size)).max())
+    feature_set = plan.inputs.feature_set if isinstance(plan.inputs, Features) else None
+    return plan.batch_size * feature_set.views * feature_set.max_active if feature_set else 0

@@ -1,0 +1,120 @@
+"""Kernel calls, with what the scheduler needs to know of them: the rows they cover and what they touch."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+import numpy as np
+
+from ranvier.backends.cpu.kernels.simd import TILE
+
+
+def tiles_for(width: int) -> int:
+    return -(-width // TILE)
+
+
+class Array:
+    """A plain array that kernels get as a `Span`. It can be pointed at other memory between bursts."""
+
+    def __init__(self, data: np.ndarray | None = None) -> None:
+        self.span = np.zeros(2, np.int64)
+        self.point_at(data)
+
+    def point_at(self, data: np.ndarray | None) -> None:
+        self.data = data
+        self.span[:] = (0, 0) if data is None else (data.ctypes.data, data.size)
+
+
+@dataclass(eq=False)
+class Extent:
+    """A run of at most `limit` rows: the batch's, a parameter's, or those that the batch touches."""
+
+    limit: int
+    block_rows: int
+    alignment: int
+    count: np.ndarray | None  # one int64 that holds the current number; None for the batch
+    counted_in: Array | None = None  # the array that `count` lies in, if a kernel writes it
+
+    @classmethod
+    def fixed(cls, rows: int, block_rows: int) -> "Extent":
+        return cls(rows, block_rows, TILE, np.array([rows], np.int64))
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A matrix in column tiles. Without `storage`, the scheduler gives it as little as will do."""
+
+    extent: Extent
+    width: int
+    storage: np.ndarray | None = None  # (tiles, rows, TILE)
+
+    @property
+    def tiles(self) -> int:
+        return tiles_for(self.width)
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a call touches its argument. `own_tile` means only the call's tile, in each view."""
+
+    target: Buffer | Array
+    writes: bool
+    own_tile: bool
+    sums: bool = False  # every block of rows adds to the same place
+
+    def clashes(self, other: "Use") -> bool:
+        return self.target is other.target and (self.writes or other.writes)
+
+
+def reads(target: Buffer | None) -> Use | None:
+    return Use(target, writes=False, own_tile=True) if target else None
+
+
+def reads_all(target: Buffer | Array) -> Use:
+    return Use(target, writes=False, own_tile=False)
+
+
+def writes(target: Buffer) -> Use:
+    return Use(target, writes=True, own_tile=True)
+
+
+def writes_all(target: Buffer | Array) -> Use:
+    return Use(target, writes=True, own_tile=False)
+
+
+def sums_into(target: Buffer) -> Use:
+    return Use(target, writes=True, own_tile=True, sums=True)
+
+
+class Split(Enum):
+    """How a call's work is dealt to threads."""
+
+    ROWS = auto()
+    COLUMNS = auto()
+
+
+# A bare array is one that no kernel writes. A list is passed as a `Span` of matrices. None is left out.
+Argument = Use | Array | int | list[Use] | None
+
+
+@dataclass(eq=False)
+class Call:
+    kernel: Callable[..., int]
+    arguments: list[Argument]
+    extent: Extent
+    tiles: int = 1
+    split: Split | None = None  # None follows its neighbours, or else splits by rows
+    in_place: bool = False  # its result may overwrite an argument that nothing needs afterwards
+    uses: list[Use] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.uses = list(self._uses())
+
+    def _uses(self) -> Iterator[Use]:
+        if self.extent.counted_in:
+            yield reads_all(self.extent.counted_in)
+        for argument in self.arguments:
+            if isinstance(argument, Use):
+                yield argument
+            elif isinstance(argument, list):
+                yield from argument

@@ -1,0 +1,84 @@
+"""Holds a plan's tensors in tiled layout, and runs its program on bursts of batches."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ranvier.backends.cpu.feed import Feed
+from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.program import Program
+from ranvier.backends.cpu.translation import Translation, is_narrow
+from ranvier.backends.executor import most_entries
+from ranvier.plan.operations import Plan, Product
+from ranvier.samples import Samples
+
+# Waking a thread takes about as long as this many multiplications.
+WORTH_WAKING = 2**21
+
+
+class CpuExecutor:
+    def __init__(self, plan: Plan, threads: int, partials: int) -> None:
+        self._plan, self._threads, self._partials = plan, threads, partials
+        narrow = {op.weights for op in plan.operations if isinstance(op, Product) and is_narrow(op.weights)}
+        self._tensors = {each.name: TiledTensor(each.shape, each in narrow) for each in plan.parameters}
+        self._seen: dict[str, np.ndarray] = {}
+        for update in plan.updates:
+            parameter = update.parameter
+            self._tensors |= {
+                name: TiledTensor(parameter.shape, parameter in narrow) for name in update.moments
+            }
+            if update.catch_up:
+                self._seen[update.catch_up.seen] = np.zeros((parameter.rows, len(update.catch_up.before)))
+        self._weight_count = sum(each.rows * each.units for each in plan.parameters)
+        self._feed = Feed()
+        self._entries = 0
+        self._program: Program | None = None
+
+    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        for name, tensor in tensors.items():
+            if name in self._seen:
+                self._seen[name][...] = tensor
+            else:
+                self._tensors[name].write(tensor)
+
+    def read(self, name: str) -> np.ndarray:
+        return self._seen[name].copy() if name in self._seen else self._tensors[name].read()
+
+    def prefetch(self, samples: Samples) -> None:
+        """The samples are used where they lie."""
+
+    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+        losses = np.zeros((len(settings), self._partials))
+        self._run(samples, order, settings, losses)
+        return np.asarray(losses.cumsum(axis=1)[:, -1])
+
+    def predict(self, samples: Samples) -> np.ndarray:
+        outputs = np.empty((len(samples), self._plan.outputs.width), np.float32)
+        if len(samples):
+            no_settings = np.empty((-(-len(samples) // self._plan.batch_size), 0))
+            self._run(samples, np.arange(len(samples), dtype=np.int64), no_settings, outputs)
+        return outputs
+
+    def close(self) -> None:
+        if self._program:
+            self._program.close()
+        self._program = None
+
+    def _run(self, samples: Samples, order: np.ndarray, settings: np.ndarray, results: np.ndarray) -> None:
+        program = self._program_for(most_entries(self._plan, samples, order))
+        self._feed.point_at(samples, order, results)
+        program.run(
+            len(order), settings, self._threads if len(order) * self._weight_count > WORTH_WAKING else 1
+        )
+        self._feed.release()
+
+    def _program_for(self, entries: int) -> Program:
+        """The program is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
+        if self._program is None or entries > self._entries:
+            self.close()
+            self._entries = entries + entries // 2 + 1
+            translation = Translation(
+                self._plan, self._tensors, self._seen, self._feed, self._partials, self._entries
+            )
+            self._program = Program(translation.calls, self._plan.batch_size, self._threads, self._partials)
+        return self._program

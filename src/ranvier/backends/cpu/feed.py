@@ -1,0 +1,33 @@
+"""The samples of the current burst, as the arrays that kernels read and write."""
+
+import numpy as np
+
+from ranvier.backends.cpu.calls import Array
+from ranvier.samples import Samples, SparseRows
+
+
+class Feed:
+    def __init__(self) -> None:
+        self.order, self.inputs, self.row_starts, self.row_values = Array(), Array(), Array(), Array()
+        self.targets, self.weights = Array(), Array()
+        self.target_columns = Array(np.zeros(1, np.int64))
+        self.results = Array()  # the losses of each step and part, or the outputs of a prediction
+
+    def point_at(self, samples: Samples, order: np.ndarray, results: np.ndarray) -> None:
+        self.order.point_at(order)
+        self.results.point_at(results)
+        if isinstance(samples.inputs, SparseRows):
+            self.inputs.point_at(samples.inputs.indices)
+            self.row_starts.point_at(samples.inputs.starts)
+            self.row_values.point_at(samples.inputs.values)
+        else:
+            self.inputs.point_at(samples.inputs)
+        self.targets.point_at(samples.targets)
+        self.weights.point_at(samples.weights)
+        if samples.targets is not None:
+            self.target_columns.point_at(np.array([samples.targets.shape[1]], np.int64))
+
+    def release(self) -> None:
+        """Let go of the samples, so that a window of data is freed as soon as its owner drops it."""
+        for array in vars(self).values():
+            array.point_at(None)

@@ -1,0 +1,127 @@
+"""Kernels that move values about or treat each on its own."""
+
+import numpy as np
+
+from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.frames import (
+    DONE,
+    MATRIX,
+    Matrix,
+    Span,
+    Work,
+    block,
+    items,
+    lanes_used,
+    setting,
+)
+from ranvier.backends.cpu.kernels.simd import LINE, TILE, keep_lanes, load, prefetch, splat, store
+from ranvier.jit import inlined
+from ranvier.plan.operands import STEP
+
+MAX_RULE_ARRAYS = 32  # arguments and results together
+
+
+def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span) -> int:
+    """Gather the block's rows of dense inputs, in all tiles at once."""
+    source, samples = items(inputs, np.float32), items(order, np.int64)[work.first :]
+    result, factor = block(out, work, 0), items(scale, np.float32)[0]
+    full_tiles = out.width // TILE
+    for row in range(work.start, work.stop):
+        at, out_at = samples[row] * out.width, (row - work.start) * TILE
+        upcoming = samples[min(row + 2, len(samples) - 1)] * out.width
+        prefetch(source, upcoming + out.width - 1)
+        for tile in range(full_tiles):
+            for line in range(0, TILE, LINE):
+                prefetch(source, upcoming + tile * TILE + line)
+            store(result, out_at + tile * out.tile_stride, load(source, at + tile * TILE) * splat(factor))
+        if out.width % TILE:
+            at, out_at = at + full_tiles * TILE, out_at + full_tiles * out.tile_stride
+            store(result, out_at, splat(0.0))
+            for lane in range(out.width % TILE):
+                result[np.uint64(out_at + lane)] = source[np.uint64(at + lane)] * factor
+    return DONE
+
+
+def store_outputs(work: Work, outputs: Span, source: Matrix) -> int:
+    """Copy a tile into plain rows."""
+    result, values = items(outputs, np.float32), block(source, work, work.tile)
+    for row in range(work.stop - work.start):
+        at = (work.first + work.start + row) * source.width + work.tile * TILE
+        for lane in range(lanes_used(source, work.tile)):
+            result[np.uint64(at + lane)] = values[np.uint64(row * TILE + lane)]
+    return DONE
+
+
+def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting_columns: Span) -> int:
+    """Run a compiled rule on its argument matrices, which are followed by its result matrices."""
+    operands, addresses = items(matrices, MATRIX), machine.on_stack(MAX_RULE_ARRAYS, np.int64)
+    for i in range(len(operands)):
+        addresses[i] = machine.address_of(block(operands[i], work, work.tile), 0)
+    count = (work.stop - work.start) * TILE
+    machine.call(rule, (count, machine.address_of(addresses, 0), work.settings, setting_columns.address))
+    lanes = lanes_used(operands[first_result], work.tile)
+    if lanes < TILE:
+        result = block(operands[first_result], work, work.tile)
+        for at in range(0, count, TILE):
+            store(result, at, keep_lanes(load(result, at), lanes))
+    return DONE
+
+
+def fill_noise(work: Work, out: Matrix, key: int) -> int:
+    result = block(out, work, work.tile)
+    step_key = _mix(np.uint32(key + np.int64(setting(work, STEP))))
+    for row in range(work.start, work.stop):
+        row_key = _mix(np.uint32(step_key ^ row))
+        for lane in range(TILE):
+            bits = _mix(np.uint32(row_key + (work.tile * TILE + lane) * 0x9E3779B9))
+            result[np.uint64((row - work.start) * TILE + lane)] = np.float32(
+                np.int32(bits >> 8)
+            ) * np.float32(2**-24)
+    return DONE
+
+
+@inlined
+def _mix(bits: np.uint32) -> np.uint32:
+    bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
+    bits = np.uint32((bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ (bits >> np.uint32(16)))
+
+
+def clear(work: Work, out: Matrix) -> int:
+    result = block(out, work, work.tile)
+    for row in range(work.stop - work.start):
+        store(result, row * TILE, splat(0.0))
+    return DONE
+
+
+def copy_columns(
+    work: Work, out: Matrix, out_start: int, source: Matrix, source_start: int, width: int
+) -> int:
+    """Copy `width` columns from one start to the other, as far as they fall in this tile of `out`."""
+    result, rows = block(out, work, work.tile), work.stop - work.start
+    column, end = max(out_start, work.tile * TILE), min(out_start + width, (work.tile + 1) * TILE)
+    while column < end:
+        origin = column - out_start + source_start
+        values, count = block(source, work, origin // TILE), min(end - column, TILE - origin % TILE)
+        for at in range(0, rows * TILE, TILE):
+            if count == TILE:
+                store(result, at, load(values, at))
+            else:
+                for lane in range(count):
+                    result[np.uint64(at + column % TILE + lane)] = values[
+                        np.uint64(at + origin % TILE + lane)
+                    ]
+        column += count
+    return DONE
+
+
+def drain_gradient(work: Work, out: Matrix, gradient: Matrix) -> int:
+    """Sum a gradient's parts in a fixed order, and leave them zero for the next step."""
+    result, parts = block(out, work, work.tile), block(gradient, work, work.tile)
+    for at in range(0, (work.stop - work.start) * TILE, TILE):
+        total = splat(0.0)
+        for part in range(gradient.parts):
+            total += load(parts, part * gradient.part_stride + at)
+            store(parts, part * gradient.part_stride + at, splat(0.0))
+        store(result, at, total)
+    return DONE

@@ -1,0 +1,182 @@
+"""Builds a batch's lists of features, and renumbers the table rows that it touches as slots from 0.
+
+Row r's entries are `indices[bounds[2r] : bounds[2r + 1]]`, with its views interleaved. Touched rows are
+marked in bytes, and so is each group of 64 that holds one, so that finding them costs nearly in
+proportion to their number even in a huge table.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.frames import DONE, Span, Work, items, setting
+from ranvier.backends.cpu.kernels.simd import prefetch
+from ranvier.jit import inlined
+
+FAN = 8  # the marks in one 64-bit word
+AHEAD = 8  # samples
+
+
+def decode_records(
+    work: Work, bounds: Span, indices: Span, records: Span, order: Span, decoder: int, shape: Span
+) -> int:
+    """`shape` is (record bytes, views, most entries a view, features). A feature out of range fails."""
+    sizes = items(shape, np.int64)
+    record_bytes, views, room, features = sizes[0], sizes[1], sizes[1] * sizes[2], sizes[3]
+    data, samples = items(records, np.uint8), items(order, np.int64)[work.first :]
+    limits, entries = items(bounds, np.int64), items(indices, np.uint32)
+    end, highest = work.start * room, np.uint32(0)
+    for row in range(work.start, work.stop):
+        prefetch(data, samples[min(row + AHEAD, len(samples) - 1)] * record_bytes)
+        record = machine.address_of(data, samples[row] * record_bytes)
+        limits[2 * row] = end
+        end += views * machine.call(decoder, (record, machine.address_of(entries, end)))
+        limits[2 * row + 1] = end
+    for entry in _block_entries(work, bounds):
+        highest = max(highest, entries[entry])
+    return DONE if highest < features else 0
+
+
+def place_rows(work: Work, bounds: Span, row_starts: Span, order: Span) -> int:
+    """Give each sparse row of the batch its place in the lists."""
+    limits, starts = items(bounds, np.int64), items(row_starts, np.int64)
+    samples, end = items(order, np.int64)[work.first :], 0
+    for row in range(work.batch_rows):
+        limits[2 * row] = end
+        end += starts[samples[row] + 1] - starts[samples[row]]
+        limits[2 * row + 1] = end
+    return DONE
+
+
+def copy_rows(
+    work: Work,
+    bounds: Span,
+    indices: Span,
+    values: Span,
+    row_starts: Span,
+    columns: Span,
+    data: Span,
+    order: Span,
+) -> int:
+    """Copy the block's sparse rows into the lists. Where `data` is left out, every value is 1."""
+    limits, starts = items(bounds, np.int64), items(row_starts, np.int64)
+    samples = items(order, np.int64)[work.first :]
+    entries, amounts = items(indices, np.uint32), items(values, np.float32)
+    given_entries, given_amounts = items(columns, np.uint32), items(data, np.float32)
+    for row in range(work.start, work.stop):
+        upcoming = starts[samples[min(row + AHEAD, len(samples) - 1)]]
+        prefetch(given_entries, upcoming)
+        prefetch(given_amounts, upcoming)
+        for entry in range(limits[2 * row + 1] - limits[2 * row]):
+            to, origin = np.uint64(limits[2 * row] + entry), np.uint64(starts[samples[row]] + entry)
+            entries[to] = given_entries[origin]
+            amounts[to] = given_amounts[origin] if data.size else np.float32(1)
+    return DONE
+
+
+@inlined
+def _block_entries(work: Work, bounds: Span) -> range:
+    """The entries of a block lie together, provided that the lists were made in the same blocks."""
+    limits = items(bounds, np.int64)
+    return range(np.uint64(limits[2 * work.start]), np.uint64(limits[2 * work.stop - 1]))
+
+
+@inlined
+def _mark(marks: Any, groups: Any, row: Any) -> None:
+    # Threads may race, but all write the same byte. Reading first keeps the line shared between cores.
+    if not marks[row]:
+        marks[row] = 1
+        groups[row // np.uint32(FAN * FAN)] = 1
+
+
+def mark_rows(work: Work, row_marks: Span, group_marks: Span, bounds: Span, indices: Span) -> int:
+    marks, groups = items(row_marks, np.uint8), items(group_marks, np.uint8)
+    entries = items(indices, np.uint32)
+    for entry in _block_entries(work, bounds):
+        _mark(marks, groups, entries[entry])
+    return DONE
+
+
+def collect_rows(
+    work: Work,
+    counts: Span,
+    touched: Span,
+    slots: Span,
+    row_marks: Span,
+    group_marks: Span,
+    virtual: Span,
+    features: int,
+) -> int:
+    """List the marked rows in order and then their virtual rows, and clear the marks.
+
+    `counts` gets the number of real rows, and of all rows.
+    """
+    rows, totals, shared_rows = items(touched, np.uint32), items(counts, np.int64), items(virtual, np.uint32)
+    marks, groups, per_feature = (
+        items(row_marks, np.uint8),
+        items(group_marks, np.uint8),
+        virtual.size // features,
+    )
+    count = 0
+    for level in range(2):
+        count = _collect(rows, count, items(slots, np.uint32), row_marks, group_marks)
+        totals[level] = count
+        if level or not per_feature:
+            break
+        for slot in range(count):
+            for i in range(per_feature):
+                _mark(marks, groups, shared_rows[rows[slot] * per_feature + i])
+    totals[1] = count
+    return DONE
+
+
+@inlined
+def _collect(rows: Any, count: int, slots: Any, row_marks: Span, group_marks: Span) -> int:
+    marks = machine.array_at(row_marks.address, row_marks.size // FAN, np.uint64)
+    groups = machine.array_at(group_marks.address, group_marks.size // FAN, np.uint64)
+    for outer in range(len(groups)):
+        marked_groups, groups[outer] = groups[outer], 0
+        while marked_groups:
+            group = outer * FAN + machine.trailing_zeros(marked_groups) // 8
+            marked_groups &= marked_groups - np.uint64(1)
+            # One bit for each of the group's rows, so that a single loop takes them.
+            bits = np.uint64(0)
+            for word in range(FAN):
+                gathered = marks[group * FAN + word] * np.uint64(0x0102040810204080) >> np.uint64(56)
+                bits |= gathered << np.uint64(FAN * word)
+                marks[group * FAN + word] = 0
+            while bits:
+                row = group * FAN * FAN + machine.trailing_zeros(bits)
+                bits &= bits - np.uint64(1)
+                rows[np.uint64(count)], slots[np.uint64(row)] = row, count
+                count += 1
+    return count
+
+
+def renumber(work: Work, bounds: Span, indices: Span, slots: Span) -> int:
+    entries, slot_of = items(indices, np.uint32), items(slots, np.uint32)
+    for entry in _block_entries(work, bounds):
+        entries[entry] = slot_of[entries[entry]]
+    return DONE
+
+
+def measure_missed(
+    work: Work, missed: Span, seen: Span, touched: Span, before: Span, after: Span, exp: int
+) -> int:
+    """missed[tensor, slot] = exp(clock - seen) for the block's slots, which then count as seen."""
+    factors, last, rows = items(missed, np.float32), items(seen, np.float64), items(touched, np.uint32)
+    tensors, addresses = before.size, machine.on_stack(2, np.int64)
+    for tensor in range(tensors):
+        now, then = (
+            setting(work, items(before, np.int64)[tensor]),
+            setting(work, items(after, np.int64)[tensor]),
+        )
+        own = factors[tensor * (missed.size // tensors) :]
+        for slot in range(work.start, work.stop):
+            at = np.uint64(rows[slot] * tensors + tensor)
+            own[np.uint64(slot)] = now - last[at]
+            last[at] = then
+        addresses[0] = addresses[1] = machine.address_of(own, work.start)
+        machine.call(exp, (work.stop - work.start, machine.address_of(addresses, 0), 0, 0))
+    return DONE

@@ -1,0 +1,135 @@
+"""How a kernel is called. Each argument is an integer, or the address of one of these records.
+
+A kernel returns DONE. Anything else, such as the 0 that an exception leaves, stops the run.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+
+from ranvier.backends.cpu.kernels.machine import array_at, build_array
+from ranvier.backends.cpu.kernels.simd import TILE
+from ranvier.jit import inlined, native
+
+DONE = 1
+MAX_ARGUMENTS = 11  # after the `Work`
+_INT64 = ir.IntType(64)
+
+
+class Work:
+    """What to do now: rows `start` to `stop` of one tile, as part `part` of the step's batch."""
+
+    start: int
+    stop: int
+    tile: int
+    part: int
+    worker: int
+    step: int  # within this call from Python
+    first: int  # the batch's place in the order of samples
+    batch_rows: int
+    settings: int  # the address of this step's row of the settings table
+
+
+class Matrix:
+    """Floats in column tiles, `[tile][row][TILE]`, with zeros after column `width`.
+
+    A buffer that is needed only for one block of rows, or only for one tile, holds no more than that,
+    once for each worker. A gradient is held once for each part of the batch.
+    """
+
+    address: int
+    size: int
+    width: int
+    tile_stride: int
+    period: int  # tiles t and u share storage if t // period == u // period
+    row_stride: int  # 0 if the buffer holds only the current block
+    worker_stride: int
+    part_stride: int
+    parts: int
+
+
+class Span:
+    """A plain array. Its size is 0 where it is left out."""
+
+    address: int
+    size: int
+
+
+def dtype_of(record: type) -> np.dtype:
+    return np.dtype([(name, np.int64) for name in inspect.get_annotations(record)], align=True)
+
+
+MATRIX = dtype_of(Matrix)
+
+
+@cache
+def kernel_address(kernel: Callable[..., int]) -> int:
+    """Compile a kernel for the types in its annotations, or load it from the cache."""
+    *kinds, _ = inspect.get_annotations(kernel).values()
+    assert kinds[0] is Work and len(kinds) <= 1 + MAX_ARGUMENTS
+    arguments = [numba.int64 if kind is int else numba.from_dtype(dtype_of(kind)) for kind in kinds]
+    return int(native(kernel, numba.int64(*arguments)).address)
+
+
+# These return arrays, which a helper compiled without reference counting cannot, so they are intrinsics.
+
+
+def _fields(builder: Any, record: type, address: Any) -> Any:
+    words = builder.bitcast(address, _INT64.as_pointer())
+    names = enumerate(inspect.get_annotations(record))
+    return SimpleNamespace(**{name: builder.load(builder.gep(words, [_INT64(i)])) for i, name in names})
+
+
+@intrinsic
+def items(typing: Any, span: Any, dtype: Any) -> Any:
+    """A `Span` as an array."""
+    kind = numba.types.Array(dtype.dtype, 1, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        fields = _fields(builder, Span, arguments[0])
+        return build_array(context, builder, kind, fields.address, fields.size)
+
+    return kind(span, dtype), generate
+
+
+def _tile_getter(work_field: str | None, matrix_field: str | None) -> Any:
+    """A function from (matrix, work, tile) to the tile's floats, skipping the product of the two fields."""
+
+    @intrinsic
+    def tile_of(typing: Any, matrix: Any, work: Any, tile: Any) -> Any:
+        kind = numba.float32[::1]
+
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            m, w = _fields(builder, Matrix, arguments[0]), _fields(builder, Work, arguments[1])
+            slot = builder.udiv(arguments[2], m.period)
+            offset = builder.add(builder.mul(slot, m.tile_stride), builder.mul(w.worker, m.worker_stride))
+            if work_field and matrix_field:
+                offset = builder.add(offset, builder.mul(getattr(w, work_field), getattr(m, matrix_field)))
+            address = builder.add(m.address, builder.mul(offset, _INT64(4)))
+            return build_array(context, builder, kind, address, builder.sub(m.size, offset))
+
+        return kind(matrix, work, numba.int64), generate
+
+    return tile_of
+
+
+whole = _tile_getter(None, None)  # from the first row on
+block = _tile_getter("start", "row_stride")  # from the current block's first row on
+own_part = _tile_getter("part", "part_stride")  # this part's copy of a gradient, from the first row on
+
+
+@inlined
+def lanes_used(matrix: Matrix, tile: int) -> int:
+    return min(TILE, matrix.width - tile * TILE)
+
+
+@inlined
+def setting(work: Work, column: int) -> float:
+    return array_at(work.settings, column + 1, np.float64)[column]

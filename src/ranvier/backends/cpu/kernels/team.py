@@ -1,0 +1,124 @@
+"""The loop that every thread runs: claim a task of the current stage, run it, and wait for the stage's end.
+
+A stage ends when its tasks are done, not when all threads arrive, so a thread that has lost its core
+holds the others up only while it holds a task.
+"""
+
+import numpy as np
+
+from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.frames import DONE, Span, Work, dtype_of, items
+from ranvier.jit import inlined
+
+SPACING = 16  # counters lie two cache lines apart
+FINISHED, FAILED, FIRST_CLAIM = 0, SPACING, 2 * SPACING
+SPINS_BEFORE_YIELDING = 200
+
+
+class Loop:
+    """Goes through part `part` of `parts` of some rows, a block at a time, making the same calls on each."""
+
+    extent: int  # the address of the number of rows, or 0 for the batch's
+    part: int
+    parts: int
+    alignment: int
+    block_rows: int
+    first_call: int
+    end_call: int
+
+
+class Burst:
+    """Some steps, as one call from Python."""
+
+    steps: int
+    samples: int
+    batch_size: int
+    settings: int
+    settings_row_bytes: int
+    workers: int
+    yield_function: int
+
+
+LOOP, WORK = dtype_of(Loop), dtype_of(Work)
+CALL_WORDS = 13  # the kernel's address, the tile, and MAX_ARGUMENTS arguments
+
+
+def take_part(
+    own: Work,
+    burst: Burst,
+    stage_ends: Span,
+    task_ends: Span,
+    loops: Span,
+    calls: Span,
+    counters: Span,
+    at: int,
+) -> int:
+    """Work until the burst is over. `own` lies at the address `at`.
+
+    The lists of ends start with 0: stage `s` has the tasks from `stage_ends[s]` to `stage_ends[s + 1]`.
+    """
+    stages, tasks, shared = items(stage_ends, np.int64), items(task_ends, np.int64), items(counters, np.int64)
+    loop_list = items(loops, LOOP)
+    users_mode = machine.float_mode()
+    machine.set_float_mode(users_mode | machine.FLUSH_DENORMALS)
+    due = 0
+    for step in range(burst.steps):
+        own.step = step
+        own.first = step * burst.batch_size
+        own.batch_rows = min(burst.batch_size, burst.samples - own.first)
+        own.settings = burst.settings + step * burst.settings_row_bytes
+        for stage in range(len(stages) - 1):
+            count = stages[stage + 1] - stages[stage]
+            due += count
+            # A thread takes the same tasks each step, whose data is in its cache, and then helps others
+            # from the far end of theirs.
+            first, end = count * own.worker // burst.workers, count * (own.worker + 1) // burst.workers
+            for turn in range(count):
+                place = first + turn if first + turn < end else (end - 1 - turn + count) % count
+                task = stages[stage] + place
+                if _claim(shared, task, step):
+                    for loop in range(tasks[task], tasks[task + 1]):
+                        if not _run(own, at, loop_list[loop], items(calls, np.int64)):
+                            machine.atomic_add(shared, FAILED, 1)
+                    machine.atomic_add(shared, FINISHED, 1)
+            _wait(shared, due, burst.yield_function)
+    machine.set_float_mode(users_mode)
+    return 0 if machine.atomic_read(shared, FAILED) else DONE
+
+
+@inlined
+def _claim(shared: np.ndarray, task: int, step: int) -> bool:
+    at = FIRST_CLAIM + task * SPACING
+    if machine.atomic_read(shared, at) > step or machine.atomic_read(shared, FAILED):
+        return False
+    return machine.atomic_max(shared, at, step + 1) <= step
+
+
+@inlined
+def _wait(shared: np.ndarray, due: int, yield_function: int) -> None:
+    spins = 0
+    while machine.atomic_read(shared, FINISHED) < due and not machine.atomic_read(shared, FAILED):
+        spins += 1
+        if spins > SPINS_BEFORE_YIELDING:
+            machine.call(yield_function, (spins,))
+        else:
+            machine.pause()
+
+
+@inlined
+def _run(work: Work, at: int, loop: Loop, calls: np.ndarray) -> bool:
+    rows = machine.array_at(loop.extent, 1, np.int64)[0] if loop.extent else work.batch_rows
+    groups = (rows + loop.alignment - 1) // loop.alignment
+    end = min(rows, groups * (loop.part + 1) // loop.parts * loop.alignment)
+    work.part = loop.part
+    work.start = groups * loop.part // loop.parts * loop.alignment
+    while work.start < end:
+        work.stop = min(work.start + loop.block_rows, end)
+        for position in range(loop.first_call, loop.end_call):
+            c = machine.array_at(machine.address_of(calls, position * CALL_WORDS), CALL_WORDS, np.int64)
+            work.tile = c[1]
+            arguments = (at, c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12])
+            if machine.call(c[0], arguments) != DONE:
+                return False
+        work.start = work.stop
+    return True

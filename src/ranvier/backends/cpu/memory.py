@@ -1,0 +1,156 @@
+"""Tensors in tiled layout, and the placing of a schedule's buffers."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from ranvier.backends.cpu.calls import Buffer, Call, Use, tiles_for
+from ranvier.backends.cpu.kernels.frames import MATRIX
+from ranvier.backends.cpu.kernels.simd import LINE, ROWS, TILE
+from ranvier.backends.cpu.schedule import Chain, Job
+
+HUGE_PAGE_FLOATS = 2**19
+
+
+def round_up(count: int, unit: int) -> int:
+    return -(-count // unit) * unit
+
+
+def aligned_zeros(floats: int) -> np.ndarray:
+    """NumPy asks for huge pages from 4 MB, so anything that would strain the TLB is given that much."""
+    large = floats >= HUGE_PAGE_FLOATS // 4
+    alignment = HUGE_PAGE_FLOATS if large else TILE
+    memory = np.zeros(round_up(floats, alignment) + alignment, np.float32)
+    return memory[-memory.ctypes.data // 4 % alignment :][:floats]
+
+
+def _padded_rows(rows: int, unit: int) -> int:
+    # An odd number, so that one row's tiles fall in different cache sets.
+    return round_up(rows, unit) + 1
+
+
+class TiledTensor:
+    """A parameter or a moment. A narrow layer's is `transposed`, so that its vectors run along the inputs."""
+
+    def __init__(self, shape: tuple[int, ...], transposed: bool) -> None:
+        self._shape, self._transposed = shape, transposed
+        plain = shape if len(shape) == 2 else (1, *shape)
+        self.rows, self.width = plain[::-1] if transposed else plain
+        padded = (tiles_for(self.width), _padded_rows(self.rows, TILE), TILE)
+        self.storage = aligned_zeros(padded[0] * padded[1] * TILE).reshape(padded)
+
+    def write(self, tensor: np.ndarray) -> None:
+        for tile, columns in self._pairs(tensor):
+            tile[...] = columns
+
+    def read(self) -> np.ndarray:
+        tensor = np.empty(self._shape, np.float32)
+        for tile, columns in self._pairs(tensor):
+            columns[...] = tile
+        return tensor
+
+    def _pairs(self, tensor: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+        plain = np.atleast_2d(tensor.T if self._transposed else tensor)
+        runs = [plain[:, start : start + TILE] for start in range(0, self.width, TILE)]
+        return [
+            (tile[: self.rows, : run.shape[1]], run) for tile, run in zip(self.storage, runs, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class _Shape:
+    """How much of a buffer is held at once."""
+
+    rows: int
+    tiles: int
+    period: int
+    one_block: bool
+    workers: int
+    parts: int
+
+    @property
+    def floats(self) -> int:
+        return self.rows * self.tiles * TILE
+
+
+@dataclass(frozen=True)
+class _Visit:
+    job: Job
+    chain: Chain
+    call: Call
+    use: Use
+
+
+class Placement:
+    """Gives every buffer of a schedule its memory, and the `Matrix` record that kernels know it by."""
+
+    def __init__(self, jobs: list[Job], workers: int, partials: int) -> None:
+        visits: dict[Buffer, list[_Visit]] = defaultdict(list)
+        for job in jobs:
+            for chain in job.chains:
+                for call in chain.calls:
+                    for use in call.uses:
+                        if isinstance(use.target, Buffer):
+                            visits[use.target].append(_Visit(job, chain, call, use))
+        shapes = {
+            each: _shape(each, visits[each], workers, partials) for each in visits if each.storage is None
+        }
+        offsets: dict[Buffer, int] = {}
+        end = 0
+        for buffer, shape in shapes.items():
+            spent = [
+                other for other in _spent_arguments(visits[buffer][0], visits) if shapes.get(other) == shape
+            ]
+            offsets[buffer] = offsets[spent[0]] if spent else end
+            end += 0 if spent else round_up(shape.floats * shape.workers * shape.parts, 2 * LINE)
+        self._memory = aligned_zeros(end)
+        self.matrices = {buffer: _stored(buffer) for buffer in visits if buffer.storage is not None}
+        for buffer, shape in shapes.items():
+            self.matrices[buffer] = _placed(buffer, shape, self._memory.ctypes.data + 4 * offsets[buffer])
+
+
+def _shape(buffer: Buffer, visits: list[_Visit], workers: int, partials: int) -> _Shape:
+    job, chain = visits[0].job, visits[0].chain
+    one_job, one_chain = all(each.job is job for each in visits), all(each.chain is chain for each in visits)
+    by_blocks = all(each.call.extent is buffer.extent for each in visits)
+    one_block = by_blocks and (one_chain or (one_job and not job.by_columns))
+    one_tile = all(each.use.own_tile for each in visits) and (one_job if job.by_columns else one_chain)
+    period = job.period(chain) if one_tile else 1
+    rows = min(buffer.extent.limit, buffer.extent.block_rows) if one_block else buffer.extent.limit
+    parts = job.row_parts(partials) if visits[0].use.sums and not job.by_columns else 1
+    copies = workers if one_block or one_tile else 1
+    return _Shape(_padded_rows(rows, ROWS), -(-buffer.tiles // period), period, one_block, copies, parts)
+
+
+def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[Buffer]:
+    """The buffers that the call which first writes a buffer may overwrite with it."""
+
+    def in_flight(visit: _Visit) -> bool:
+        return visit.job is birth.job if birth.job.by_columns else visit.chain is birth.chain
+
+    arguments = [use.target for use in birth.call.uses if isinstance(use.target, Buffer) and not use.writes]
+    return [
+        buffer
+        for buffer in arguments
+        if birth.call.in_place
+        and visits[buffer][-1].call is birth.call
+        and all(visit.use.own_tile for visit in visits[buffer] if in_flight(visit))
+    ]
+
+
+def _stored(buffer: Buffer) -> np.ndarray:
+    assert buffer.storage is not None
+    tiles, rows, _ = buffer.storage.shape
+    return _placed(buffer, _Shape(rows, tiles, 1, False, 1, 1), buffer.storage.ctypes.data)
+
+
+def _placed(buffer: Buffer, shape: _Shape, address: int) -> np.ndarray:
+    matrix = np.zeros(1, MATRIX)
+    matrix["address"], matrix["size"] = address, shape.floats * shape.workers * shape.parts
+    matrix["width"], matrix["parts"] = buffer.width, shape.parts
+    matrix["tile_stride"], matrix["period"] = shape.rows * TILE, shape.period
+    matrix["row_stride"] = 0 if shape.one_block else TILE
+    matrix["worker_stride"] = shape.floats if shape.workers > 1 else 0
+    matrix["part_stride"] = shape.floats if shape.parts > 1 else 0
+    return matrix

@@ -1,0 +1,103 @@
+"""Groups calls so that data stays in cache and threads seldom wait.
+
+A *chain* is calls that go through one tile of one block before the next tile, so what they hand to each
+other stays in L1. A *job* is chains that one thread runs with no barrier: on its rows, a block at a time,
+or on its column tile. A *stage* is jobs that do not depend on each other; barriers lie between stages.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from ranvier.backends.cpu.calls import Call, Extent, Split, Use
+
+MAX_VIEWS = 2
+
+
+@dataclass(eq=False)
+class Chain:
+    calls: list[Call]
+
+    @property
+    def extent(self) -> Extent:
+        return self.calls[0].extent
+
+    @property
+    def split(self) -> Split | None:
+        return next((call.split for call in self.calls if call.split), None)
+
+
+@dataclass(eq=False)
+class Job:
+    chains: list[Chain]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [call for chain in self.chains for call in chain.calls]
+
+    @property
+    def by_columns(self) -> bool:
+        return self.chains[0].split is Split.COLUMNS
+
+    def period(self, chain: Chain) -> int:
+        """The tiles of the chain's turn `t` are `t`, `t + period` and so on: one for each view."""
+        return min(call.tiles for call in (self.calls if self.by_columns else chain.calls))
+
+    def row_parts(self, partials: int) -> int:
+        """Follows the shapes and `partials` alone, because it decides the order in which sums are taken."""
+        extent = self.chains[0].extent
+        if not self.by_columns:
+            return max(1, min(partials, extent.limit // extent.alignment))
+        if len(self.chains) > 1 or any(use.sums for use in _uses(self.calls)):
+            return 1
+        return max(1, min(-(-2 * partials // self.period(self.chains[0])), extent.limit // extent.block_rows))
+
+
+def schedule(calls: Sequence[Call]) -> list[list[Job]]:
+    chains: list[Chain] = []
+    for call in calls:
+        if chains and _extends_chain(chains[-1], call):
+            chains[-1].calls.append(call)
+        else:
+            chains.append(Chain([call]))
+    jobs: list[Job] = []
+    for chain in chains:
+        if jobs and _extends_job(jobs[-1], chain):
+            jobs[-1].chains.append(chain)
+        else:
+            jobs.append(Job([chain]))
+    stages: list[list[Job]] = []
+    for job in jobs:
+        if stages and not any(_clashes(other.calls, job.calls) for other in stages[-1]):
+            stages[-1].append(job)
+        else:
+            stages.append([job])
+    return stages
+
+
+def _extends_chain(chain: Chain, call: Call) -> bool:
+    splits = {chain.split, call.split} - {None}
+    return call.extent is chain.extent and len(splits) < 2 and _tile_by_tile(chain.calls, [call])
+
+
+def _extends_job(job: Job, chain: Chain) -> bool:
+    if job.by_columns != (chain.split is Split.COLUMNS):
+        return False
+    if job.by_columns:
+        return bool(_clashes(job.calls, chain.calls)) and _tile_by_tile(job.calls, chain.calls)
+    return chain.extent is job.chains[0].extent
+
+
+def _tile_by_tile(earlier: Sequence[Call], later: Sequence[Call]) -> bool:
+    """Whether `later` can run on a tile as soon as `earlier` has finished that tile."""
+    counts = {call.tiles for call in (*earlier, *later)}
+    alike = counts <= {min(counts), min(counts) * MAX_VIEWS}
+    return alike and all(first.own_tile and second.own_tile for first, second in _clashes(earlier, later))
+
+
+def _uses(calls: Iterable[Call]) -> list[Use]:
+    return [use for call in calls for use in call.uses]
+
+
+def _clashes(earlier: Sequence[Call], later: Sequence[Call]) -> list[tuple[Use, Use]]:
+    later_uses = _uses(later)
+    return [(first, second) for first in _uses(earlier) for second in later_uses if first.clashes(second)]

@@ -1,0 +1,148 @@
+"""The calls for a sparse input and the tables that read it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ranvier.backends.cpu.calls import (
+    Argument,
+    Array,
+    Buffer,
+    Call,
+    Extent,
+    Split,
+    reads,
+    reads_all,
+    sums_into,
+    writes,
+    writes_all,
+)
+from ranvier.backends.cpu.feed import Feed
+from ranvier.backends.cpu.kernels import features as listing
+from ranvier.backends.cpu.kernels import sparse
+from ranvier.backends.cpu.kernels.simd import TILE
+from ranvier.backends.cpu.memory import round_up
+from ranvier.backends.cpu.rules import exponential_address
+from ranvier.plan.operands import Features, Parameter
+from ranvier.plan.operations import CatchUp, Plan
+
+TABLE_BLOCK_ROWS = 32
+
+
+def integers(*numbers: int) -> Array:
+    return Array(np.array(numbers, np.int64))
+
+
+class FeatureLists:
+    """A batch's features, at most `entries` of them. In training they are renumbered as slots."""
+
+    def __init__(self, plan: Plan, features: Features, batch: Extent, entries: int) -> None:
+        self._features, self._batch = features, batch
+        self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
+        self.indices = Array(np.zeros(entries, np.uint32))
+        self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
+        self._lazy = any(update.catch_up for update in plan.updates)
+        virtual_rows = max(parameter.virtual_rows for parameter in plan.parameters)
+        self._table_rows = features.count + virtual_rows
+        self.virtual, self.virtual_per_feature = Array(), 0
+        if virtual_rows and features.feature_set and features.feature_set.virtual_rows is not None:
+            self.virtual = Array((features.count + features.feature_set.virtual_rows).astype(np.uint32))
+            self.virtual_per_feature = features.feature_set.virtual_rows.shape[1]
+        # Without a lazy update, every row counts as touched and is its own slot.
+        real = min(features.count, entries) if self._lazy else features.count
+        counts = np.array([real, real + virtual_rows], np.int64)
+        self._counts = Array(counts)
+        self._real, self._all = (
+            Extent(int(counts[level]), TABLE_BLOCK_ROWS, TILE, counts[level:], self._counts)
+            for level in (0, 1)
+        )
+        self.touched = Array(np.arange(self._all.limit, dtype=np.uint32))
+        self.slots = Array(
+            np.arange(self._table_rows, dtype=np.uint32) if plan.updates or virtual_rows else None
+        )
+
+    def slots_of(self, table: Parameter) -> Extent:
+        return self._all if table.virtual_rows else self._real
+
+    def listing_calls(self, feed: Feed) -> list[Call]:
+        lists: list[Argument] = [writes_all(self.bounds), writes_all(self.indices)]
+        if feature_set := self._features.feature_set:
+            shape = integers(
+                feature_set.record_bytes, feature_set.views, feature_set.max_active, feature_set.features
+            )
+            lists += [feed.inputs, feed.order, int(feature_set.compile().address), shape]
+            calls = [self._by_rows(listing.decode_records, lists)]
+        else:
+            placing: list[Argument] = [writes_all(self.bounds), feed.row_starts, feed.order]
+            lists += [writes_all(self.values), feed.row_starts, feed.inputs, feed.row_values, feed.order]
+            calls = [
+                Call(listing.place_rows, placing, Extent.fixed(1, 1)),
+                self._by_rows(listing.copy_rows, lists),
+            ]
+        if not self._lazy:
+            return calls
+        groups = round_up(self._table_rows, listing.FAN**3) // listing.FAN**2
+        marks = [writes_all(Array(np.zeros(size, np.uint8))) for size in (groups * listing.FAN**2, groups)]
+        found = [writes_all(array) for array in (self._counts, self.touched, self.slots)]
+        return [
+            *calls,
+            self._by_rows(listing.mark_rows, [*marks, reads_all(self.bounds), reads_all(self.indices)]),
+            Call(
+                listing.collect_rows, [*found, *marks, self.virtual, self._features.count], Extent.fixed(1, 1)
+            ),
+            self._by_rows(
+                listing.renumber, [reads_all(self.bounds), writes_all(self.indices), reads_all(self.slots)]
+            ),
+        ]
+
+    def _by_rows(self, kernel: Callable[..., int], arguments: list[Argument]) -> Call:
+        return Call(kernel, arguments, self._batch, split=Split.ROWS)
+
+    def product_call(self, out: Buffer, table: Buffer, bias: Buffer | None, split: Split | None) -> Call:
+        kernel = sparse.sum_rows if self._features.views == 1 else sparse.sum_row_pairs
+        return Call(
+            kernel, [writes(out), reads(table), reads(bias), *self._lists()], self._batch, table.tiles, split
+        )
+
+    def gradient_call(self, gradient: Buffer, deltas: Buffer, split: Split | None) -> Call:
+        kernel = sparse.spread_rows if self._features.views == 1 else sparse.spread_row_pairs
+        return Call(
+            kernel, [sums_into(gradient), reads(deltas), *self._lists()], self._batch, gradient.tiles, split
+        )
+
+    def _lists(self) -> list[Argument]:
+        return [reads_all(array) for array in (self.bounds, self.indices, self.values)]
+
+    def sharing_call(self, compact: Buffer, backward: bool) -> Call:
+        arguments: list[Argument] = [sums_into(compact), reads_all(self.touched), reads_all(self.slots)]
+        arguments += [self.virtual, self.virtual_per_feature, int(backward)]
+        return Call(sparse.share_virtual_rows, arguments, self._real, compact.tiles, Split.COLUMNS)
+
+
+class TouchedRows:
+    """Moves one table's touched rows, and its moments', to and from compact buffers."""
+
+    def __init__(self, lists: FeatureLists, table: Parameter, catch_up: CatchUp | None) -> None:
+        self._touched, self._catch_up = lists.touched, catch_up
+        self.slots = lists.slots_of(table)
+        tensors = len(catch_up.before) if catch_up else 0
+        self._missed = np.zeros((tensors, round_up(self.slots.limit, TILE)), np.float32)
+        self._all_missed = Array(self._missed)
+
+    def catch_up_call(self, seen: np.ndarray) -> Call:
+        assert self._catch_up
+        clocks = [integers(*self._catch_up.before), integers(*self._catch_up.after)]
+        arguments: list[Argument] = [writes_all(self._all_missed), Array(seen), reads_all(self._touched)]
+        return Call(
+            listing.measure_missed, [*arguments, *clocks, exponential_address()], self.slots, split=Split.ROWS
+        )
+
+    def fetch_call(self, compact: Buffer, table: Buffer, tensor: int) -> Call:
+        """`tensor` is 0 for the weights, and counts on through the moments."""
+        arguments: list[Argument] = [writes(compact), reads(table), reads_all(self._touched)]
+        missed: list[Argument] = [reads_all(self._all_missed), tensor * self._missed.shape[1]]
+        return Call(sparse.fetch_rows, arguments + missed, self.slots, table.tiles, Split.COLUMNS)
+
+    def put_call(self, table: Buffer, compact: Buffer) -> Call:
+        arguments: list[Argument] = [writes(table), reads(compact), reads_all(self._touched)]
+        return Call(sparse.put_rows, arguments, self.slots, table.tiles, Split.COLUMNS)
