@@ -17,3 +17,11 @@ def sample_data() -> Path:
     if not folder:
         pytest.skip("set RANVIER_TEST_DATA to the folder of sample files from other projects")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def positions(tmp_path_factory) -> Path:
+    """A bulletformat file with the first 2,000 of the demo's positions."""
+    path = tmp_path_factory.mktemp("positions") / "positions.bf"
+    path.write_bytes((Path(__file__).parents[1] / "demo/positions.bf").read_bytes()[: 2000 * 32])
+    return path

@@ -1,0 +1,121 @@
+"""What only a real process shows: kills, signals, pipes, terminals and imports."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+import ranvier
+from ranvier.recipe import text
+from tests.training import problems
+from tests.training.problems import losses, model_bytes
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
+
+
+@contextmanager
+def running(*arguments, program=("-m", "ranvier"), stderr=subprocess.PIPE):
+    command = [sys.executable, *program, *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=stderr, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def wait_for_epoch(process) -> bool:
+    return any(line.startswith("epoch") for line in process.stderr)
+
+
+@pytest.mark.parametrize("problem", ["sparse", "streamed"])
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem):
+    recipe, data, target = problems.STREAMED_CHESS, positions, None
+    if problem == "sparse":
+        recipe, data, target = problems.SPARSE, tmp_path / "x.npz", tmp_path / "y.npy"
+        for save, path, array in zip(
+            (sparse.save_npz, np.save), (data, target), problems.sparse_numbers(), strict=True
+        ):
+            save(path, array)
+    # A checkpoint after every burst, so that many kills fall within the writing of one.
+    recipe = text.changed(recipe, {"epochs": 80, "checkpoints.every_minutes": 1e-9})
+    (tmp_path / "recipe.toml").write_text(text.to_toml(recipe))
+    whole = ranvier.train(recipe, data, target=target, out=tmp_path / "whole")
+
+    out, chance, statuses = tmp_path / "killed", random.Random(0), []
+    options = ["--recipe", tmp_path / "recipe.toml", *(["--target", target] if target else []), "--out", out]
+    for _ in range(5):
+        with running("train", data, *options, "--resume", "--threads", chance.randint(1, 3)) as process:
+            wait_for_epoch(process)
+            time.sleep(chance.uniform(0, 0.04))
+        statuses.append(process.returncode)
+    assert statuses[0] == -signal.SIGKILL and set(statuses) <= {0, -signal.SIGKILL}
+    assert losses(ranvier.train(recipe, data, target=target, out=out, resume=True).history) == losses(
+        whole.history
+    )
+    assert model_bytes(out) == model_bytes(tmp_path / "whole")
+    assert len((out / "history.jsonl").read_text().splitlines()) == 80
+    assert not list(out.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_and_stops(tmp_path, positions, number, status):
+    never = ["--epochs", 10**9, "--set", f"checkpoints.every_epochs={10**9}"]
+    with running("train", positions, *never, "--out", tmp_path) as process:
+        assert wait_for_epoch(process)
+        process.send_signal(number)
+        assert "--resume goes on" in process.stderr.read()
+        assert process.wait() == status
+    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
+    assert ranvier.load(checkpoint).history
+
+
+def test_a_signal_ends_a_native_call_that_does_not_return():
+    script = """
+import hashlib
+from ranvier.cli.stopping import exit_on_signals
+exit_on_signals()
+print(flush=True)
+hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
+"""
+    with running(program=("-c", script)) as process:
+        process.stdout.readline()
+        time.sleep(0.2)
+        process.terminate()
+        assert process.wait(timeout=60) == 143
+
+
+def test_a_closed_pipe_ends_predict_quietly(tmp_path, positions):
+    ranvier.train("chess768", positions, changes={"epochs": 1}, out=tmp_path)
+    with running("predict", tmp_path, *[positions] * 20) as process:
+        assert process.stdout.readline() == "prediction\n"
+        process.stdout.close()
+        assert "Error" not in process.stderr.read()
+        assert process.wait() == 0
+
+
+def test_a_terminal_gets_a_live_bar(tmp_path, positions, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    with running("train", positions, "--epochs", 2, "--out", tmp_path, stderr=terminal) as process:
+        os.close(terminal)
+        shown = b""
+        with suppress(OSError), os.fdopen(screen, "rb", buffering=0) as file:  # Linux ends it with an error
+            while piece := file.read(4096):
+                shown += piece
+        assert process.wait() == 0
+    assert b"epoch 2/2" in shown
+    assert shown.rindex(b"\x1b[?25h") > shown.rindex(b"\x1b[?25l"), "the cursor is shown again"
+
+
+def test_help_loads_no_heavy_library():
+    with running("train", "--help", program=("-X", "importtime", "-m", "ranvier")) as process:
+        usage, imports = process.communicate()
+    assert "--resume" in usage
+    assert not {line.split()[-1] for line in imports.splitlines()} & {"numba", "scipy", "h5py"}

@@ -1,0 +1,69 @@
+"""A new run that begins from a model or a checkpoint."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import ranvier
+from ranvier import InputError
+from tests.training.problems import DENSE, SPARSE, STREAMED_CHESS, dense_classes, sparse_numbers
+
+X, Y = dense_classes()
+
+
+def test_a_checkpoint_hands_on_lazy_moments_and_bias_correction(tmp_path):
+    inputs, target = sparse_numbers()
+    steady = {"shuffle": False, "layers.1": None, "optimizer.learning_rate": 0.01, "epochs": 1}
+    whole = ranvier.train(SPARSE, inputs, target=target, changes=steady | {"epochs": 2})
+    ranvier.train(SPARSE, inputs, target=target, changes=steady, out=tmp_path)
+    second = ranvier.train(None, inputs, target=target, init=next((tmp_path / "checkpoints").iterdir()))
+    for name, weights in whole.weights.items():
+        assert_allclose(second.weights[name], weights, atol=1e-4)
+    from_model = ranvier.train(None, inputs, target=target, init=tmp_path)
+    assert not np.allclose(from_model.weights["layer0.bias"], whole.weights["layer0.bias"], atol=1e-4)
+
+
+def test_warm_up_starts_again(tmp_path):
+    first = ranvier.train(DENSE, X, target=Y, out=tmp_path)
+    rate = ranvier.Constant(start=1, warmup_steps=100)
+    one_step = {"optimizer": ranvier.Adam(learning_rate=rate), "epochs": 1, "batch_size": len(X)}
+    second = ranvier.train(
+        None, X, target=Y, init=next((tmp_path / "checkpoints").iterdir()), changes=one_step
+    )
+    assert 0 < np.abs(second.weights["layer0.weights"] - first.weights["layer0.weights"]).max() < 0.02
+
+
+def test_a_frozen_layer_stays(tmp_path):
+    first = ranvier.train(DENSE, X, target=Y, out=tmp_path)
+    second = ranvier.train(None, X, target=Y, init=tmp_path, changes={"layers.0.frozen": True})
+    assert (second.weights["layer0.weights"] == first.weights["layer0.weights"]).all()
+    assert second.history[0].loss < first.history[0].loss / 2
+
+
+@pytest.mark.parametrize(("before", "after"), [(True, True), (True, False), (False, True)])
+def test_the_factoriser_may_come_or_go(tmp_path, positions, before, after):
+    first = ranvier.train(STREAMED_CHESS, positions, changes={"layers.0.factorize": before}, out=tmp_path)
+    still = {"layers.0.factorize": after, "optimizer.learning_rate": 0, "epochs": 1}
+    second = ranvier.train(None, positions, init=tmp_path, changes=still)
+    assert len(second.weights["layer0.weights"]) == 20480 + 640 * after
+    assert_allclose(second.predict(positions), first.predict(positions), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optimizer.clip_weights": 0.1}, "layer0.weights reaches .* beyond clip_weights"),
+        ({"layers.0.units": 7}, r"layer0.weights has the shape \(10, 24\)"),
+        ({"layers.0.bias": False}, "no place for layer0.bias"),
+        ({"input.scale": 2}, "input.scale was 1.0"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_refused(tmp_path, changes, message):
+    ranvier.train(DENSE, X, target=Y, out=tmp_path)
+    with pytest.raises(InputError, match=message):
+        ranvier.train(None, X, target=Y, init=tmp_path, changes=changes)
+
+
+def test_weights_that_lie_on_the_clip_are_accepted(tmp_path):
+    ranvier.train(DENSE, X, target=Y, changes={"optimizer.clip_weights": 0.1}, out=tmp_path)
+    ranvier.train(None, X, target=Y, init=tmp_path)

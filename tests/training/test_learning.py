@@ -1,0 +1,26 @@
+"""Real data is learned as well as other trainers learn it."""
+
+import h5py
+import numpy as np
+from scipy import sparse
+
+import ranvier
+
+
+def test_the_chess_learning_check(sample_data):
+    model = ranvier.train(
+        "chess768", sample_data / "batch.bf", changes={"samples_per_epoch": 2**21, "epochs": 3}
+    )
+    assert model.history[2].loss <= 0.00025
+
+
+def test_crowdflower(sample_data):
+    def read(name):
+        with h5py.File(sample_data / f"crowdflower_{name}_test.hdf5") as file:
+            parts = tuple(file[part][:] for part in ("data", "indices", "indptr"))
+            return sparse.csr_array(parts, tuple(file["shape"][:]))
+
+    inputs, target = read("X"), read("y").toarray()
+    model = ranvier.train("sparse-regressor", inputs[:8000], target=target[:8000])
+    errors = model.predict(inputs[8000:]).clip(0, 1) - target[8000:]
+    assert np.sqrt(np.mean(errors**2)) <= 0.170

@@ -1,0 +1,95 @@
+"""Prediction, evaluation and model files."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import safetensors.numpy
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse, special
+
+import ranvier
+from ranvier import InputError
+from tests.training.problems import DENSE, SPARSE, STREAMED_CHESS, dense_classes, sparse_numbers
+
+X, Y = dense_classes()
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ranvier.train(DENSE, X, target=Y, valid=X[:50], valid_target=Y[:50], changes={"epochs": 15})
+
+
+def test_predictions_follow_from_the_weights(model):
+    weights = model.weights
+    hidden = np.maximum(X @ weights["layer0.weights"] + weights["layer0.bias"], 0)
+    expected = special.softmax(hidden @ weights["layer2.weights"] + weights["layer2.bias"], axis=1)
+    assert_allclose(model.predict_proba(X), expected, atol=1e-5)
+    assert_array_equal(model.predict(X), expected.argmax(axis=1))
+    assert_array_equal(model.predict(sparse.csr_array(X)), model.predict(X))
+    assert_array_equal(model.predict(np.tile(X, (60, 1))), np.tile(model.predict(X), 60))
+
+
+def test_metrics_are_weighted_means(model):
+    weights = np.arange(len(X)) % 3
+    log_loss = -np.log(model.predict_proba(X)[np.arange(len(X)), Y])
+    accuracy = np.average(model.predict(X) == Y, weights=weights)
+    expected = {"samples": len(X), "loss": np.average(log_loss, weights=weights), "accuracy": accuracy}
+    assert model.evaluate(X, Y, sample_weight=weights) == pytest.approx(expected, rel=1e-5)
+    assert accuracy > 0.95
+
+
+def test_validation_is_evaluation(model, positions):
+    assert model.history[-1].valid_loss == pytest.approx(model.evaluate(X[:50], Y[:50])["loss"])
+    chess = ranvier.train(STREAMED_CHESS, positions, valid=positions, changes={"epochs": 5})
+    assert chess.history[-1].valid_loss == pytest.approx(chess.evaluate(positions)["loss"])
+
+
+def test_an_epochs_loss_is_the_weighted_mean():
+    inputs, target = sparse_numbers()
+    weights = np.arange(len(target)) % 4
+    still = {"optimizer.learning_rate": 0, "layers.1": None}
+    model = ranvier.train(SPARSE, inputs, target=target, sample_weight=weights, changes=still)
+    squares = (model.predict(inputs) - target) ** 2
+    assert model.history[0].loss == pytest.approx(np.average(squares.sum(axis=1), weights=weights), rel=1e-4)
+    assert model.evaluate(inputs, target)["rmse"] == pytest.approx(np.sqrt(squares.mean()), rel=1e-4)
+
+
+def test_several_threads_predict_at_once(model):
+    parts = np.array_split(X, 40)
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(copy.deepcopy(model).predict_proba, parts))
+    assert_allclose(np.concatenate(results), model.predict_proba(X), atol=1e-6)
+
+
+def test_a_saved_model_loads(model, tmp_path):
+    model.save(tmp_path / "saved")
+    loaded = ranvier.load(tmp_path / "saved", threads=1)
+    assert loaded.recipe == model.recipe
+    assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
+
+
+@pytest.mark.parametrize(
+    ("bias", "message"), [(np.zeros(4, np.float32), "has the shape"), (np.full(3, np.nan), "not finite")]
+)
+def test_a_tensor_that_is_wrong_is_named(model, tmp_path, bias, message):
+    model.save(path := tmp_path / "saved")
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    safetensors.numpy.save_file({**model.weights, "layer2.bias": bias}, path, metadata)
+    with pytest.raises(InputError, match=f"layer2.bias .*{message}"):
+        ranvier.load(path)
+
+
+def test_a_damaged_header_never_crashes_the_loader(model, tmp_path):
+    model.save(path := tmp_path / "saved")
+    content, rng = path.read_bytes(), np.random.default_rng(0)
+    for _ in range(300):
+        damaged = bytearray(content)
+        damaged[rng.integers(8 + int.from_bytes(content[:8], "little"))] = rng.integers(128)
+        path.write_bytes(damaged)
+        try:
+            ranvier.load(path)
+        except InputError as error:
+            assert str(path) in str(error)

@@ -1,0 +1,130 @@
+"""What a run leaves in its folder, and what it does with a folder that is in use or damaged."""
+
+import json
+from functools import partial
+
+import msgspec
+import pytest
+
+import ranvier
+from ranvier import InputError, TrainingError
+from ranvier.recipe import text
+from ranvier.training import tensor_file
+from tests.training.problems import DENSE, dense_classes, model_bytes
+
+X, Y = dense_classes()
+EVERY_EPOCH = {"checkpoints.every_epochs": 1}
+
+
+@pytest.fixture
+def train(tmp_path):
+    return partial(ranvier.train, DENSE, X, target=Y, out=tmp_path)
+
+
+def checkpoints(folder):
+    return sorted((folder / "checkpoints").iterdir())
+
+
+def test_the_files_of_a_run(train, tmp_path):
+    model = train(valid=0.2, changes=EVERY_EPOCH)
+    lines = [json.loads(line) for line in (tmp_path / "history.jsonl").read_text().splitlines()]
+    assert lines == msgspec.to_builtins(model.history)
+    assert [(line["epoch"], line["samples"]) for line in lines] == [(epoch, 240) for epoch in (1, 2, 3, 4)]
+    assert lines[0].keys() == {"epoch", "samples", "seconds", "loss", "valid_loss"}
+    assert text.read(tmp_path / "recipe.toml") == model.recipe
+    assert (model.recipe.input.features, model.recipe.layers[-1].units) == (10, 3)
+    assert [path.stem for path in checkpoints(tmp_path)] == ["step-000000000024", "step-000000000032"]
+
+
+def test_a_run_is_replaced_only_when_asked_and_other_files_stay(train, tmp_path):
+    train()
+    others = [tmp_path / "notes.txt", tmp_path / "checkpoints/best.safetensors"]
+    for path in others:
+        path.write_text("mine")
+    with pytest.raises(InputError, match="already holds a run"):
+        train()
+    before = model_bytes(tmp_path)
+    with pytest.raises(InputError, match="not a class number"):
+        train(overwrite=True, target=Y - 1)
+    assert model_bytes(tmp_path) == before
+    train(overwrite=True, changes={"epochs": 1})
+    assert [path.stem for path in checkpoints(tmp_path)] == ["best", "step-000000000010"]
+    assert all(path.read_text() == "mine" for path in others)
+
+
+def test_two_runs_cannot_share_a_folder(train):
+    class Intrude(ranvier.Callback):
+        def on_epoch(self, epoch):
+            with pytest.raises(InputError, match="another run is using"):
+                train(overwrite=True)
+
+    train(callbacks=[Intrude()])
+
+
+def test_resuming_a_finished_run_only_mends_its_files(train, tmp_path):
+    history, saved = train().history, model_bytes(tmp_path)
+    (tmp_path / "model.safetensors").rename(partial_file := tmp_path / ".model.safetensors.0a1b.partial")
+    assert ranvier.train(None, X, target=Y, out=tmp_path, resume=True).history == history
+    assert model_bytes(tmp_path) == saved
+    assert not partial_file.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"changes": {"layers.0.units": 5}}, "layers.0.units was 24 and is now 5"),
+        ({"changes": {"epochs": 3}}, "epochs was 4 and is now 3"),
+        ({"target": (Y + 1) % 3}, "training data is not the run's"),
+        ({"valid": 0.5}, "validation data is not the run's"),
+    ],
+)
+def test_resume_refuses_changes(train, arguments, message):
+    train()
+    with pytest.raises(InputError, match=message):
+        train(resume=True, **arguments)
+
+
+def test_resume_does_not_replace_a_model_whose_checkpoints_are_gone(train, tmp_path):
+    train()
+    checkpoints(tmp_path)[0].unlink()
+    with pytest.raises(InputError, match="no checkpoint"):
+        train(resume=True)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda content: content[:-9], lambda content: content[:-9] + b"x" * 9, lambda content: b""],
+    ids=["cut", "changed", "empty"],
+)
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, caplog, damage):
+    train(changes=EVERY_EPOCH)
+    saved, newest = model_bytes(tmp_path), checkpoints(tmp_path)[-1]
+    newest.write_bytes(damage(newest.read_bytes()))
+    assert len(train(changes=EVERY_EPOCH, resume=True).history) == 4
+    assert "using the one before" in caplog.text
+    assert model_bytes(tmp_path) == saved
+    assert len((tmp_path / "history.jsonl").read_text().splitlines()) == 4
+
+    for path in checkpoints(tmp_path):
+        path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(InputError, match="no older one"):
+        train(changes=EVERY_EPOCH, resume=True)
+
+
+def test_a_later_format_is_refused_and_not_skipped(train, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tensor_file, "FORMAT_VERSION", tensor_file.FORMAT_VERSION + 1)
+        train()
+    for read in (partial(ranvier.load, tmp_path), partial(train, resume=True)):
+        with pytest.raises(InputError, match="upgrade Ranvier"):
+            read()
+
+
+def test_divergence_keeps_the_last_good_checkpoint(train, tmp_path):
+    soaring = ranvier.SGD(learning_rate=ranvier.Cosine(start=0, end=1e4, epochs=1000))
+    changes = {"optimizer": soaring, "loss.type": "squared-error", "epochs": 50} | EVERY_EPOCH
+    with pytest.raises(
+        TrainingError, match=r"diverged.*lower optimizer\.learning_rate.*last good checkpoint"
+    ):
+        train(changes=changes)
+    assert ranvier.load(checkpoints(tmp_path)[-1]).history
