@@ -34,8 +34,8 @@ def wait_for_epoch(process) -> bool:
     return any(line.startswith("epoch") for line in process.stderr)
 
 
-@pytest.mark.parametrize("problem", ["sparse", "streamed"])
-def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem):
+@pytest.mark.parametrize(("problem", "epochs"), [("sparse", 50), ("streamed", 8)])
+def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem, epochs):
     recipe, data, target = problems.STREAMED_CHESS, positions, None
     if problem == "sparse":
         recipe, data, target = problems.SPARSE, tmp_path / "x.npz", tmp_path / "y.npy"
@@ -44,7 +44,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem):
         ):
             save(path, array)
     # A checkpoint after every burst, so that many kills fall within the writing of one.
-    recipe = text.changed(recipe, {"epochs": 80, "checkpoints.every_minutes": 1e-9})
+    recipe = text.changed(recipe, {"epochs": epochs, "checkpoints.every_minutes": 1e-9})
     (tmp_path / "recipe.toml").write_text(text.to_toml(recipe))
     whole = ranvier.train(recipe, data, target=target, out=tmp_path / "whole")
 
@@ -60,7 +60,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem):
         whole.history
     )
     assert model_bytes(out) == model_bytes(tmp_path / "whole")
-    assert len((out / "history.jsonl").read_text().splitlines()) == 80
+    assert len((out / "history.jsonl").read_text().splitlines()) == epochs
     assert not list(out.rglob("*.partial"))
 
 

@@ -29,6 +29,17 @@ FLIP_FILES = 7
 
 
 @intrinsic
+def row_pointer(typing: Any, records: Any, row: Any) -> Any:
+    """A pointer to a row of a C-contiguous uint8 (rows, 32) array. Unlike a view, it costs nothing."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        first = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        return builder.gep(first, [builder.mul(arguments[1], ir.IntType(64)(RECORD_BYTES))])
+
+    return types.CPointer(types.uint8)(records, types.int64), generate
+
+
+@intrinsic
 def word_at(typing: Any, record: Any, offset: Any) -> Any:
     """The little-endian int64 at a byte offset from a pointer, aligned or not."""
 

@@ -1,6 +1,7 @@
 """The operations that every executor runs. `backends.reference` is their definition in code."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ranvier.plan.operands import Features, Parameter, Setting, Value
 from ranvier.plan.rules import Rule
@@ -209,6 +210,10 @@ class RunningLog:
     includes_this_step: bool
 
 
+# What an executor may round the operands of dense products to. Sums and weights stay float32.
+Precision = Literal["float32", "tf32", "bf16"]
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """One training step or one prediction, for batches of up to `batch_size` rows.
@@ -222,6 +227,7 @@ class Plan:
     inputs: Value | Features
     outputs: Value
     batch_size: int
+    precision: Precision = "float32"
 
     @property
     def updates(self) -> list[Update]:

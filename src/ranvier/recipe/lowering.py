@@ -49,7 +49,8 @@ def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bo
         for parameter, position in owners.items():
             _lower_update(builder, recipe, position, parameter)
     operations, parameters = tuple(builder.operations), tuple(builder.parameters)
-    return Plan(operations, parameters, tuple(builder.settings), inputs, outputs, recipe.batch_size)
+    settings, precision = tuple(builder.settings), recipe.precision if training else "float32"
+    return Plan(operations, parameters, settings, inputs, outputs, recipe.batch_size, precision)
 
 
 def layer_optimizer(recipe: Recipe, position: int) -> Optimizer:

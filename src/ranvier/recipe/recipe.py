@@ -4,6 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
+from ranvier.plan.operations import Precision
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.layers import Layer
 from ranvier.recipe.losses import Loss
@@ -24,6 +25,7 @@ class Recipe(Table, frozen=True, kw_only=True):
 
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
     Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
+    A lower `precision` lets a GPU round the operands of dense products in training.
     """
 
     input: Input
@@ -36,6 +38,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     shuffle: bool = True
     shuffle_buffer_mb: Annotated[float, Meta(gt=0, le=2**24)] = 256
+    precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
 
     @property

@@ -1,0 +1,50 @@
+"""Which of the named arrays in an .npz or HDF5 file are the inputs, the targets and the weights."""
+
+from collections.abc import Callable, Collection
+from typing import Literal
+
+from ranvier.data.matrices import DenseMatrix, SparseMatrix
+from ranvier.data.source import Source
+from ranvier.data.stored import Array
+from ranvier.errors import InputError
+
+Role = Literal["inputs", "targets", "weights"]
+
+# A file's matrices, each opened only if it is wanted. A file with just one serves in any role.
+Bundle = dict[Role, Callable[[], Source]]
+
+SPARSE_PARTS = ("indptr", "indices", "data")
+_NAMES: dict[Role, tuple[str, ...]] = {
+    "inputs": ("X", "x"),
+    "targets": ("y", "Y"),
+    "weights": ("sample_weight",),
+}
+
+
+def bundle_of(file_name: str, names: Collection[str], load: Callable[[str], Array]) -> Bundle:
+    if "indptr" in names:
+        return {"inputs": lambda: _sparse(file_name, names, load)}
+    if len(names) == 1:
+        return {"inputs": lambda: DenseMatrix(file_name, load(next(iter(names))))}
+
+    def opener(name: str) -> Callable[[], Source]:
+        return lambda: DenseMatrix(f"{file_name} ({name})", load(name))
+
+    found = {role: [name for name in choices if name in names] for role, choices in _NAMES.items()}
+    if not found["inputs"] or any(len(matches) > 1 for matches in found.values()):
+        listed = ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "")
+        raise InputError(
+            f"{file_name} holds {f'the arrays {listed}' if names else 'no arrays'}; it should hold just one, "
+            "or name the inputs X, any targets y and any weights sample_weight"
+        )
+    return {role: opener(matches[0]) for role, matches in found.items() if matches}
+
+
+def _sparse(file_name: str, names: Collection[str], load: Callable[[str], Array]) -> Source:
+    for part in (*SPARSE_PARTS, "shape"):
+        if part not in names:
+            raise InputError(f"{file_name} looks like a sparse matrix, but has no array named {part}")
+    shape = load("shape")
+    if shape.shape != (2,) or shape.dtype.kind not in "iu":
+        raise InputError(f"{file_name}: a sparse matrix's shape must be two integers, rows and columns")
+    return SparseMatrix(file_name, tuple(shape[:].tolist()), *map(load, SPARSE_PARTS))

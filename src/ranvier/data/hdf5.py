@@ -1,0 +1,33 @@
+"""HDF5 files, whose root group holds dense arrays or the parts of one sparse matrix."""
+
+from typing import Any
+
+from ranvier.data.bundles import Bundle, bundle_of
+from ranvier.data.stored import Array, DataFile, StoredArray
+from ranvier.errors import InputError
+
+HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+
+
+def open_hdf5(file: DataFile) -> Bundle:
+    import h5py
+
+    # The file closes when the last dataset that is read through h5py is dropped.
+    root = h5py.File(file.path, "r")
+    names = [name for name in root if root.get(name, getclass=True) is h5py.Dataset]
+    return bundle_of(file.name, names, lambda name: _array(file, root, name))
+
+
+def _array(file: DataFile, root: Any, name: str) -> Array:
+    """Plain datasets are read without h5py, which would let only one thread read at a time."""
+    import h5py
+
+    dataset = root[name]
+    if dataset.size and not dataset.is_virtual and not dataset.external and not dataset.id.get_storage_size():
+        raise InputError(f"{file.name}: nothing was ever written to the dataset {name}")
+    offset = dataset.id.get_offset()
+    if offset is None or dataset.file != root or dataset.dtype.kind not in "iuf":
+        return dataset
+    if dataset.id.get_type() != h5py.h5t.py_create(dataset.dtype):
+        return dataset
+    return StoredArray(file, offset, dataset.shape, dataset.dtype)

@@ -1,0 +1,45 @@
+"""IDX, the format of MNIST: two zero bytes, a type, a count of dimensions, their sizes, and the values."""
+
+import gzip
+import math
+import struct
+from io import BufferedIOBase
+
+import numpy as np
+
+from ranvier.data.bundles import Bundle
+from ranvier.data.matrices import DenseMatrix
+from ranvier.data.stored import DataFile, StoredArray, Unpacked
+from ranvier.errors import InputError
+
+_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+
+IDX_MAGICS = tuple(bytes([0, 0, code]) for code in _TYPES)
+GZIP_MAGIC = b"\x1f\x8b\x08"
+
+
+def open_idx(file: DataFile) -> Bundle:
+    with file.opened() as stream:
+        shape, dtype = _read_header(file.name, stream)
+        array = StoredArray(file, stream.tell(), shape, dtype)
+    if array.end < file.size:
+        raise InputError(f"{file.name} goes on after its IDX array of shape {shape} ends at byte {array.end}")
+    return {"inputs": lambda: DenseMatrix(file.name, array)}
+
+
+def open_gzipped_idx(file: DataFile) -> Bundle:
+    with gzip.open(file.path) as stream:
+        if not stream.read(3).startswith(IDX_MAGICS):
+            raise InputError(f"{file.name} is gzipped, and only IDX is read that way; unpack it first")
+        stream.seek(0)
+        shape, dtype = _read_header(file.name, stream)
+        values = Unpacked(file.name, stream, math.prod(shape) * dtype.itemsize)
+    return {"inputs": lambda: DenseMatrix(file.name, StoredArray(values, 0, shape, dtype))}
+
+
+def _read_header(name: str, stream: BufferedIOBase) -> tuple[tuple[int, ...], np.dtype]:
+    try:
+        code, dimensions = struct.unpack("2xBB", stream.read(4))
+        return struct.unpack(f">{dimensions}I", stream.read(4 * dimensions)), np.dtype(_TYPES[code])
+    except struct.error:
+        raise InputError(f"{name} is truncated: it ends within its IDX header") from None

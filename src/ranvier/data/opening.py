@@ -1,0 +1,121 @@
+"""From what a user passes to a source. Files are told apart by their contents, never by their names."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ranvier.data.bundles import Bundle, Role
+from ranvier.data.combining import Chained, Labelled
+from ranvier.data.hdf5 import HDF5_MAGIC, open_hdf5
+from ranvier.data.idx import GZIP_MAGIC, IDX_MAGICS, open_gzipped_idx, open_idx
+from ranvier.data.matrices import DenseMatrix, from_scipy
+from ranvier.data.numpy_files import NPY_MAGIC, ZIP_MAGICS, open_npy, open_npz
+from ranvier.data.source import Source
+from ranvier.data.stored import DataFile, blaming
+from ranvier.errors import InputError
+
+# A path, a list of paths, a SciPy sparse matrix, or anything that NumPy can make an array of.
+Data: TypeAlias = Any
+
+HEAD_BYTES = 2**14
+
+
+@dataclass(frozen=True)
+class Format:
+    """A file format that a higher level adds. `matches` is given a file's first `HEAD_BYTES` bytes."""
+
+    name: str
+    matches: Callable[[bytes], bool]
+    open: Callable[[DataFile], Source]
+
+
+def open_source(
+    data: Data,
+    target: Data | None = None,
+    sample_weight: Data | None = None,
+    formats: Sequence[Format] = (),
+) -> Source:
+    """Open inputs with their targets and weights. Shapes are checked now, and values as they are read.
+
+    With several files of inputs, `target` and `sample_weight` list one file for each, in the same order.
+    They take the place of the arrays `y` and `sample_weight` in an .npz or HDF5 file.
+    """
+    inputs = _listed(data)
+    targets = _one_each(target, len(inputs), "targets")
+    weights = _one_each(sample_weight, len(inputs), "weights")
+    parts = [_labelled(*each, formats) for each in zip(inputs, targets, weights, strict=True)]
+    return parts[0] if len(parts) == 1 else Chained(parts)
+
+
+def _is_path(data: Data) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _listed(data: Data) -> list[Data]:
+    return list(data) if isinstance(data, list | tuple) and data and all(map(_is_path, data)) else [data]
+
+
+def _one_each(labels: Data | None, files: int, role: Role) -> list[Data]:
+    listed = [None] * files if labels is None else _listed(labels)
+    if len(listed) != files:
+        raise InputError(
+            f"the inputs come in {files} part(s) and the {role} in {len(listed)}; "
+            f"give one file of {role} for each file of inputs"
+        )
+    return listed
+
+
+def _labelled(data: Data, target: Data | None, weight: Data | None, formats: Sequence[Format]) -> Source:
+    with blaming(str(data) if _is_path(data) else "X"):
+        bundle = _bundle(data, "X", formats)
+        inputs = bundle["inputs"]()
+        targets = _labels(target, "targets", "y", bundle)
+        weights = _labels(weight, "weights", "sample_weight", bundle)
+    return Labelled(inputs, targets, weights) if targets or weights else inputs
+
+
+def _labels(given: Data | None, role: Role, array_name: str, beside_inputs: Bundle) -> Source | None:
+    if given is None:
+        return beside_inputs[role]() if role in beside_inputs else None
+    name = str(given) if _is_path(given) else array_name
+    with blaming(name):
+        bundle = _bundle(given, array_name, ())
+        if role not in bundle and len(bundle) > 1:
+            raise InputError(f"{name} holds several arrays, and none is named {array_name}")
+        return bundle.get(role, bundle["inputs"])()
+
+
+def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
+    if _is_path(data):
+        return _open_file(DataFile(Path(data)), formats)
+    # Whoever holds a sparse matrix has imported SciPy already, and nobody else should wait for that.
+    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data):
+        return {"inputs": lambda: from_scipy(array_name, data)}
+    if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
+        raise InputError(f"{array_name} has masked values; fill them in or drop their rows")
+    array = data if isinstance(data, np.memmap) else np.asarray(data)
+    return {"inputs": lambda: DenseMatrix(array_name, array)}
+
+
+def _open_file(file: DataFile, formats: Sequence[Format]) -> Bundle:
+    head = file.head(HEAD_BYTES)
+    if head.startswith(NPY_MAGIC):
+        return open_npy(file)
+    if head.startswith(HDF5_MAGIC):
+        return open_hdf5(file)
+    if added := next((each for each in formats if each.matches(head)), None):
+        return {"inputs": lambda: added.open(file)}
+    # These signatures are short enough to begin a file of raw records by chance, so they come last.
+    if head.startswith(ZIP_MAGICS):
+        return open_npz(file)
+    if head.startswith(GZIP_MAGIC):
+        return open_gzipped_idx(file)
+    if head.startswith(IDX_MAGICS):
+        return open_idx(file)
+    known = ", ".join([".npy", ".npz", "HDF5", "IDX", *(each.name for each in formats)])
+    raise InputError(f"{file.name} is corrupt, or in none of the formats that can be read here: {known}")

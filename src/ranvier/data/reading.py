@@ -1,0 +1,130 @@
+"""Reading many blocks of a source: in order, or on several threads into one piece."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import TypeVar
+
+import numpy as np
+
+from ranvier.data.rows import joined, sliced
+from ranvier.data.source import DerivedSource, Layout, Source
+from ranvier.errors import InputError
+from ranvier.samples import Samples
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+PIECE_BYTES = 2**23
+# A network's outputs can be far wider than its inputs, and callers hold them for a whole piece.
+_MOST_PIECE_ROWS = 2**16
+_MOST_READERS = 4
+
+
+def read_in_order(source: Source) -> Iterator[Samples]:
+    """All rows, in pieces of about `PIECE_BYTES` at most. The next piece is read while this one is used."""
+    step = min(source.blocks(PIECE_BYTES).step, _MOST_PIECE_ROWS)
+    starts = range(0, source.rows, step)
+    return _ahead(lambda start: source.read(start, min(start + step, source.rows)), starts, threads=1)
+
+
+def read_blocks(source: Source, blocks: list[range], stopping: threading.Event) -> Samples:
+    """The rows of the blocks as one piece. Raises `CancelledError` soon after `stopping` is set."""
+    ends = list(accumulate(map(len, blocks)))
+    whole = None if source.layout.kind == "sparse" else _allocate(source.layout, ends[-1])
+
+    def read(index: int) -> Samples:
+        if stopping.is_set():
+            raise CancelledError
+        block = blocks[index]
+        if whole is None:
+            return source.read(block.start, block.stop)
+        out = sliced(whole, ends[index] - len(block), ends[index])
+        piece = source.read(block.start, block.stop, out)
+        for room, values in zip(vars(out).values(), vars(piece).values(), strict=True):
+            if room is not values:
+                room[...] = values
+        return out
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with closing(_ahead(read, range(len(blocks)), min(cores, _MOST_READERS))) as pieces:
+        if whole is None:
+            return joined(pieces)
+        deque(pieces, maxlen=0)
+        return whole
+
+
+def read_all(source: Source, stopping: threading.Event) -> Samples:
+    if source.in_memory:
+        return source.read(0, source.rows)
+    starts = source.blocks()
+    return read_blocks(source, [range(at, min(at + starts.step, source.rows)) for at in starts], stopping)
+
+
+def _allocate(layout: Layout, rows: int) -> Samples:
+    return Samples(
+        np.empty((rows, layout.features), np.uint8 if layout.kind == "records" else np.float32),
+        np.empty((rows, layout.target_columns), np.float32) if layout.target_columns else None,
+        np.empty(rows, np.float32) if layout.weighted else None,
+    )
+
+
+def _ahead(
+    function: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Generator[Result, None, None]:
+    """`map`, on threads that keep a little ahead. Results and errors come in order, whatever the timing."""
+    pool = ThreadPoolExecutor(threads, "ranvier-read")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) == 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def cached(source: Source, most_bytes: float) -> Source:
+    """The source, kept in memory from its first reading on if it takes at most `most_bytes`."""
+    return _Cached(source) if source.rows * source.row_bytes <= most_bytes else source
+
+
+class _Cached(DerivedSource):
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner)
+        self.in_memory = True
+        self._samples: Samples | None = None
+        self._lock = threading.Lock()
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        with self._lock:
+            if self._samples is None:
+                self._samples = read_all(self.inner, threading.Event())
+        return self._samples if stop - start == self.rows else sliced(self._samples, start, stop)
+
+
+@dataclass(frozen=True)
+class TargetSummary:
+    min: float
+    max: float
+    whole: bool  # every target is a whole number
+
+
+def target_summary(source: Source) -> TargetSummary:
+    """Reads every target, and no input that is stored apart from them."""
+    low, high, whole = np.inf, -np.inf, True
+    step = max(1, PIECE_BYTES // (32 + 4 * source.layout.target_columns))
+    for start in range(0, source.rows, step):
+        targets = source.read_targets(start, min(start + step, source.rows))
+        if targets is None:
+            raise InputError(f"{source.name} has no targets")
+        low, high = min(low, float(targets.min())), max(high, float(targets.max()))
+        whole = whole and bool((targets == np.rint(targets)).all())
+    return TargetSummary(low, high, whole)

@@ -1,0 +1,117 @@
+"""Cutting, joining and converting samples in memory."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ranvier.samples import Samples, SparseRows
+
+
+def sliced(samples: Samples, start: int, stop: int) -> Samples:
+    """Consecutive rows, as views."""
+    inputs = samples.inputs
+    if isinstance(inputs, SparseRows):
+        starts = inputs.starts[start : stop + 1]
+        inputs = _with_entries(inputs, starts - starts[0], slice(starts[0], starts[-1]))
+    else:
+        inputs = inputs[start:stop]
+    labels = (None if each is None else each[start:stop] for each in (samples.targets, samples.weights))
+    return Samples(inputs, *labels)
+
+
+def selected(samples: Samples, rows: np.ndarray) -> Samples:
+    """A copy of the listed rows."""
+    inputs = samples.inputs
+    if isinstance(inputs, SparseRows):
+        firsts, ends = inputs.starts[rows], inputs.starts[rows + 1]
+        inputs = _with_entries(inputs, np.append(0, np.cumsum(ends - firsts)), ranges(firsts, ends))
+    else:
+        inputs = inputs.take(rows, axis=0)
+    labels = (
+        None if each is None else each.take(rows, axis=0) for each in (samples.targets, samples.weights)
+    )
+    return Samples(inputs, *labels)
+
+
+def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The numbers of several ranges, one range after another."""
+    lengths = stops - starts
+    return np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
+
+
+def _with_entries(rows: SparseRows, starts: np.ndarray, entries: slice | np.ndarray) -> SparseRows:
+    values = None if rows.values is None else rows.values[entries]
+    return SparseRows(starts, rows.indices[entries], values, rows.features)
+
+
+class _Growing:
+    """An array that grows in place, so that joining does not hold both the pieces and the whole."""
+
+    def __init__(self) -> None:
+        self._bytes = bytearray()
+        self._empty: np.ndarray | None = None
+
+    def extend(self, piece: np.ndarray | None) -> None:
+        if piece is not None:
+            self._bytes += piece.reshape(-1).view(np.uint8).data
+            self._empty = piece[:0].copy()
+
+    def array(self) -> np.ndarray | None:
+        if self._empty is None:
+            return None
+        return np.frombuffer(self._bytes, self._empty.dtype).reshape(-1, *self._empty.shape[1:])
+
+
+def joined(pieces: Iterable[Samples]) -> Samples:
+    """A copy of the rows of one or more pieces with the same layout."""
+    inputs, starts, values, targets, weights = (_Growing() for _ in range(5))
+    entries = valued_entries = features = 0
+    for piece in pieces:
+        targets.extend(piece.targets)
+        weights.extend(piece.weights)
+        if not isinstance(piece.inputs, SparseRows):
+            inputs.extend(piece.inputs)
+            continue
+        rows, features = piece.inputs, piece.inputs.features
+        inputs.extend(rows.indices)
+        starts.extend(rows.starts[:-1] + entries)
+        if rows.values is not None:
+            values.extend(np.ones(entries - valued_entries, np.float32))
+            values.extend(rows.values)
+            valued_entries = entries + len(rows.values)
+        entries += len(rows.indices)
+    if features:
+        starts.extend(np.array([entries], np.int64))
+        if values.array() is not None:
+            values.extend(np.ones(entries - valued_entries, np.float32))
+    whole, row_starts = inputs.array(), starts.array()
+    if whole is None:
+        raise ValueError("there are no pieces to join")
+    all_inputs = whole if row_starts is None else SparseRows(row_starts, whole, values.array(), features)
+    return Samples(all_inputs, targets.array(), weights.array())
+
+
+def to_dense(rows: SparseRows) -> np.ndarray:
+    """Entries that repeat a column are added, and their sum may be infinite."""
+    dense = np.zeros((len(rows), rows.features), np.float32)
+    cells = np.repeat(np.arange(len(rows)) * rows.features, np.diff(rows.starts)) + rows.indices
+    with np.errstate(over="ignore"):
+        np.add.at(dense.reshape(-1), cells, np.float32(1) if rows.values is None else rows.values)
+    return dense
+
+
+def to_sparse(dense: np.ndarray) -> SparseRows:
+    rows, features = dense.shape
+    cells = np.flatnonzero(dense != 0)
+    starts = np.searchsorted(cells, np.arange(rows + 1) * features)
+    values = dense.reshape(-1)[cells]
+    return SparseRows(starts, (cells % features).astype(np.int32), unless_binary(values), features)
+
+
+def unless_binary(values: np.ndarray) -> np.ndarray | None:
+    """Kernels are faster without values, so drop them when all are 1."""
+    return None if values.min(initial=1) == 1 == values.max(initial=1) else values
+
+
+def row_of_entry(starts: np.ndarray, entry: int) -> int:
+    return int(np.searchsorted(starts, entry, side="right")) - 1

@@ -1,0 +1,158 @@
+"""Arrays that stay in their files, and are read a block at a time.
+
+Nothing is mapped into memory: mapped pages count as resident, and a mapped file that shrinks kills the process.
+"""
+
+import hashlib
+import math
+import shutil
+import stat
+import tempfile
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from io import BufferedIOBase
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from ranvier.data.source import BLOCK_BYTES, digest
+from ranvier.errors import InputError
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Report a failure to read as bad input. The libraries' parsers raise errors of nearly every class."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
+        raise InputError(f"{name} cannot be read: {cause or type(error).__name__}") from error
+
+
+class Bytes(ABC):
+    """Bytes that several threads can read at any offset."""
+
+    name: str
+    size: int
+
+    @abstractmethod
+    def opened(self) -> AbstractContextManager[BufferedIOBase]:
+        """A file object that the caller has to itself."""
+
+    def read_into(self, out: np.ndarray, offset: int) -> None:
+        """Fill a C-contiguous array."""
+        with blaming(self.name), self.opened() as file:
+            file.seek(offset)
+            count = file.readinto(out.reshape(-1).view(np.uint8).data)
+        if count < out.nbytes:
+            raise InputError(f"{self.name} is truncated: it has no byte {offset + count}")
+
+    def head(self, size: int) -> bytes:
+        """The first bytes: `size` of them, or all that there are."""
+        with blaming(self.name), self.opened() as file:
+            file.seek(0)
+            return file.read(size)
+
+
+class DataFile(Bytes):
+    """A user's file. Each read opens it anew, so a run may have more files than a process has descriptors."""
+
+    def __init__(self, path: Path) -> None:
+        self.name, self.path = str(path), path.absolute()
+        with blaming(self.name):
+            status = path.stat()
+        if stat.S_ISDIR(status.st_mode):
+            raise InputError(f"{path} is a folder; name the files in it")
+        if not stat.S_ISREG(status.st_mode):
+            raise InputError(f"{path} is a pipe or a device; data is read out of order, so save it to a file")
+        if not status.st_size:
+            raise InputError(f"{path} is empty")
+        self.size = status.st_size
+
+    def opened(self) -> AbstractContextManager[BufferedIOBase]:
+        return self.path.open("rb")
+
+
+class Unpacked(Bytes):
+    """The next `size` bytes of a compressed stream, which must be its last, in a nameless temporary file."""
+
+    def __init__(self, name: str, stream: IO[bytes] | BufferedIOBase, size: int) -> None:
+        self.name, self.size = name, size
+        if size > shutil.disk_usage(tempfile.gettempdir()).free:
+            raise InputError(
+                f"{name} claims to unpack to {size} bytes, more than {tempfile.gettempdir()} has room for; "
+                "if that size is right, store it uncompressed or set TMPDIR"
+            )
+        self._file: Any = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        while missing := size - self._file.tell():
+            if not self._file.write(stream.read(min(missing, BLOCK_BYTES))):
+                raise InputError(f"{name} is truncated: {missing} of its {size} bytes of values are missing")
+        # Reading to the end also makes the stream compare its checksum.
+        if stream.read(1):
+            raise InputError(f"{name} holds more than the {size} bytes of values that its header promises")
+
+    @contextmanager
+    def opened(self) -> Iterator[BufferedIOBase]:
+        with self._lock:
+            yield self._file
+
+
+class Array(Protocol):
+    """What NumPy's arrays, HDF5's datasets and `StoredArray` have in common."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
+
+
+class StoredArray:
+    """An array whose values lie one after another from `offset`."""
+
+    def __init__(
+        self, file: Bytes, offset: int, shape: tuple[int, ...], dtype: np.dtype, *, by_columns: bool = False
+    ) -> None:
+        self.file, self.offset, self.shape, self.dtype = file, offset, shape, dtype
+        self.by_columns = by_columns and len(shape) > 1
+        self.end = offset + math.prod(shape) * dtype.itemsize
+        if self.end > file.size:
+            raise InputError(
+                f"{file.name} is truncated: its {dtype.name} array of shape {shape} should end "
+                f"at byte {self.end}, but there are only {file.size}"
+            )
+
+    def __getitem__(self, rows: slice, /) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        shape = (stop - start, *self.shape[1:])
+        if not self.by_columns:
+            return self.read_into(np.empty(shape, self.dtype), start)
+        transposed = np.empty(shape[::-1], self.dtype)
+        for column, values in enumerate(transposed.reshape(math.prod(shape[1:]), -1)):
+            self.file.read_into(values, self.offset + (column * self.shape[0] + start) * self.dtype.itemsize)
+        return transposed.T
+
+    def read_into(self, out: np.ndarray, start: int) -> np.ndarray:
+        """Fill `out` with the rows from `start`, of an array that is stored by rows."""
+        self.file.read_into(out, self.offset + start * math.prod(self.shape[1:]) * self.dtype.itemsize)
+        return out
+
+
+def sampled_digest(array: Array) -> str:
+    """A hash of an array's shape, its type, and about a mebibyte of rows from 16 places, both ends included."""
+    rows, row_bytes = array.shape[0], math.prod(array.shape[1:]) * array.dtype.itemsize
+    length = min(rows, 2**16 // row_bytes + 1)
+    contents = hashlib.blake2b()
+    for start in sorted({place * (rows - length) // 15 for place in range(16)}):
+        contents.update(array[start : start + length].tobytes())
+    return digest(array.shape, array.dtype.str, contents.hexdigest())

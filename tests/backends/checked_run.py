@@ -1,0 +1,35 @@
+"""Run in a process of its own with bounds checks on: the table, random graphs, and then a real overrun."""
+
+import random
+
+import pytest
+
+from ranvier.backends.cpu import executor
+from ranvier.backends.cpu.kernels.simd import LANES
+from ranvier.backends.engine import Hardware
+from ranvier.errors import TrainingError
+from tests.backends.cases import CASES, assert_matches_reference, predicted, random_samples, trained
+from tests.backends.graphs import random_network
+
+
+def main():
+    executor.WORTH_WAKING = 0
+    choose = random.Random(0).choice
+    for seed, recipe in enumerate([*CASES.values(), *(random_network(choose) for _ in range(30))]):
+        print(recipe)
+        assert_matches_reference(recipe, Hardware("cpu", choose([1, 3]), choose([1, 2, 5])), seed, steps=3)
+
+    # The engine leaves it to the data layer to check indices, so this one reaches the kernels.
+    recipe, hardware = CASES["sparse-adam"], Hardware("cpu", 1, 1)
+    samples = random_samples(recipe, 50)
+    *_, weights = trained(recipe, samples, hardware)
+    samples.inputs.indices[7] = 10**6
+    with pytest.raises(TrainingError):
+        trained(recipe, samples, hardware)  # by Numba's check of a scalar
+    with pytest.raises(TrainingError):
+        predicted(recipe, weights, samples, hardware)  # by ours of a vector
+    print(f"passed with {LANES} lanes")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,194 @@
+"""A recipe as PyTorch trains it in float64, from PyTorch's own layers, losses, optimisers and schedulers."""
+
+import numpy as np
+import torch
+from msgspec.structs import replace
+from torch.nn import functional
+from torch.optim import lr_scheduler
+
+import ranvier
+from ranvier.backends.reference.executor import decode, noise
+from ranvier.chess.features import feature_set
+from ranvier.plan.operations import Noise
+from ranvier.samples import SparseRows
+from tests.backends.cases import plan_of
+
+torch.set_num_threads(1)
+
+ACTIVATIONS = {
+    "identity": lambda z: z,
+    "relu": torch.relu,
+    "crelu": lambda z: functional.hardtanh(z, 0, 1),
+    "screlu": lambda z: functional.hardtanh(z, 0, 1).square(),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
+
+
+def double(array):
+    return torch.tensor(array, dtype=torch.float64)
+
+
+def scheduled(value, steps, steps_per_epoch):
+    """A number or a schedule at each step of a run."""
+    if isinstance(value, int | float):
+        return np.full(steps, float(value))
+
+    def follow(start, scheduler_class, every=1, **options):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=start)
+        scheduler, values = scheduler_class(optimizer, **options), []
+        for step in range(1, steps + 1):
+            values.append(scheduler.get_last_lr()[0])
+            optimizer.step()
+            if step % every == 0:
+                scheduler.step()
+        return np.array(values)
+
+    match value:
+        case ranvier.Constant():
+            curve = np.full(steps, value.start)
+        case ranvier.StepDecay():
+            size = round(value.every_epochs * steps_per_epoch)
+            curve = follow(value.start, lr_scheduler.StepLR, step_size=size, gamma=value.factor)
+        case ranvier.Exponential():
+            curve = follow(value.start, lr_scheduler.ExponentialLR, steps_per_epoch, gamma=value.factor)
+        case ranvier.Cosine():
+            length = round(value.epochs * steps_per_epoch) if value.epochs else steps
+            curve = follow(value.start, lr_scheduler.CosineAnnealingLR, T_max=length, eta_min=value.end)
+            curve[length:] = value.end  # PyTorch's wave would rise again
+    if warmup := value.warmup_steps:
+        curve = curve * follow(1.0, lr_scheduler.LinearLR, start_factor=1 / warmup, total_iters=warmup - 1)
+    return curve
+
+
+class Network:
+    def __init__(self, recipe, weights, steps=1, steps_per_epoch=1):
+        self.recipe, self.steps = recipe, 0
+        self.tensors = {name: double(tensor) for name, tensor in weights.items()}
+        self._scheduled = lambda value: scheduled(value, steps, steps_per_epoch)
+        self._used_rows, self._optimizers = {}, {}
+        for name, layer in zip(recipe.layer_names, recipe.layers, strict=True):
+            for key in (f"{name}.weights", f"{name}.bias"):
+                if key in self.tensors and not layer.frozen:
+                    settings = replace(recipe.optimizer, **layer.optimizer or {})
+                    rates = self._scheduled(settings.learning_rate)
+                    self._optimizers[key] = Optimizer(self.tensors[key].requires_grad_(), settings, rates)
+        self._noise_keys = [op.key for op in plan_of(recipe).operations if isinstance(op, Noise)]
+
+    def outputs(self, samples, rows, training=False):
+        named, keys = {"input": None}, iter(self._noise_keys)
+        if isinstance(self.recipe.input, ranvier.DenseInput):
+            named["input"] = double(samples.inputs[rows]) * self.recipe.input.scale
+        out = named["input"]
+        for name, layer in zip(self.recipe.layer_names, self.recipe.layers, strict=True):
+            given = [named[source] for source in layer.inputs] if layer.inputs else [out]
+            weights, bias = self.tensors.get(f"{name}.weights"), self.tensors.get(f"{name}.bias")
+            match layer:
+                case ranvier.Dense():
+                    out = ACTIVATIONS[layer.activation](functional.linear(*given, weights.T, bias))
+                case ranvier.Sparse():
+                    sums = self._view_sums(f"{name}.weights", layer, samples.inputs, rows)
+                    out = torch.cat([each if bias is None else each + bias for each in sums], dim=1)
+                    out = ACTIVATIONS[layer.activation](out)
+                case ranvier.Dropout():
+                    out = given[0]
+                    if training:
+                        rate = self._scheduled(layer.rate)[self.steps]
+                        kept = noise(next(keys), self.steps + 1, *out.shape) >= rate
+                        out = out * double(kept) / (1 - rate)
+                case ranvier.Slice():
+                    out = given[0][:, layer.start : layer.stop]
+                case ranvier.Concat():
+                    out = torch.cat(given, dim=1)
+                case ranvier.Add():
+                    out = torch.add(*given)
+                case ranvier.Multiply():
+                    out = torch.mul(*given)
+            named[name] = out
+        return out
+
+    def _view_sums(self, name, layer, inputs, rows):
+        values = None
+        if isinstance(inputs, SparseRows):
+            entries = [np.arange(inputs.starts[row], inputs.starts[row + 1]) for row in rows]
+            views = [[inputs.indices[own] for own in entries]]
+            values = None if inputs.values is None else double(inputs.values[np.concatenate(entries)])
+        else:
+            lists = [decode(feature_set(self.recipe.input), inputs[row]) for row in rows]
+            views = [[each[:, view] for each in lists] for view in (0, 1)]
+        if layer.factorize:
+            # Mirrored HalfKP: after the 32 x 640 real rows, one for each piece and square, whatever the king.
+            views = [[np.append(bag, 32 * 640 + bag % 640) for bag in bags] for bags in views]
+        self._used_rows[name] = np.concatenate([bag for bags in views for bag in bags])
+        for bags in views:
+            indices = torch.tensor(np.concatenate(bags), dtype=torch.int64)
+            offsets = torch.tensor(np.cumsum([0, *map(len, bags[:-1])]))
+            yield functional.embedding_bag(
+                indices, self.tensors[name], offsets, mode="sum", per_sample_weights=values
+            )
+
+    def sample_losses(self, outputs, targets):
+        loss, targets = self.recipe.loss, double(targets)
+        match loss:
+            case ranvier.SquaredError():
+                return functional.mse_loss(outputs, targets, reduction="none").sum(dim=1)
+            case ranvier.BinaryCrossEntropy():
+                return functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(1)
+            case ranvier.SoftmaxCrossEntropy():
+                wanted = targets[:, 0].long() if targets.shape[1] == 1 else targets
+                return functional.cross_entropy(outputs, wanted, reduction="none")
+            case ranvier.ScoreResult():
+                share = self._scheduled(loss.result_weight)[self.steps]
+                wanted = torch.lerp(torch.sigmoid(targets[:, 0] / loss.scale), targets[:, 1], share)
+                return (torch.sigmoid(outputs[:, 0]) - wanted).abs().pow(loss.exponent)
+
+    def step(self, samples, rows):
+        """Returns the batch's loss, and leaves the gradients on the tensors."""
+        losses = self.sample_losses(self.outputs(samples, rows, training=True), samples.targets[rows])
+        weights = double(np.ones(len(rows)) if samples.weights is None else samples.weights[rows])
+        loss = losses @ weights / weights.sum()
+        for tensor in self.tensors.values():
+            tensor.grad = None
+        loss.backward()
+        lazy = self.recipe.optimizer.sparse_updates == "lazy"
+        for name, optimizer in self._optimizers.items():
+            optimizer.step(self.steps, self._used_rows.get(name) if lazy else None)
+        self.steps += 1
+        return loss.item()
+
+
+class Optimizer:
+    """One of `torch.optim`'s for one tensor, and what Ranvier documents as different from it."""
+
+    def __init__(self, tensor, settings, rates):
+        self._tensor, self._settings, self._rates = tensor, settings, rates
+        decay = settings.weight_decay
+        if isinstance(settings, ranvier.Adam):
+            betas = (settings.beta1, settings.beta2)
+            self._torch = torch.optim.AdamW([tensor], betas=betas, eps=settings.epsilon, weight_decay=decay)
+            if not settings.bias_correction:
+                # So late in a run, both corrections are 1.
+                moments = {name: torch.zeros_like(tensor) for name in ("exp_avg", "exp_avg_sq")}
+                self._torch.state[tensor] = {"step": double(1e9), **moments}
+        elif settings.momentum:
+            self._torch = torch.optim.SGD([tensor], momentum=settings.momentum, nesterov=settings.nesterov)
+        else:
+            self._torch = torch.optim.SGD([tensor], weight_decay=decay)
+
+    @torch.no_grad()
+    def step(self, step, lazy_rows):
+        tensor, settings, rate = self._tensor, self._settings, self._rates[step]
+        decayed, gradient = tensor * (1 - rate * settings.weight_decay), tensor.grad
+        self._torch.param_groups[0]["lr"] = rate
+        if isinstance(settings, ranvier.SGD) and settings.momentum:
+            tensor.copy_(decayed)  # PyTorch's decay would pass through the velocity
+            if np.ptp(self._rates):  # and its velocity does not hold the rate
+                tensor.grad, self._torch.param_groups[0]["lr"] = gradient * rate, 1.0
+        self._torch.step()
+        tensor.grad = gradient
+        if settings.clip_weights:
+            tensor.clamp_(-settings.clip_weights, settings.clip_weights)
+        if lazy_rows is not None:
+            # A lazy update is the dense one, except that rows outside the batch only decay.
+            decayed[lazy_rows] = tensor[lazy_rows]
+            tensor.copy_(decayed)
