@@ -53,7 +53,9 @@ def test_every_primitive_is_tested():
 def test_exact_primitives(name):
     special = np.float32([0, 1, -1, np.inf, -np.inf])
     x = np.concatenate([FINITE, FINITE, np.repeat(special, 5), np.float32([np.nan])])
-    y = np.concatenate([np.random.default_rng(0).permutation(FINITE), FINITE, np.tile(special, 5), special[:1]])
+    y = np.concatenate(
+        [np.random.default_rng(0).permutation(FINITE), FINITE, np.tile(special, 5), special[:1]]
+    )
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(compiled(EXACT[name], x, y), EXACT[name](x, y))
 

@@ -126,8 +126,8 @@ class Translation:
                 )
             case ops.RuleLoss():
                 assert op.rule.arrays <= 1 + losses.MAX_TARGETS_PER_OUTPUT
-                rule = [rule_address(op.rule.trace), op.rule.arrays - 1, integers(*op.settings)]
-                self._loss(losses.rule_loss, out, given[0], rule)
+                rule, targets = rule_address(op.rule.trace), op.rule.arrays - 1
+                self._loss(losses.rule_loss, out, given[0], [rule, targets, integers(*op.settings)])
             case ops.SoftmaxLoss():
                 self._loss(losses.softmax_loss, out, given[0], [exponential_address(), feed.target_columns])
             case ops.WeightGradient():
