@@ -20,6 +20,15 @@ def sample_data() -> Path:
 
 
 @pytest.fixture(scope="session")
+def fashion_mnist() -> Path:
+    """The folder of its four gzipped IDX files."""
+    folder = Path("/usr/share/datasets/fashion-mnist")
+    if not folder.is_dir():
+        pytest.skip("install Debian's dataset-fashion-mnist")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def positions(tmp_path_factory) -> Path:
     """A bulletformat file with the first 2,000 of the demo's positions."""
     path = tmp_path_factory.mktemp("positions") / "positions.bf"

@@ -48,7 +48,7 @@ def _codes_in_use(pieces: int) -> int:
 
 
 @inlined
-def _stands_on(record: Any, square: int, code: int) -> bool:
+def _stands_on(record: Any, square: Any, code: int) -> bool:
     occupancy = word_at(record, 0)
     if square >= 64 or not occupancy >> square & 1:
         return False

@@ -35,7 +35,7 @@ class Labelled(DerivedSource):
             )
         if matrix.layout.features > most_columns:
             raise InputError(
-                f"{matrix.name} has {matrix.layout.features} columns; a {role} may have at most {most_columns}"
+                f"{matrix.name} has {matrix.layout.features} columns; a {role} has at most {most_columns}"
             )
         dense = adapted(matrix, "dense")
         self.row_bytes += dense.row_bytes

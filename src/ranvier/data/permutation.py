@@ -46,8 +46,8 @@ def _scramble(half: Any, key: Any) -> Any:
 
 
 @inlined
-def _feistel(number: int, high_count: int, low_bits: int, key: Any) -> int:
-    """A permutation of the numbers below `high_count << low_bits`. Each half in turn is moved by the other."""
+def _feistel(number: int, high_count: int, low_bits: int, key: Any) -> Any:
+    """A permutation of the numbers below `high_count << low_bits`. Each half in turn moves the other."""
     count, mask = np.uint32(high_count), np.uint32((1 << low_bits) - 1)
     high, low = np.uint32(number >> low_bits), np.uint32(number & mask)
     for pair in range(_ROUND_PAIRS):

@@ -1,6 +1,6 @@
 """Holding out a share of a source for validation, without a table of which rows went where.
 
-The source is cut into equal stretches. Each gives the smaller side one run of rows, from a random place in it.
+The source is cut into equal stretches. Each gives the smaller side one run of rows, from a random place.
 So both sides cover the whole source evenly, even when it is sorted by class.
 """
 
@@ -22,7 +22,7 @@ _MOST_CACHED_BYTES = 2**25
 
 
 def split(source: Source, fraction: float, seed: int) -> tuple[Source, Source]:
-    """The training side, and a validation side of `round(fraction * rows)` rows. Both keep the rows' order."""
+    """The training side, and a validation side of `round(fraction * rows)` rows. Both keep their order."""
     if not 0 < fraction < 1:
         raise InputError(f"the validation fraction must be above 0 and below 1, not {fraction}")
     valid_rows = round(fraction * source.rows)

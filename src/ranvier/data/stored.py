@@ -1,6 +1,6 @@
 """Arrays that stay in their files, and are read a block at a time.
 
-Nothing is mapped into memory: mapped pages count as resident, and a mapped file that shrinks kills the process.
+Nothing is mapped: mapped pages count as resident, and a mapped file that shrinks kills the process.
 """
 
 import hashlib
@@ -149,7 +149,7 @@ class StoredArray:
 
 
 def sampled_digest(array: Array) -> str:
-    """A hash of an array's shape, its type, and about a mebibyte of rows from 16 places, both ends included."""
+    """A hash of an array's shape, its type, and about 1 MiB of rows from 16 places, both ends included."""
     rows, row_bytes = array.shape[0], math.prod(array.shape[1:]) * array.dtype.itemsize
     length = min(rows, 2**16 // row_bytes + 1)
     contents = hashlib.blake2b()
