@@ -63,6 +63,16 @@ def test_several_files_and_several_outputs(command):
     assert (header, rows.shape) == ("prediction_0,prediction_1", (300, 2))
 
 
+def test_predict_ignores_the_labels_in_a_file(command):
+    inputs, target = dense_classes()
+    np.savez("known.npz", X=inputs, y=target)
+    np.savez("unknown.npz", X=inputs, y=np.full(len(inputs), np.nan))
+    np.save("none.npy", inputs)
+    assert command("train", "known.npz", "--epochs", 1).status == 0
+    _, rows = table(command("predict", "runs/known", "known.npz", "unknown.npz", "none.npy").stdout)
+    assert_array_equal(rows[:, 0], np.tile(ranvier.load("runs/known").predict(inputs), 3))
+
+
 def test_divergence_is_status_1(command):
     inputs, target = dense_classes()
     np.savez("data.npz", X=inputs, y=target + 0.5)

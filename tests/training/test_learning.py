@@ -14,6 +14,16 @@ def test_the_chess_learning_check(sample_data):
     assert model.history[2].loss <= 0.00025
 
 
+def test_fashion_mnist(fashion_mnist):
+    def files(part):
+        return [fashion_mnist / f"{part}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
+
+    images, labels = files("train")
+    changes = {"optimizer.learning_rate": ranvier.Cosine(start=0.002)}
+    model = ranvier.train(None, images, target=labels, changes=changes)
+    assert model.evaluate(*files("t10k"))["accuracy"] >= 0.89
+
+
 def test_crowdflower(sample_data):
     def read(name):
         with h5py.File(sample_data / f"crowdflower_{name}_test.hdf5") as file:

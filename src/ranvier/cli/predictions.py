@@ -11,12 +11,12 @@ from ranvier.backends.engine import Hardware
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
 from ranvier.training.inference import Inference, predictions
 from ranvier.training.model import Model
-from ranvier.training.suiting import as_inputs, open_data
+from ranvier.training.suiting import inputs_for
 
 
 def csv_blocks(model: Model, data: list[Path], threads: int | None, device: str) -> Iterator[str]:
     """The text in pieces, so that data of any size can pass. The first piece has the header."""
-    source = as_inputs(open_data(data), model.recipe)
+    source = inputs_for(model.recipe, data)
     with closing(Inference(model.recipe, model.weights, Hardware(device, threads))) as inference:
         for position, (_, outputs) in enumerate(inference.blocks(source)):
             names, table = _table(model.recipe, outputs)

@@ -1,7 +1,7 @@
 """From arrays and files to checked, shuffled samples."""
 
 from ranvier.data.adapting import TargetCheck, adapted
-from ranvier.data.opening import Data, Format, open_source
+from ranvier.data.opening import Data, Format, open_inputs, open_source
 from ranvier.data.reading import TargetSummary, cached, read_in_order, target_summary
 from ranvier.data.source import Kind, Layout, Source
 from ranvier.data.splitting import split
@@ -19,6 +19,7 @@ __all__ = [
     "TargetSummary",
     "adapted",
     "cached",
+    "open_inputs",
     "open_source",
     "read_in_order",
     "split",

@@ -22,22 +22,24 @@ _NAMES: dict[Role, tuple[str, ...]] = {
 
 
 def bundle_of(file_name: str, names: Collection[str], load: Callable[[str], Array]) -> Bundle:
-    if "indptr" in names:
-        return {"inputs": lambda: _sparse(file_name, names, load)}
-    if len(names) == 1:
+    is_sparse = "indptr" in names
+    if len(names) == 1 and not is_sparse:
         return {"inputs": lambda: DenseMatrix(file_name, load(next(iter(names))))}
 
     def opener(name: str) -> Callable[[], Source]:
         return lambda: DenseMatrix(f"{file_name} ({name})", load(name))
 
     found = {role: [name for name in choices if name in names] for role, choices in _NAMES.items()}
-    if not found["inputs"] or any(len(matches) > 1 for matches in found.values()):
+    if not (is_sparse or found["inputs"]) or any(len(matches) > 1 for matches in found.values()):
         listed = ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "")
         raise InputError(
             f"{file_name} holds {f'the arrays {listed}' if names else 'no arrays'}; it should hold just one, "
             "or name the inputs X, any targets y and any weights sample_weight"
         )
-    return {role: opener(matches[0]) for role, matches in found.items() if matches}
+    bundle = {role: opener(matches[0]) for role, matches in found.items() if matches}
+    if is_sparse:
+        bundle["inputs"] = lambda: _sparse(file_name, names, load)
+    return bundle
 
 
 def _sparse(file_name: str, names: Collection[str], load: Callable[[str], Array]) -> Source:

@@ -120,8 +120,10 @@ class SparseMatrix(_Matrix):
 def from_scipy(name: str, matrix: Any) -> SparseMatrix:
     """A SciPy matrix or array of any format. One that is not CSR is converted."""
     with blaming(name):
-        if matrix.format in ("csc", "bsr"):
-            # SciPy's conversion trusts the indices, and writes out of bounds if they are wrong.
+        # SciPy's conversions trust the indices, and write out of bounds if they are wrong.
+        if matrix.format == "coo":
+            matrix = type(matrix)((matrix.data, matrix.coords), matrix.shape)  # which checks them
+        elif matrix.format in ("csc", "bsr"):
             matrix.check_format(full_check=True)
             if (np.diff(matrix.indptr) < 0).any():
                 raise InputError(f"{name}: indptr must never fall")

@@ -48,7 +48,15 @@ def open_source(
     inputs = _listed(data)
     targets = _one_each(target, len(inputs), "targets")
     weights = _one_each(sample_weight, len(inputs), "weights")
-    parts = [_labelled(*each, formats) for each in zip(inputs, targets, weights, strict=True)]
+    return _chained([_labelled(*each, formats) for each in zip(inputs, targets, weights, strict=True)])
+
+
+def open_inputs(data: Data, formats: Sequence[Format] = ()) -> Source:
+    """For prediction, which has no use for the labels in a file: they may be missing or unknown."""
+    return _chained([_inputs(part, formats)[0] for part in _listed(data)])
+
+
+def _chained(parts: list[Source]) -> Source:
     return parts[0] if len(parts) == 1 else Chained(parts)
 
 
@@ -70,10 +78,20 @@ def _one_each(labels: Data | None, files: int, role: Role) -> list[Data]:
     return listed
 
 
-def _labelled(data: Data, target: Data | None, weight: Data | None, formats: Sequence[Format]) -> Source:
-    with blaming(str(data) if _is_path(data) else "X"):
+def _name(data: Data, array_name: str) -> str:
+    return str(data) if _is_path(data) else array_name
+
+
+def _inputs(data: Data, formats: Sequence[Format]) -> tuple[Source, Bundle]:
+    """The inputs, and all that lies beside them."""
+    with blaming(_name(data, "X")):
         bundle = _bundle(data, "X", formats)
-        inputs = bundle["inputs"]()
+        return bundle["inputs"](), bundle
+
+
+def _labelled(data: Data, target: Data | None, weight: Data | None, formats: Sequence[Format]) -> Source:
+    inputs, bundle = _inputs(data, formats)
+    with blaming(_name(data, "X")):
         targets = _labels(target, "targets", "y", bundle)
         weights = _labels(weight, "weights", "sample_weight", bundle)
     return Labelled(inputs, targets, weights) if targets or weights else inputs
@@ -82,7 +100,7 @@ def _labelled(data: Data, target: Data | None, weight: Data | None, formats: Seq
 def _labels(given: Data | None, role: Role, array_name: str, beside_inputs: Bundle) -> Source | None:
     if given is None:
         return beside_inputs[role]() if role in beside_inputs else None
-    name = str(given) if _is_path(given) else array_name
+    name = _name(given, array_name)
     with blaming(name):
         bundle = _bundle(given, array_name, ())
         if role not in bundle and len(bundle) > 1:

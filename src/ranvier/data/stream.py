@@ -7,7 +7,7 @@ has one window a pass, which is read only once.
 import math
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Self
 
@@ -76,6 +76,11 @@ class Stream:
     def cursor(self) -> Cursor:
         """The position after the last `take`."""
         return Cursor(self._window, self._row)
+
+    def ready(self, within: float) -> bool:
+        """Wait some seconds for the window that the next batch reaches into, and tell whether it has come."""
+        left = 0 if self._current is None else len(self._current) - self._row
+        return left >= self._batch_size or self._coming is None or bool(wait([self._coming], within).done)
 
     def take(self, rows: int) -> tuple[Samples, np.ndarray]:
         """Samples, and which of their rows come next: exactly `rows`, or else some whole batches."""

@@ -53,7 +53,7 @@ class Loop:
         # The first burst may compile and has nothing to lose, so a signal ends it at once. If it fails,
         # the folder is as it was.
         if self._run.totals.samples < self._epoch_samples:
-            self._burst()
+            self._burst(stopping=lambda: False)
         with deferring_stop_signals() as stopping:
             if self._folder:
                 self._folder.begin(self._recipe, history)
@@ -63,14 +63,17 @@ class Loop:
                 if len(history) < self._recipe.epochs and not stopping():
                     if self._checkpoint_is_due(ended):
                         self._save()
-                    self._burst()
+                    self._burst(stopping)
             model = self._save()
             if len(history) < self._recipe.epochs and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
         return model
 
-    def _burst(self) -> None:
+    def _burst(self, stopping: Callable[[], bool]) -> None:
         started = time.perf_counter()
+        while not self._stream.ready(within=BURST_SECONDS):  # a slow disk must not hold up a stop
+            if stopping():
+                return
         totals, batch_size = self._run.totals, self._recipe.batch_size
         wanted = min(self._burst_steps * batch_size, self._epoch_samples - totals.samples)
         samples, order = self._stream.take(wanted)

@@ -24,7 +24,7 @@ from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions
 from ranvier.training.metrics import Metrics
-from ranvier.training.suiting import as_examples, as_inputs, open_data, plan_of
+from ranvier.training.suiting import as_examples, inputs_for, open_data, plan_of
 
 PathLike = str | os.PathLike[str]
 
@@ -83,7 +83,7 @@ class Model:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
 
         def probe() -> tuple[np.ndarray, np.ndarray]:
-            source = as_inputs(open_data(PROBE_POSITIONS if data is None else data), self.recipe)
+            source = inputs_for(self.recipe, PROBE_POSITIONS if data is None else data)
             samples, outputs = next(self._inference.blocks(source))
             return np.asarray(samples.inputs), predictions(self.recipe, outputs)
 
@@ -95,7 +95,7 @@ class Model:
         tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe), self.weights)
 
     def _outputs(self, data: Data) -> Iterator[np.ndarray]:
-        source = as_inputs(open_data(data), self.recipe)
+        source = inputs_for(self.recipe, data)
         return (outputs for _, outputs in self._inference.blocks(source))
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 
 from ranvier import chess
 from ranvier.chess.features import feature_set
-from ranvier.data import Data, Kind, Source, adapted, open_source, target_summary
+from ranvier.data import Data, Kind, Source, adapted, open_inputs, open_source, target_summary
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
 from ranvier.recipe import (
@@ -96,8 +96,12 @@ def _outputs_needed(loss: Loss, source: Source) -> int:
     return columns
 
 
-def as_inputs(source: Source, recipe: Recipe) -> Source:
-    """The source as a resolved recipe's network reads it."""
+def inputs_for(recipe: Recipe, data: Data) -> Source:
+    """Data to predict on, as a resolved recipe's network reads it."""
+    return _as_inputs(open_inputs(data, formats=chess.FORMATS), recipe)
+
+
+def _as_inputs(source: Source, recipe: Recipe) -> Source:
     if isinstance(recipe.input, DenseInput | SparseInput):
         kind: Kind = "dense" if isinstance(recipe.input, DenseInput) else "sparse"
         return adapted(source, kind, recipe.input.features)
@@ -107,8 +111,8 @@ def as_inputs(source: Source, recipe: Recipe) -> Source:
 
 
 def as_examples(source: Source, recipe: Recipe, outputs: int, option: str = "--target") -> Source:
-    """As `as_inputs`, and with targets that suit the loss. `option` is how a user would give them."""
-    source = as_inputs(source, recipe)
+    """Inputs as the network reads them, and targets that suit the loss. A user gives those by `option`."""
+    source = _as_inputs(source, recipe)
     _require_targets(source, option)
     loss_name, wanted = recipe.loss.__struct_config__.tag, recipe.loss.target_columns(outputs)
     if source.layout.target_columns not in wanted:
