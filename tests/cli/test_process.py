@@ -91,6 +91,23 @@ hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
         assert process.wait(timeout=60) == 143
 
 
+def test_a_slow_save_is_waited_for():
+    script = """
+import signal, time
+from ranvier.cli import stopping
+from ranvier.training.signals import deferring_stop_signals
+stopping._GRACE_SECONDS = 0
+stopping.exit_on_signals()
+stopping.WaitForSaving().on_progress(None)
+with deferring_stop_signals():
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(0.2)
+    print("saved")
+"""
+    with running(program=("-c", script)) as process:
+        assert (*process.communicate(timeout=60), process.returncode) == ("saved\n", "", 143)
+
+
 def test_a_closed_pipe_ends_predict_quietly(tmp_path, positions):
     ranvier.train("chess768", positions, changes={"epochs": 1}, out=tmp_path)
     with running("predict", tmp_path, *[positions] * 20) as process:

@@ -3,6 +3,7 @@
 import copy
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -11,6 +12,7 @@ from scipy import sparse, special
 
 import ranvier
 from ranvier import InputError
+from ranvier.training import tensor_file
 from tests.training.problems import DENSE, SPARSE, STREAMED_CHESS, dense_classes, sparse_numbers
 
 X, Y = dense_classes()
@@ -68,6 +70,15 @@ def test_a_saved_model_loads(model, tmp_path):
     loaded = ranvier.load(tmp_path / "saved", threads=1)
     assert loaded.recipe == model.recipe
     assert_array_equal(loaded.predict_proba(X), model.predict_proba(X))
+
+
+def test_a_file_has_the_bytes_that_the_safetensors_library_would_write(tmp_path):
+    tensors = {"b": np.ones(3, np.float32), "a": np.eye(2, 3, dtype=np.float32).T, "steps": np.array([7])}
+    header = tensor_file.Header.of(DENSE)
+    tensor_file.write(tmp_path / "ours", header, tensors)
+    plain = {name: tensor.copy() for name, tensor in tensors.items()}
+    expected = safetensors.numpy.save(plain, {"ranvier": msgspec.json.encode(header).decode()})
+    assert (tmp_path / "ours").read_bytes() == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The `ranvier` command."""
 
+import atexit
+import gc
 import logging
 import sys
 
@@ -13,6 +15,7 @@ def main() -> None:
     logger.addHandler(display.Messages())
     logger.setLevel(logging.INFO)
     stopping.exit_on_signals()
+    atexit.register(gc.freeze)  # or the exit spends a third of a second collecting Numba's objects
     try:
         app(prog_name="ranvier")
     except (RanvierError, OSError, MemoryError) as error:

@@ -32,8 +32,9 @@ def exit_on_signals() -> None:
 
 
 def _exit_when_overdue(receiver: socket.socket) -> None:
-    while (number := receiver.recv(1)[0]) not in STOP_SIGNALS:
-        pass
-    time.sleep(_GRACE_SECONDS)
-    if not _has_work_to_save.is_set():
-        os._exit(128 + number)
+    """Never returns, for Python prints a traceback if a signal finds the socket closed."""
+    while True:
+        if (number := receiver.recv(1)[0]) in STOP_SIGNALS:
+            time.sleep(_GRACE_SECONDS)
+            if not _has_work_to_save.is_set():
+                os._exit(128 + number)

@@ -10,8 +10,8 @@ from ranvier.errors import InputError
 from ranvier.plan.operations import Plan, value_written
 
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# The engine's tensors, the copy that a checkpoint takes, and the bytes of its file.
-_COPIES_OF_STATE = 3
+# The engine's tensors, and the copy that a checkpoint takes.
+_COPIES_OF_STATE = 2
 
 
 def widest_value(plan: Plan) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 import msgspec
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from ranvier.backends.executor import Tensors
 from ranvier.errors import InputError
@@ -15,7 +14,6 @@ from ranvier.files import replacing
 from ranvier.recipe import Recipe, text
 
 FORMAT_VERSION = 1
-# safetensors writes several metadata keys in varying order, so everything goes under one.
 _KEY = "ranvier"
 
 
@@ -40,10 +38,24 @@ class _Version(msgspec.Struct):
 
 
 def write(path: Path, header: Header, tensors: Mapping[str, np.ndarray]) -> None:
-    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    content = safetensors.numpy.save(contiguous, {_KEY: msgspec.json.encode(header).decode()})
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
+    """Writes the tensors from where they lie, which keeps a stop prompt.
+
+    The library's `save` copies them all first, and its `save_file` makes a file that only its owner can read.
+    """
+    index: dict[str, Any] = {"__metadata__": {_KEY: msgspec.json.encode(header).decode()}}
+    # The widest types come first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    end = 0
+    for name, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.itemsize}"
+        index[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
+    encoded = msgspec.json.encode(index)
+    encoded += b" " * (-len(encoded) % 8)
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        for _, tensor in ordered:
+            file.write(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data)
 
 
 def read(path: Path) -> tuple[Header, Tensors]:
