@@ -112,7 +112,10 @@ def test_a_batch_draws_on_the_whole_of_a_sorted_file(tmp_path):
 
 
 @pytest.mark.parametrize("form", ["npy", "npz", "hdf5", "gzipped idx", "csr hdf5"])
-def test_memory_follows_the_buffer_and_not_the_file(tmp_path, form):
+def test_memory_follows_the_buffer_and_not_the_file(tmp_path, monkeypatch, form):
+    # Mapped pages cannot be traced.
+    monkeypatch.setattr("ranvier.data.reading.own_pages", bytearray)
+    monkeypatch.setattr("ranvier.data.rows.own_pages", lambda size: bytearray())
     buffer_bytes = 2**20
     source = open_source(saved(tmp_path / "large", form, numbered(2**15, 128)))
     assert source.rows * source.row_bytes >= 16 * buffer_bytes
@@ -127,6 +130,14 @@ def test_memory_follows_the_buffer_and_not_the_file(tmp_path, form):
     finally:
         tracemalloc.stop()
     assert buffer_bytes < peak < 3 * buffer_bytes
+
+
+def test_a_window_of_sparse_rows_may_outgrow_the_mean(tmp_path):
+    inputs = numbered(200, 500)
+    inputs[20:, 1:] = 0
+    source = open_source(saved(tmp_path / "uneven", "csr hdf5", inputs))
+    with Stream(source, batch_size=1, seed=0, shuffle=False, buffer_bytes=20 * source.row_bytes) as stream:
+        assert_array_equal(dense_inputs(selected(*stream.take(15))), inputs[:15])
 
 
 class Stalling(DerivedSource):

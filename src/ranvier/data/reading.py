@@ -1,5 +1,6 @@
 """Reading many blocks of a source: in order, or on several threads into one piece."""
 
+import math
 import os
 import threading
 from collections import deque
@@ -12,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from ranvier.data.rows import joined, sliced
+from ranvier.data.rows import joined, own_pages, sliced
 from ranvier.data.source import DerivedSource, Layout, Source
 from ranvier.errors import InputError
 from ranvier.samples import Samples
@@ -54,7 +55,7 @@ def read_blocks(source: Source, blocks: list[range], stopping: threading.Event) 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with closing(_ahead(read, range(len(blocks)), min(cores, _MOST_READERS))) as pieces:
         if whole is None:
-            return joined(pieces)
+            return joined(pieces, room=math.ceil(ends[-1] * source.row_bytes))
         deque(pieces, maxlen=0)
         return whole
 
@@ -68,10 +69,14 @@ def read_all(source: Source, stopping: threading.Event) -> Samples:
 
 def _allocate(layout: Layout, rows: int) -> Samples:
     return Samples(
-        np.empty((rows, layout.features), np.uint8 if layout.kind == "records" else np.float32),
-        np.empty((rows, layout.target_columns), np.float32) if layout.target_columns else None,
-        np.empty(rows, np.float32) if layout.weighted else None,
+        _empty((rows, layout.features), np.uint8 if layout.kind == "records" else np.float32),
+        _empty((rows, layout.target_columns), np.float32) if layout.target_columns else None,
+        _empty((rows,), np.float32) if layout.weighted else None,
     )
+
+
+def _empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
+    return np.frombuffer(own_pages(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
 
 
 def _ahead(

@@ -1,6 +1,8 @@
 """Cutting, joining and converting samples in memory."""
 
+import mmap
 from collections.abc import Iterable
+from contextlib import suppress
 
 import numpy as np
 
@@ -44,27 +46,40 @@ def _with_entries(rows: SparseRows, starts: np.ndarray, entries: slice | np.ndar
     return SparseRows(starts, rows.indices[entries], values, rows.features)
 
 
+def own_pages(size: int) -> mmap.mmap:
+    """Memory that is taken when written and given back when freed. `malloc` hoards windows up to 32 MB."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # rows are read at random, which huge pages make cheaper
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
+
+
 class _Growing:
     """An array that grows in place, so that joining does not hold both the pieces and the whole."""
 
-    def __init__(self) -> None:
-        self._bytes = bytearray()
+    def __init__(self, room: int) -> None:
+        self._bytes = own_pages(room) if room else bytearray()
+        self._size = 0
         self._empty: np.ndarray | None = None
 
     def extend(self, piece: np.ndarray | None) -> None:
         if piece is not None:
-            self._bytes += piece.reshape(-1).view(np.uint8).data
+            start, self._size = self._size, self._size + piece.nbytes
+            if self._size > len(self._bytes) and isinstance(self._bytes, mmap.mmap):
+                self._bytes = bytearray(memoryview(self._bytes)[:start])
+            self._bytes[start : self._size] = piece.reshape(-1).view(np.uint8).data
             self._empty = piece[:0].copy()
 
     def array(self) -> np.ndarray | None:
         if self._empty is None:
             return None
-        return np.frombuffer(self._bytes, self._empty.dtype).reshape(-1, *self._empty.shape[1:])
+        values = np.frombuffer(self._bytes, self._empty.dtype, self._size // self._empty.itemsize)
+        return values.reshape(-1, *self._empty.shape[1:])
 
 
-def joined(pieces: Iterable[Samples]) -> Samples:
-    """A copy of the rows of one or more pieces with the same layout."""
-    inputs, starts, values, targets, weights = (_Growing() for _ in range(5))
+def joined(pieces: Iterable[Samples], room: int = 0) -> Samples:
+    """A copy of the rows of one or more pieces with the same layout. `room` is a guess at its bytes."""
+    inputs, starts, values, targets, weights = (_Growing(room) for _ in range(5))
     entries = valued_entries = features = 0
     for piece in pieces:
         targets.extend(piece.targets)
