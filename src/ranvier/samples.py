@@ -20,6 +20,10 @@ class SparseRows:
     def __len__(self) -> int:
         return len(self.starts) - 1
 
+    def with_entries(self, starts: np.ndarray, entries: slice | np.ndarray) -> "SparseRows":
+        values = None if self.values is None else self.values[entries]
+        return SparseRows(starts, self.indices[entries], values, self.features)
+
 
 @dataclass(frozen=True, eq=False)
 class Samples:
@@ -36,3 +40,23 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+
+def selected(samples: Samples, rows: np.ndarray) -> Samples:
+    """A copy of the listed rows."""
+    inputs = samples.inputs
+    if isinstance(inputs, SparseRows):
+        firsts, ends = inputs.starts[rows], inputs.starts[rows + 1]
+        inputs = inputs.with_entries(np.append(0, np.cumsum(ends - firsts)), ranges(firsts, ends))
+    else:
+        inputs = inputs.take(rows, axis=0)
+    labels = (
+        None if each is None else each.take(rows, axis=0) for each in (samples.targets, samples.weights)
+    )
+    return Samples(inputs, *labels)
+
+
+def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+    """The numbers of several ranges, one range after another."""
+    lengths = stops - starts
+    return np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)

@@ -1,0 +1,9 @@
+"""Runs a plan on an NVIDIA GPU: our kernels through NVRTC, cuBLAS, and one captured graph for the step."""
+
+from ranvier.backends.cuda import device
+from ranvier.backends.cuda.executor import CudaExecutor
+from ranvier.plan.operations import Plan
+
+
+def open_executor(plan: Plan, threads: int, partials: int) -> CudaExecutor:
+    return CudaExecutor(plan, device.open_device())

@@ -1,0 +1,179 @@
+"""The GPU itself. Everything that needs CuPy or a driver is here and in `cublas`."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ranvier.backends.cuda.cublas import Cublas
+from ranvier.backends.cuda.launches import Buffer, Kernel, Launch, MatrixProduct, prerequisites
+from ranvier.errors import InputError, TrainingError
+
+_STAGING_BYTES = 2**22
+_OUT_OF_MEMORY, _OLD_DRIVER = 2, 35
+_OR_THE_CPU = "or use --device cpu"
+
+# Device memory: it has an address, `ptr`, and is freed with its last reference.
+Memory = Any
+
+
+def open_device() -> "Device":
+    """The first GPU that CUDA shows, or an error that says what is missing."""
+    try:
+        import cupy
+    except ImportError as error:
+        reason = "is not installed" if error.name == "cupy" else f"does not load ({_first_line(error)})"
+        raise InputError(
+            f"the cuda device needs CuPy, which {reason}; run `pip install 'ranvier[cuda]'`, {_OR_THE_CPU}"
+        ) from None
+    runtime = cupy.cuda.runtime
+    try:
+        runtime.getDeviceCount()
+    except runtime.CUDARuntimeError as error:
+        if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion()):
+            raise InputError(
+                f"the NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, which is too old "
+                f"for this CuPy; update the driver, or install cupy-cuda{driver // 1000}x in its place"
+            ) from None
+        cause = "there is no NVIDIA driver" if error.status == _OLD_DRIVER else _first_line(error)
+        raise InputError(
+            f"no NVIDIA GPU was found ({cause}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {_OR_THE_CPU}"
+        ) from None
+    return Device(cupy)
+
+
+def _first_line(error: Exception) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip(" =")), type(error).__name__)
+
+
+class Device:
+    """One executor's streams. Only `allocate` and `upload` may be called from a second thread."""
+
+    def __init__(self, cupy: Any) -> None:
+        self._cupy, self._runtime = cupy, cupy.cuda.runtime
+        self._uploads = threading.local()
+        with self._reporting():
+            self._stream = self._new_stream()
+        self._cublas: Cublas | None = None
+
+    def free_bytes(self) -> int:
+        return int(self._runtime.memGetInfo()[0])
+
+    def allocate(self, nbytes: int, zeroed: bool = False) -> Memory:
+        # Not from CuPy's pool, which would keep the memory after a run and hide overruns from the sanitizer.
+        with self._reporting():
+            memory = self._cupy.cuda.Memory(nbytes)
+            if zeroed:
+                self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
+                self._stream.synchronize()
+        return memory
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """Copy through pinned memory on the thread's own stream. It waits for the copy, and for no kernel."""
+        own, data = self._uploads, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        with self._reporting():
+            if not hasattr(own, "stream"):
+                own.stream = self._new_stream()
+                own.halves = [np.frombuffer(self._cupy.cuda.alloc_pinned_memory(_STAGING_BYTES), np.uint8)]
+                own.halves.append(
+                    np.frombuffer(self._cupy.cuda.alloc_pinned_memory(_STAGING_BYTES), np.uint8)
+                )
+            for number, start in enumerate(range(0, len(data), _STAGING_BYTES)):
+                part, staging = data[start : start + _STAGING_BYTES], own.halves[number % 2]
+                staging[: len(part)] = part  # while the other half travels
+                own.stream.synchronize()
+                kind = self._runtime.memcpyHostToDevice
+                self._runtime.memcpyAsync(
+                    address + start, staging.ctypes.data, len(part), kind, own.stream.ptr
+                )
+            own.stream.synchronize()
+
+    def download(self, out: np.ndarray, address: int) -> None:
+        """Wait for everything launched, and fill a contiguous array."""
+        with self._reporting():
+            kind = self._runtime.memcpyDeviceToHost
+            self._runtime.memcpyAsync(out.ctypes.data, address, out.nbytes, kind, self._stream.ptr)
+            self._stream.synchronize()
+
+    def load(
+        self, source: str, launches: Sequence[Launch], addresses: Mapping[Buffer, int], batch_size: int
+    ) -> Callable[[int], None]:
+        """Compile a step. The result queues it for a batch of some rows, and does not wait."""
+        with self._reporting():
+            module = self._cupy.RawModule(code=source, options=("--std=c++17",))
+            starts = [self._starter(module, launch, addresses) for launch in launches]
+            for launch, start in zip(launches, starts, strict=True):
+                if isinstance(launch, MatrixProduct):
+                    start(
+                        batch_size, self._stream
+                    )  # cuBLAS sets itself up on first use, which no graph can hold
+            graph = self._capture(starts, prerequisites(launches), batch_size)
+
+        def step(rows: int) -> None:
+            if rows == batch_size:
+                graph.launch(self._stream)
+            else:
+                for start in starts:
+                    start(rows, self._stream)
+
+        return step
+
+    def close(self) -> None:
+        """Wait for the work that was launched, so that its memory may be freed."""
+        with self._reporting():
+            self._stream.synchronize()
+        if self._cublas:
+            self._cublas.close()
+            self._cublas = None
+
+    def _new_stream(self) -> Any:
+        return self._cupy.cuda.Stream(non_blocking=True)
+
+    def _starter(
+        self, module: Any, launch: Launch, addresses: Mapping[Buffer, int]
+    ) -> Callable[[int, Any], None]:
+        if isinstance(launch, Kernel):
+            function = module.get_function(launch.name)
+            pointers = [np.uint64(addresses[buffer]) for buffer in launch.buffers]
+
+            def start(rows: int, stream: Any) -> None:
+                with stream:
+                    function((launch.blocks,), (launch.threads,), (*pointers, np.int32(rows)))
+
+            return start
+        cublas = self._cublas = self._cublas or Cublas()
+        return lambda rows, stream: cublas.multiply(launch, addresses, rows, stream.ptr)
+
+    def _capture(
+        self, starts: Sequence[Callable[[int, Any], None]], waits: list[list[int]], rows: int
+    ) -> Any:
+        """Each launch is recorded on a stream of its own, so the graph has only the edges that it needs."""
+        streams = [self._new_stream() for _ in starts]
+        ends: list[Any] = []
+        self._stream.begin_capture()
+        try:
+            beginning = self._stream.record()
+            for start, stream, earlier in zip(starts, streams, waits, strict=True):
+                for event in [ends[position] for position in earlier] or [beginning]:
+                    stream.wait_event(event)
+                start(rows, stream)
+                ends.append(stream.record())
+        finally:
+            for event in ends:
+                self._stream.wait_event(event)
+            graph = self._stream.end_capture()
+        return graph
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise TrainingError(
+                    "the GPU ran out of memory; lower batch_size or shuffle_buffer_mb, "
+                    "or stop the other programs that `nvidia-smi` lists"
+                ) from None
+            raise TrainingError(f"the GPU failed: {error}") from error

@@ -1,0 +1,158 @@
+"""Holds a plan's tensors in device memory, and queues its step for bursts of batches."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from ranvier.backends.cuda.device import Device, Memory
+from ranvier.backends.cuda.feed import DeviceSamples, Residents
+from ranvier.backends.cuda.launches import Buffer
+from ranvier.backends.cuda.translation import Translation, state_buffers, transposed_tensors
+from ranvier.backends.engine import state_shapes
+from ranvier.backends.executor import most_entries
+from ranvier.errors import InputError, TrainingError
+from ranvier.plan.operations import Plan
+from ranvier.samples import Samples, SparseRows, selected
+
+# The order of a burst travels in slices of about this many rows, each while the one before trains.
+SLICE_ROWS = 2**18
+# Samples that do not fit the device are gathered on the host, this many rows at a time or one batch.
+GATHERED_ROWS = 2**12
+
+
+class CudaExecutor:
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self._plan, self._device = plan, device
+        self._shapes, self._transposed = state_shapes(plan), transposed_tensors(plan)
+        self._state = state_buffers(plan)
+        self._memory: dict[Buffer, Memory] = {}
+        self._scratch: dict[str, tuple[Memory, int]] = {}
+        self._residents = Residents(device)
+        self._step: Callable[[int], None] | None = None
+        self._translate(entries=plan.batch_size)
+
+    def write(self, tensors: Mapping[str, np.ndarray]) -> None:
+        for name, tensor in tensors.items():
+            stored = np.asarray(tensor.T if name in self._transposed else tensor, self._dtype(name))
+            self._device.upload(self._address(self._state[name]), stored)
+
+    def read(self, name: str) -> np.ndarray:
+        transposed = name in self._transposed
+        stored = np.empty(self._shapes[name][:: -1 if transposed else 1], self._dtype(name))
+        self._device.download(stored, self._address(self._state[name]))
+        return np.ascontiguousarray(stored.T) if transposed else stored
+
+    def prefetch(self, samples: Samples) -> None:
+        self._residents.copy_of(samples)
+
+    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+        if resident := self._residents.copy_of(samples):
+            return self._train(samples, resident, order, settings)
+        losses = []
+        for rows, steps in self._slices(len(order), GATHERED_ROWS):
+            part = selected(samples, order[rows])
+            copy = DeviceSamples(self._device, part)
+            losses.append(self._train(part, copy, np.arange(len(part)), settings[steps]))
+        return np.concatenate(losses)
+
+    def predict(self, samples: Samples) -> np.ndarray:
+        outputs = np.empty((len(samples), self._plan.outputs.width), np.float32)
+        if not len(samples):
+            return outputs
+        order = np.arange(len(samples), dtype=np.int64)
+        step, copy = self._step_for(samples, order), DeviceSamples(self._device, Samples(samples.inputs))
+        self._device.upload(self._address(self._translation.feed), copy.feed(self._send("order", order)))
+        assert self._translation.outputs
+        for start in range(0, len(samples), self._plan.batch_size):
+            batch = outputs[start : start + self._plan.batch_size]
+            step(len(batch))
+            self._device.download(batch, self._address(self._translation.outputs))
+        self._check_features()
+        return outputs
+
+    def close(self) -> None:
+        self._device.close()
+        self._step = None
+        self._residents.clear()
+        self._memory.clear()
+        self._scratch.clear()
+
+    def _train(
+        self, samples: Samples, copy: DeviceSamples, order: np.ndarray, settings: np.ndarray
+    ) -> np.ndarray:
+        step, size = self._step_for(samples, order), self._plan.batch_size
+        losses = np.empty(len(settings), np.float32)
+        order_at, losses_at = self._room("order", order.nbytes), self._room("losses", losses.nbytes)
+        tables = self._send("settings", settings.astype(np.float32)), self._send("exact settings", settings)
+        self._device.upload(self._address(self._translation.feed), copy.feed(order_at, *tables, losses_at))
+        for rows, _ in self._slices(len(order), SLICE_ROWS):
+            part = order[rows]
+            self._device.upload(order_at + rows.start * order.itemsize, part)
+            for start in range(0, len(part), size):
+                step(min(size, len(part) - start))
+        self._device.download(losses, losses_at)
+        self._check_features()
+        return losses.astype(np.float64)
+
+    def _slices(self, rows: int, rows_each: int) -> Iterable[tuple[slice, slice]]:
+        """Whole batches at a time: their rows and their steps."""
+        size = self._plan.batch_size
+        steps = max(rows_each // size, 1)
+        for first in range(0, -(-rows // size), steps):
+            yield slice(first * size, (first + steps) * size), slice(first, first + steps)
+
+    def _step_for(self, samples: Samples, order: np.ndarray) -> Callable[[int], None]:
+        """The step is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
+        if isinstance(samples.inputs, SparseRows):
+            entries = most_entries(self._plan, samples, order)
+            if entries > self._entries:
+                self._translate(1 << (entries + entries // 4).bit_length())
+        if self._step is None:
+            addresses = {buffer: memory.ptr for buffer, memory in self._memory.items()}
+            launches, source = self._translation.launches, self._translation.source
+            self._step = self._device.load(source, launches, addresses, self._plan.batch_size)
+        return self._step
+
+    def _translate(self, entries: int) -> None:
+        self._step, self._entries = None, 0
+        self._memory = {buffer: self._memory[buffer] for buffer in self._state.values() if self._memory}
+        self._translation = Translation(self._plan, self._state, entries)
+        used = [
+            *self._state.values(),
+            *(each for launch in self._translation.launches for each in launch.buffers),
+        ]
+        missing = [buffer for buffer in dict.fromkeys(used) if buffer not in self._memory]
+        needed, free = sum(buffer.nbytes for buffer in missing), self._device.free_bytes()
+        if needed > free:
+            raise InputError(
+                f"the recipe needs {needed / 1e9:,.1f} GB of GPU memory, but {free / 1e9:,.1f} GB is free; "
+                "use a smaller batch_size or fewer units, or stop the other programs that `nvidia-smi` lists"
+            )
+        for buffer in missing:
+            self._memory[buffer] = self._device.allocate(buffer.nbytes, buffer.zeroed)
+            if buffer.initial is not None:
+                self._device.upload(self._address(buffer), buffer.initial)
+        self._entries = entries
+
+    def _check_features(self) -> None:
+        if self._translation.fault:
+            fault = np.empty(1, np.uint32)
+            self._device.download(fault, self._address(self._translation.fault))
+            if fault[0]:
+                raise TrainingError("a record was decoded to a feature that is out of range")
+
+    def _room(self, purpose: str, nbytes: int) -> int:
+        """The address of memory that is kept from burst to burst, because allocating stalls the device."""
+        if self._scratch.get(purpose, (None, 0))[1] < nbytes:
+            self._scratch[purpose] = self._device.allocate(2 * nbytes), 2 * nbytes
+        return int(self._scratch[purpose][0].ptr)
+
+    def _send(self, purpose: str, array: np.ndarray) -> int:
+        self._device.upload(address := self._room(purpose, array.nbytes), array)
+        return address
+
+    def _address(self, buffer: Buffer) -> int:
+        return int(self._memory[buffer].ptr)
+
+    def _dtype(self, name: str) -> type[np.floating]:
+        return np.float64 if self._state[name].ctype == "double" else np.float32

@@ -1,0 +1,57 @@
+"""Samples in device memory, and the record that tells a step where they are."""
+
+import threading
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from ranvier.backends.cuda.device import Device, Memory
+from ranvier.samples import Samples, SparseRows
+
+# A streamed run holds two windows at once, and validation needs room too.
+_SHARE_OF_FREE_MEMORY = 0.6
+
+
+def arrays_of(samples: Samples) -> list[np.ndarray | None]:
+    """In the order of `Feed`'s fields in `kernels/feed.cuh`."""
+    rows = samples.inputs
+    inputs = [rows.indices, rows.starts, rows.values] if isinstance(rows, SparseRows) else [rows, None, None]
+    return [*inputs, samples.targets, samples.weights]
+
+
+class DeviceSamples:
+    def __init__(self, device: Device, samples: Samples) -> None:
+        self._memory: list[Memory] = []
+        self._fields = [0 if array is None else self._copy(device, array) for array in arrays_of(samples)]
+        self._fields.append(0 if samples.targets is None else samples.targets.shape[1])
+
+    def feed(self, order: int, settings: int = 0, exact_settings: int = 0, losses: int = 0) -> np.ndarray:
+        """A `Feed`, given the addresses of its other parts."""
+        return np.array([*self._fields, order, settings, exact_settings, losses], np.uint64)
+
+    def _copy(self, device: Device, array: np.ndarray) -> int:
+        self._memory.append(memory := device.allocate(max(array.nbytes, 1)))
+        device.upload(memory.ptr, array)
+        return int(memory.ptr)
+
+
+class Residents:
+    """Keeps a copy of samples on the device for as long as the host keeps them, if they fit."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._copies: WeakKeyDictionary[Samples, DeviceSamples | None] = WeakKeyDictionary()
+        self._uploading = threading.Lock()
+
+    def copy_of(self, samples: Samples) -> DeviceSamples | None:
+        # Training on one window must not wait for the upload of the next.
+        if samples not in self._copies:
+            with self._uploading:
+                if samples not in self._copies:
+                    nbytes = sum(array.nbytes for array in arrays_of(samples) if array is not None)
+                    fits = nbytes <= _SHARE_OF_FREE_MEMORY * self._device.free_bytes()
+                    self._copies[samples] = DeviceSamples(self._device, samples) if fits else None
+        return self._copies[samples]
+
+    def clear(self) -> None:
+        self._copies.clear()

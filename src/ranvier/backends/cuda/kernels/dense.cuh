@@ -1,0 +1,56 @@
+// Passes over a batch's values. The callbacks are generated from the plan.
+
+// Calls visit(row, column, sums) for every pack of a value. A block takes LANES packs of columns and one of
+// STRIPS interleaved strips of rows, and ends with finish(strip, column, sums) for its SUMS column sums.
+template <int N, int WIDTH, int LANES, int STRIPS, int SUMS, class Visit, class Finish>
+INLINE void walk_columns(int rows, Visit visit, Finish finish) {
+    const int ROW_LANES = THREADS / LANES, TILES = (WIDTH / N + LANES - 1) / LANES;
+    int strip = blockIdx.x / TILES, column = (blockIdx.x % TILES * LANES + threadIdx.x % LANES) * N;
+    Pack<N> sums[SUMS + 1];
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat<N>(0);
+    if (column < WIDTH) {
+        _Pragma("unroll 4")
+        for (int row = strip * ROW_LANES + threadIdx.x / LANES; row < rows; row += STRIPS * ROW_LANES)
+            visit(row, column, sums);
+    }
+    UNROLL for (int i = 0; i < SUMS; i++) sums[i] = sum_over_block<LANES>(sums[i]);
+    if (column < WIDTH && threadIdx.x < LANES) finish(strip, column, sums);
+}
+
+// inputs @ weights + bias for a few UNITS, with weights stored as (UNITS, WIDTH). LANES threads share ROWS rows.
+template <int N, int WIDTH, int UNITS, int LANES, int ROWS, class Inputs>
+INLINE void narrow_product(float* out, const float* weights, const float* bias, int rows, Inputs inputs) {
+    Index first = thread_number() / LANES * ROWS;
+    int lane = threadIdx.x % LANES;
+    float sums[ROWS][UNITS];
+    UNROLL for (int r = 0; r < ROWS; r++)
+        UNROLL for (int unit = 0; unit < UNITS; unit++) sums[r][unit] = bias && lane == 0 ? bias[unit] : 0;
+    if (first < rows) {
+        _Pragma("unroll 4") for (int column = lane * N; column < WIDTH; column += LANES * N) {
+            Pack<N> x[ROWS];
+            UNROLL for (int r = 0; r < ROWS; r++) x[r] = inputs(first + r < rows ? first + r : first, column);
+            UNROLL for (int unit = 0; unit < UNITS; unit++) {
+                Pack<N> w = load<N>(weights + (Index)unit * WIDTH + column);
+                UNROLL for (int r = 0; r < ROWS; r++)
+                    UNROLL for (int i = 0; i < N; i++) sums[r][unit] = fmaf(x[r].at[i], w.at[i], sums[r][unit]);
+            }
+        }
+    }
+    UNROLL for (int r = 0; r < ROWS; r++) UNROLL for (int unit = 0; unit < UNITS; unit++) {
+        float sum = sum_over_lanes<LANES>(sums[r][unit]);
+        if (lane == unit % LANES && first + r < rows) out[(first + r) * UNITS + unit] = sum;
+    }
+}
+
+// One pack of deltas @ weights.T for the same layout, given a row's deltas and the weights from that column on.
+template <int N, int WIDTH, int UNITS> INLINE Pack<N> narrow_input_gradient(const float* deltas, const float* weights) {
+    Pack<N> sum = splat<N>(0);
+    UNROLL for (int unit = 0; unit < UNITS; unit++)
+        sum = add_scaled(sum, load<N>(weights + (Index)unit * WIDTH), deltas[unit]);
+    return sum;
+}
+
+// Calls visit(offset) for every pack of a flat tensor.
+template <int N, class Visit> INLINE void walk_tensor(Index size, Visit visit) {
+    for (Index offset = thread_number() * N; offset < size; offset += thread_count() * N) visit(offset);
+}

@@ -1,0 +1,163 @@
+// A batch's sparse input, listed by line (one view of one row) and, for the gradient, by feature.
+//
+// Atomic operations decide where a list lies, but never the order within it, so every sum is repeatable.
+
+struct alignas(8) Span { unsigned start, stop; };
+
+// An entry's index is a feature in a line's list, and a line in a feature's list.
+struct BinaryEntry {
+    unsigned index;
+    INLINE float value() const { return 1; }
+    INLINE unsigned key() const { return index; }
+};
+
+struct alignas(8) ValuedEntry {
+    float scale;
+    unsigned index;
+    INLINE float value() const { return scale; }
+    INLINE unsigned long long key() const { return (unsigned long long)index << 32 | __float_as_uint(scale); }
+};
+
+// The rows of a table that the batch uses, in no fixed order.
+struct Touched {
+    const unsigned *count, *rows, *places;
+
+    // Places are never cleared, so one counts only if the list points back at its row.
+    INLINE bool has(unsigned row) const { return places[row] < *count && rows[places[row]] == row; }
+};
+
+// Counts the entries of each feature in each chunk of CHUNK_LINES lines, and lists the touched rows.
+template <int FEATURES, int VIRTUAL_EACH, int CHUNKS, int CHUNK_LINES> struct Census {
+    unsigned *counts, *claimed, *touched_count, *touched_rows, *places;
+    const unsigned* virtual_rows;
+
+    INLINE bool claim(unsigned row) const {
+        if (atomicExch(claimed + row, 1)) return false;
+        unsigned place = atomicAdd(touched_count, 1);
+        touched_rows[place] = row, places[row] = place;
+        return true;
+    }
+
+    INLINE void operator()(unsigned feature, unsigned line) const {
+        if (atomicAdd(counts + (Index)feature * CHUNKS + line / CHUNK_LINES, 1) == 0 && claim(feature))
+            for (int i = 0; i < VIRTUAL_EACH; i++) claim(FEATURES + virtual_rows[(Index)feature * VIRTUAL_EACH + i]);
+    }
+};
+
+struct NoCensus { INLINE void operator()(unsigned, unsigned) const {} };
+
+// A block's first warp decodes a record a thread, and then all its threads write the entries out.
+template <int FEATURES, int VIEWS, int MOST, int RECORD_BYTES, class Decode, class Count>
+INLINE void expand_records(
+    BinaryEntry* entries, Span* lines, unsigned* fault, const Feed* feed, int rows, Decode decode, Count count
+) {
+    const int ROOM = (MOST + 3) / 4 * 4;
+    __shared__ unsigned decoded[WARP][MOST * VIEWS | 1], lengths[WARP];  // an odd stride avoids bank conflicts
+    int first = blockIdx.x * WARP, own_rows = rows - first < WARP ? rows - first : WARP;
+    if ((int)threadIdx.x < own_rows) {
+        auto record = (const unsigned char*)feed->inputs + feed->sample(first + threadIdx.x) * RECORD_BYTES;
+        lengths[threadIdx.x] = decode(record, decoded[threadIdx.x]);
+    }
+    __syncthreads();
+    for (int i = threadIdx.x; i < own_rows * VIEWS * ROOM; i += blockDim.x) {
+        unsigned row = i / (VIEWS * ROOM), view = i / ROOM % VIEWS, entry = i % ROOM;
+        unsigned line = (first + row) * VIEWS + view;
+        if (entry == 0) lines[line] = {line * ROOM, line * ROOM + lengths[row]};
+        if (entry >= lengths[row]) continue;
+        unsigned feature = decoded[row][entry * VIEWS + view];
+        if (feature >= FEATURES) *fault = 1, feature = 0;
+        entries[line * ROOM + entry] = {feature};
+        count(feature, line);
+    }
+}
+
+// A warp copies a row.
+template <class Count>
+INLINE void copy_sparse_rows(ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count) {
+    Index row = thread_number() / WARP;
+    if (row >= rows) return;
+    Index sample = feed->sample(row), first = feed->starts[sample];
+    unsigned lane = threadIdx.x % WARP, length = feed->starts[sample + 1] - first;
+    unsigned start = __shfl_sync(WHOLE_WARP, lane == 0 ? atomicAdd(used, length) : 0, 0);
+    if (lane == 0) lines[row] = {start, start + length};
+    for (unsigned i = lane; i < length; i += WARP) {
+        unsigned feature = ((const unsigned*)feed->inputs)[first + i];
+        entries[start + i] = {feed->values ? feed->values[first + i] : 1, feature};
+        count(feature, row);
+    }
+}
+
+enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // the places in `tallies`
+
+// Gives each touched feature its list, with a segment for each chunk, and cuts the list into pieces: the work
+// of one group of threads. A piece is whole segments, as few as make LEAST_PIECE entries, so a common feature's
+// piece reads one chunk's lines. It joins the queue of a chunk that it reads. A warp takes a feature.
+template <int FEATURES, int CHUNKS, int LEAST_PIECE>
+INLINE void plan_pieces(
+    unsigned* segments, Span* pieces, Span* pieces_of, unsigned* queues, unsigned* tallies, unsigned* claimed,
+    const unsigned* counts, Touched touched, Index queue_room
+) {
+    static_assert(CHUNKS <= WARP, "a lane takes a chunk");
+    int lane = threadIdx.x % WARP;
+    for (Index place = thread_number() / WARP; place < *touched.count; place += thread_count() / WARP) {
+        Index feature = touched.rows[place];
+        if (lane == 0) claimed[feature] = 0;
+        if (feature >= FEATURES) continue;
+        unsigned own = lane < CHUNKS ? counts[feature * CHUNKS + lane] : 0, total = 0, piece_count = 0;
+        unsigned before = 0, open_start = 0, open_chunk = 0, all = 0;
+        Span piece = {0, 0};
+        unsigned first_chunk = 0, last_chunk = 0;
+        for (int chunk = 0; chunk < CHUNKS; chunk++) {
+            if (chunk == lane) before = total;
+            total += __shfl_sync(WHOLE_WARP, own, chunk);
+            if (total - open_start < (chunk < CHUNKS - 1 ? LEAST_PIECE : 1)) continue;
+            if (piece_count++ == lane) piece = {open_start, total}, first_chunk = open_chunk, last_chunk = chunk;
+            open_start = total, open_chunk = chunk + 1;
+        }
+        if (lane < 2) all = atomicAdd(tallies + lane, lane == LISTED_ENTRIES ? total : piece_count);
+        unsigned start = __shfl_sync(WHOLE_WARP, all, LISTED_ENTRIES);
+        unsigned first_piece = __shfl_sync(WHOLE_WARP, all, LISTED_PIECES);
+        if (lane < CHUNKS) segments[feature * (CHUNKS + 1) + lane] = start + before;
+        if (lane == 0) {
+            segments[feature * (CHUNKS + 1) + CHUNKS] = start + total;
+            pieces_of[feature] = {first_piece, first_piece + piece_count};
+        }
+        if (lane < piece_count) {
+            unsigned chunk = first_chunk + (unsigned)place % (last_chunk - first_chunk + 1);
+            pieces[first_piece + lane] = {start + piece.start, start + piece.stop};
+            queues[chunk * queue_room + atomicAdd(tallies + QUEUE_LENGTHS + chunk, 1)] = first_piece + lane;
+        }
+    }
+}
+
+// Puts each entry somewhere in its segment, which counts the census back down to zero. A warp takes a line.
+template <int CHUNKS, int CHUNK_LINES, class Entry>
+INLINE void fill_segments(
+    Entry* unsorted, unsigned* segment_of, unsigned* counts, const unsigned* segments, const Entry* entries,
+    const Span* lines, Index line_count
+) {
+    Index line = thread_number() / WARP;
+    if (line >= line_count) return;
+    unsigned chunk = line / CHUNK_LINES;
+    for (unsigned i = lines[line].start + threadIdx.x % WARP; i < lines[line].stop; i += WARP) {
+        Entry entry = entries[i];
+        unsigned segment = entry.index * (CHUNKS + 1) + chunk;
+        unsigned place = segments[segment] + atomicSub(counts + entry.index * CHUNKS + chunk, 1) - 1;
+        entry.index = line;
+        unsorted[place] = entry, segment_of[place] = segment;
+    }
+}
+
+// Sorts each segment by counting the entries that go before each one. Neighbours read the same words.
+template <class Entry>
+INLINE void sort_segments(
+    Entry* sorted, const Entry* unsorted, const unsigned* segment_of, const unsigned* segments, const unsigned* tallies
+) {
+    for (Index place = thread_number(); place < tallies[LISTED_ENTRIES]; place += thread_count()) {
+        unsigned start = segments[segment_of[place]], stop = segments[segment_of[place] + 1], rank = start;
+        Entry own = unsorted[place];
+        _Pragma("unroll 8") for (unsigned i = start; i < stop; i++)
+            rank += unsorted[i].key() < own.key() + (i < (unsigned)place);
+        sorted[rank] = own;
+    }
+}

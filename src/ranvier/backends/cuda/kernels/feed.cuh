@@ -1,0 +1,38 @@
+// Where a step finds its samples and settings. It lies in device memory, so one graph serves every step.
+
+struct Feed {
+    const void* inputs;  // dense rows or records, or the indices of sparse rows
+    const Index* starts;
+    const float* values;  // null where every value is 1
+    const float* targets;
+    const float* weights;  // null where every weight is 1
+    Index target_columns;
+    const Index* order;
+    const float* settings;
+    const double* exact_settings;
+    float* loss;
+
+    INLINE Index sample(Index row) const { return __ldg(order + row); }
+    INLINE float setting(int column) const { return __ldg(settings + column); }
+    INLINE float weight(Index sample) const { return weights ? weights[sample] : 1; }
+
+    INLINE void advance(int rows, int setting_columns) {
+        order += rows, settings += setting_columns, exact_settings += setting_columns, loss += 1;
+    }
+};
+
+// MurmurHash3's 32-bit finaliser.
+INLINE unsigned mix(unsigned bits) {
+    bits = (bits ^ bits >> 16) * 0x85EBCA6B;
+    bits = (bits ^ bits >> 13) * 0xC2B2AE35;
+    return bits ^ bits >> 16;
+}
+
+template <int N> INLINE Pack<N> noise(const Feed* feed, unsigned key, Index row, int column) {
+    unsigned row_key = mix(mix(key + (unsigned)(Index)__ldg(feed->exact_settings + STEP)) ^ (unsigned)row);
+    return each<N>([&](int i) { return (mix(row_key + (column + i) * 0x9E3779B9) >> 8) * (1.0f / (1 << 24)); });
+}
+
+INLINE void clear(unsigned* counters, int count) {
+    for (int i = threadIdx.x; i < count; i += blockDim.x) counters[i] = 0;
+}

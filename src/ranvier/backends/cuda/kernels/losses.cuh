@@ -1,0 +1,56 @@
+// Losses. LANES threads share a row, and write its gradient and its weighted loss.
+
+struct LossAndSlope { float loss, slope; };
+
+// rule(row, column, targets) reads that output's targets, which lie WIDTH apart.
+template <int WIDTH, int LANES, class Rule>
+INLINE void rule_loss(float* gradient, float* row_losses, const Feed* feed, int rows, Rule rule) {
+    Index row = thread_number() / LANES;
+    int lane = threadIdx.x % LANES;
+    float loss = 0;
+    if (row < rows) {
+        Index sample = feed->sample(row);
+        float weight = feed->weight(sample);
+        for (int column = lane; column < WIDTH; column += LANES) {
+            LossAndSlope result = rule(row, column, feed->targets + sample * feed->target_columns + column);
+            loss += result.loss * weight;
+            gradient[row * WIDTH + column] = result.slope * weight * feed->setting(LOSS_SCALE);
+        }
+    }
+    loss = sum_over_lanes<LANES>(loss);
+    if (row < rows && lane == 0) row_losses[row] = loss;
+}
+
+template <int WIDTH, int LANES, class Outputs>
+INLINE void softmax_loss(float* gradient, float* row_losses, const Feed* feed, int rows, Outputs outputs) {
+    // Threads past the last row repeat it and write nothing, so that whole warps reach the shuffles.
+    bool writes = thread_number() / LANES < rows;
+    Index row = writes ? thread_number() / LANES : rows - 1, sample = feed->sample(row);
+    int lane = threadIdx.x % LANES;
+    const float* targets = feed->targets + sample * feed->target_columns;
+    auto output = [&](int column) { return outputs(row, column).at[0]; };
+    auto wanted = [&](int column) { return feed->target_columns == 1 ? targets[0] == column : targets[column]; };
+
+    float highest = output(0), exponentials = 0, mass = 0, loss = 0;
+    for (int column = lane; column < WIDTH; column += LANES) highest = fmaxf(highest, output(column));
+    UNROLL for (int gap = 1; gap < LANES; gap *= 2) highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, gap));
+    for (int column = lane; column < WIDTH; column += LANES)
+        exponentials += expf(output(column) - highest), mass += wanted(column);
+    float log_sum = logf(sum_over_lanes<LANES>(exponentials)), weight = feed->weight(sample);
+    mass = sum_over_lanes<LANES>(mass);
+    for (int column = lane; column < WIDTH && writes; column += LANES) {
+        float log_probability = output(column) - highest - log_sum;
+        loss -= log_probability * wanted(column);
+        float slope = expf(log_probability) * mass - wanted(column);
+        gradient[row * WIDTH + column] = slope * weight * feed->setting(LOSS_SCALE);
+    }
+    loss = sum_over_lanes<LANES>(loss);
+    if (writes && lane == 0) row_losses[row] = loss * weight;
+}
+
+// Runs as one block.
+INLINE void total_loss(const Feed* feed, const float* row_losses, int rows) {
+    int count = (rows - (int)threadIdx.x + THREADS - 1) / THREADS;
+    float total = sum_over_block<1>(sum_parts<1>(row_losses + threadIdx.x, count, THREADS)).at[0];
+    if (threadIdx.x == 0) *feed->loss = total;
+}

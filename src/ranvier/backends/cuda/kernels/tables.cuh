@@ -1,0 +1,136 @@
+// The sparse layer. Both directions sum listed rows of a matrix: the table's, or the deltas'.
+//
+// LANES threads cover a tile of columns one cache line wide, and a large block stays on one tile, so the rows
+// that it reads again and again stay in its multiprocessor's L1 cache.
+
+// Left alone, the compiler adds up an address's parts again for every row, which takes four instructions for one.
+INLINE const float* computed_once(const float* address) {
+#ifdef __CUDA_ARCH__
+    asm("" : "+l"(address));
+    __builtin_assume(__isGlobal(address));
+#endif
+    return address;
+}
+
+// A thread's share of a tile: PACKS packs, each a run of LANES threads after the one before.
+template <int N, int UNITS, int LANES, int PACKS> struct Tile {
+    static const int GROUPS = TILE_THREADS / LANES, GAP = LANES * N;
+    int column;
+
+    INLINE Tile(int number) : column(number * PACKS * GAP + threadIdx.x % LANES * N) {}
+    INLINE int group() const { return threadIdx.x / LANES; }
+
+    // Stores `bias` plus the listed rows. It reads entries four at a time, up to READ_AHEAD past the span.
+    template <class Entry>
+    INLINE void sum_rows(float* out, const float* matrix, const float* bias, const Entry* entries, Span span) const {
+        typedef Several<Entry, 4> Four;
+        const float* own = computed_once(matrix + column);
+        Pack<N> sums[PACKS] = {};
+        unsigned first = span.start / 4 * 4, length = span.stop - span.start;
+        for (Four next = *(const Four*)(entries + first); first < span.stop; first += 4) {
+            Four four = next;
+            next = *(const Four*)(entries + first + 4);
+            Pack<N> rows[4][PACKS];
+            UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length) {
+                const float* row = own + (Index)four.at[i].index * UNITS;
+                UNROLL for (int p = 0; p < PACKS; p++) rows[i][p] = load<N>(row + p * GAP);
+            }
+            UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length)
+                UNROLL for (int p = 0; p < PACKS; p++) sums[p] = add_scaled(sums[p], rows[i][p], four.at[i].value());
+        }
+        UNROLL for (int p = 0; p < PACKS; p++)
+            store(out + column + p * GAP, bias ? add(sums[p], load<N>(bias + column + p * GAP)) : sums[p]);
+    }
+};
+
+template <int N, int UNITS, int LANES, int PACKS, int BLOCKS_A_TILE, class Entry>
+INLINE void sparse_product(
+    float* out, const float* table, const float* bias, const Entry* entries, const Span* lines, int line_count
+) {
+    Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / BLOCKS_A_TILE);
+    if (tile.column >= UNITS) return;
+    int line = blockIdx.x % BLOCKS_A_TILE * tile.GROUPS + tile.group();
+    _Pragma("unroll 1") for (; line < line_count; line += BLOCKS_A_TILE * tile.GROUPS)
+        tile.sum_rows(out + (Index)line * UNITS, table, bias, entries, lines[line]);
+}
+
+// Sums the deltas of each piece. SHARES blocks share the queue of a chunk, for each tile.
+template <int N, int UNITS, int LANES, int PACKS, int CHUNKS, int SHARES, class Entry>
+INLINE void sum_pieces(
+    float* sums, const float* deltas, const Entry* sorted, const Span* pieces, const unsigned* queues,
+    const unsigned* tallies, Index queue_room
+) {
+    Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / (SHARES * CHUNKS));
+    if (tile.column >= UNITS) return;
+    unsigned chunk = blockIdx.x / SHARES % CHUNKS, place = blockIdx.x % SHARES * tile.GROUPS + tile.group();
+    _Pragma("unroll 1") for (; place < tallies[QUEUE_LENGTHS + chunk]; place += SHARES * tile.GROUPS) {
+        Index piece = queues[chunk * queue_room + place];
+        tile.sum_rows(sums + piece * UNITS, deltas, nullptr, sorted, pieces[piece]);
+    }
+}
+
+// A table's gradient, from the sums of its pieces. A virtual row's is the sum of its members'.
+template <int N, int UNITS, int FEATURES> struct TableGradient {
+    const float* sums;
+    const Span* pieces_of;
+    Touched touched;
+    const unsigned *member_starts, *members;
+
+    INLINE Pack<N> of_feature(unsigned feature, int column) const {
+        Span own = touched.has(feature) ? pieces_of[feature] : Span{0, 0};
+        return sum_parts<N>(sums + (Index)own.start * UNITS + column, own.stop - own.start, UNITS);
+    }
+
+    INLINE Pack<N> operator()(unsigned row, int column) const {
+        if (row < FEATURES) return of_feature(row, column);
+        Pack<N> sum = splat<N>(0);
+        for (unsigned i = member_starts[row - FEATURES]; i < member_starts[row - FEATURES + 1]; i++)
+            sum = add(sum, of_feature(members[i], column));
+        return sum;
+    }
+};
+
+// Calls visit(row, column) for every pack of the touched rows below ROWS.
+template <int N, int UNITS, int ROWS, class Visit> INLINE void walk_touched(Touched touched, Visit visit) {
+    walk_tensor<N>((Index)*touched.count * UNITS, [&](Index offset) {
+        Index row = touched.rows[offset / UNITS];
+        if (row < ROWS) visit(row, offset % UNITS);
+    });
+}
+
+// Gives each touched row the decay that it has missed, in each of its TENSORS. A warp takes a row.
+template <int N, int UNITS, int ROWS, int TENSORS>
+INLINE void catch_up(
+    float* const (&tensors)[TENSORS], double* seen, const int (&before)[TENSORS], const int (&after)[TENSORS],
+    const Feed* feed, Touched touched
+) {
+    int lane = threadIdx.x % WARP;
+    for (Index place = thread_number() / WARP; place < *touched.count; place += thread_count() / WARP) {
+        Index row = touched.rows[place];
+        if (row >= ROWS) continue;
+        float missed[TENSORS] = {};
+        if (lane == 0) {
+            UNROLL for (int t = 0; t < TENSORS; t++)
+                missed[t] = feed->exact_settings[before[t]] - seen[row * TENSORS + t];
+            UNROLL for (int t = 0; t < TENSORS; t++) seen[row * TENSORS + t] = feed->exact_settings[after[t]];
+        }
+        UNROLL for (int t = 0; t < TENSORS; t++) {
+            Pack<N> factor = splat<N>(expf(__shfl_sync(WHOLE_WARP, missed[t], 0)));
+            float* own = tensors[t] + row * UNITS;
+            if (factor.at[0] != 1)
+                for (int column = lane * N; column < UNITS; column += WARP * N)
+                    store(own + column, multiply(load<N>(own + column), factor));
+        }
+    }
+}
+
+// Adds the virtual rows to each touched feature's row, so that the forward pass reads one row an entry.
+template <int N, int UNITS, int FEATURES, int VIRTUAL_EACH>
+INLINE void fold(float* folded, const float* table, const unsigned* virtual_rows, Touched touched) {
+    walk_touched<N, UNITS, FEATURES>(touched, [&](Index row, int column) {
+        Pack<N> sum = load<N>(table + row * UNITS + column);
+        for (int i = 0; i < VIRTUAL_EACH; i++)
+            sum = add(sum, load<N>(table + (Index)(FEATURES + virtual_rows[row * VIRTUAL_EACH + i]) * UNITS + column));
+        store(folded + row * UNITS + column, sum);
+    });
+}

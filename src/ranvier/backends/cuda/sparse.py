@@ -1,0 +1,218 @@
+"""The launches of a sparse input and its tables. `kernels/features.cuh` and `tables.cuh` hold the method."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from ranvier.backends.cuda.launches import (
+    MANY_BLOCKS,
+    TILE_THREADS,
+    WARP,
+    Buffer,
+    Kernel,
+    blocks_for,
+    braced,
+    instance,
+    lanes_for,
+    pack_size,
+)
+from ranvier.backends.cuda.values import Values
+from ranvier.errors import InputError
+from ranvier.plan.operands import Features, Parameter
+from ranvier.plan.operations import CatchUp
+
+FORWARD_TILE = BACKWARD_TILE = (32, 1)
+CHUNK_LINES = 1024  # a chunk's tile of deltas is 128 KB, which fits the L1 cache
+LEAST_PIECE = 32
+READ_AHEAD = 8
+# Entries and segments are numbered in 32 bits.
+MOST_ENTRIES = 2**31
+_MOST_SEGMENTS = 2**26
+_LEAST_TILE_BLOCKS = 128
+
+
+class SparseInput:
+    def __init__(self, values: Values, features: Features, tables: Sequence[Parameter], entries: int) -> None:
+        """`tables` are those that need to know the touched rows. A batch has at most `entries`."""
+        self._values, self._features = values, features
+        self._lines = values.batch_size * features.views
+        feature_set = features.feature_set
+        if feature_set:
+            entries = self._lines * 4 * blocks_for(feature_set.max_active, 4)
+        if entries > MOST_ENTRIES:
+            raise InputError(f"a batch on the GPU holds up to {MOST_ENTRIES:,} features; lower batch_size")
+        self._entry_count = entries
+        self._entries = self._entry_list("BinaryEntry" if feature_set else "ValuedEntry")
+        self._spans = Buffer("Span", self._lines)
+
+        factorized = feature_set and any(table.virtual_rows for table in tables)
+        virtual_rows = feature_set.virtual_rows if feature_set and factorized else None
+        self._virtual_of = np.empty((features.count, 0), np.int32) if virtual_rows is None else virtual_rows
+        self._virtual_rows = _constants(self._virtual_of)
+        table_rows = max((table.rows for table in tables), default=0)
+        self.most_touched = min(table_rows, entries * (1 + self._virtual_of.shape[1]))
+        most_chunks = min(WARP, blocks_for(_MOST_SEGMENTS, features.count))
+        self._chunks = min(blocks_for(self._lines, CHUNK_LINES), most_chunks)
+        self._chunk_lines = blocks_for(self._lines, self._chunks)
+        self._counts = Buffer("unsigned", features.count * self._chunks, zeroed=True)
+        self._claimed, self._places = (Buffer("unsigned", table_rows, zeroed=True) for _ in range(2))
+        self._touched_rows = Buffer("unsigned", self.most_touched)
+        self._touched_count, self._used = (Buffer("unsigned", 1, zeroed=True) for _ in range(2))
+        self._tallies = Buffer("unsigned", 2 + self._chunks, zeroed=True)
+        self._pieces = Buffer("Span", min(self.most_touched + entries // LEAST_PIECE, entries))
+        self._pieces_of = Buffer("Span", features.count)
+        self._queues = Buffer("unsigned", self._chunks * self.most_touched)
+        self._sorted = self._entry_list(self._entries.ctype)
+
+        self.counters = [self._used, self._touched_count, self._tallies]  # a step must leave these at zero
+        self.fault = Buffer("unsigned", 1, zeroed=True) if feature_set else None
+        self._load(census=bool(tables))
+        if tables:
+            self._list_by_feature()
+
+    def touched(self, kernel: Kernel) -> str:
+        return "Touched" + braced(*map(kernel.reads, (self._touched_count, self._touched_rows, self._places)))
+
+    def catch_up(self, table: Parameter, tensors: Sequence[Buffer], seen: Buffer, clocks: CatchUp) -> None:
+        kernel = Kernel("catch_up", self._blocks_for_touched(WARP))
+        kernel.call(
+            "catch_up",
+            [pack_size(table.units), table.units, table.rows, len(tensors)],
+            braced(*map(kernel.writes, tensors)),
+            kernel.writes(seen),
+            braced(*clocks.before),
+            braced(*clocks.after),
+            kernel.reads(self._values.feed),
+            self.touched(kernel),
+        )
+        self._values.launch(kernel)
+
+    def product(self, out: Buffer, table: Parameter, weights: Buffer, bias: Buffer | None) -> None:
+        weights = self._folded(table, weights) if table.virtual_rows else weights
+        size, lanes, packs, tiles = _tiling(table, *FORWARD_TILE)
+        blocks_a_tile = max(blocks_for(self._lines, CHUNK_LINES), blocks_for(_LEAST_TILE_BLOCKS, tiles))
+        blocks_a_tile = min(blocks_a_tile, blocks_for(self._lines * lanes, TILE_THREADS))
+        kernel = Kernel("sparse_product", tiles * blocks_a_tile, TILE_THREADS)
+        kernel.call(
+            "sparse_product",
+            [size, table.units, lanes, packs, blocks_a_tile],
+            kernel.writes(out),
+            *map(kernel.reads, (weights, bias, self._entries, self._spans)),
+            f"rows * {self._features.views}",
+        )
+        self._values.launch(kernel)
+
+    def sum_pieces(self, table: Parameter, deltas: Buffer) -> Buffer:
+        """The sums that `gradient` reads."""
+        sums = Buffer("float", self._pieces.count * table.units)
+        size, lanes, packs, tiles = _tiling(table, *BACKWARD_TILE)
+        shares = blocks_for(_LEAST_TILE_BLOCKS, tiles * self._chunks)
+        kernel = Kernel("sum_pieces", tiles * self._chunks * shares, TILE_THREADS)
+        kernel.call(
+            "sum_pieces",
+            [size, table.units, lanes, packs, self._chunks, shares],
+            kernel.writes(sums),
+            *map(kernel.reads, (deltas, self._sorted, self._pieces, self._queues, self._tallies)),
+            self.most_touched,
+        )
+        self._values.launch(kernel)
+        return sums
+
+    def gradient(self, kernel: Kernel, table: Parameter, sums: Buffer) -> str:
+        """An expression for the table's gradient at `row` and `column`."""
+        members = self._members if table.virtual_rows else (None, None)
+        fields = kernel.reads(sums), kernel.reads(self._pieces_of), self.touched(kernel)
+        kind = instance("TableGradient", pack_size(table.units), table.units, self._features.count)
+        return f"{kind}{braced(*fields, *map(kernel.reads, members))}(row, column)"
+
+    @cached_property
+    def _members(self) -> tuple[Buffer, Buffer]:
+        """For each virtual row, where its features start in a list of them; and that list."""
+        virtual = self._virtual_of.ravel()
+        starts = np.append(0, np.cumsum(np.bincount(virtual)))
+        return _constants(starts), _constants(np.argsort(virtual, kind="stable") // self._virtual_of.shape[1])
+
+    def _entry_list(self, ctype: str) -> Buffer:
+        return Buffer(ctype, self._entry_count + READ_AHEAD)
+
+    def _blocks_for_touched(self, threads_each: int) -> int:
+        return min(blocks_for(self.most_touched * threads_each), 4 * MANY_BLOCKS)
+
+    def _census(self, kernel: Kernel) -> str:
+        shape = self._features.count, self._virtual_of.shape[1], self._chunks, self._chunk_lines
+        written = self._counts, self._claimed, self._touched_count, self._touched_rows, self._places
+        fields = *map(kernel.writes, written), kernel.reads(self._virtual_rows)
+        return instance("Census", *shape) + braced(*fields)
+
+    def _load(self, census: bool) -> None:
+        rows, feature_set = self._values.batch_size, self._features.feature_set
+        kernel = Kernel("load_features", blocks_for(rows, WARP) if feature_set else blocks_for(rows * WARP))
+        lists = kernel.writes(self._entries), kernel.writes(self._spans)
+        batch = kernel.reads(self._values.feed), "rows"
+        count = self._census(kernel) if census else "NoCensus{}"
+        if feature_set and self.fault:
+            shape = [
+                feature_set.features,
+                feature_set.views,
+                feature_set.max_active,
+                feature_set.record_bytes,
+            ]
+            decode = "[](const unsigned char* record, unsigned* indices) { return decode(record, indices); }"
+            kernel.call("expand_records", shape, *lists, kernel.writes(self.fault), *batch, decode, count)
+        else:
+            kernel.call("copy_sparse_rows", [], *lists, kernel.writes(self._used), *batch, count)
+        self._values.launch(kernel)
+
+    def _list_by_feature(self) -> None:
+        segments = Buffer("unsigned", self._features.count * (self._chunks + 1))
+        unsorted, segment_of = self._entry_list(self._entries.ctype), Buffer("unsigned", self._entry_count)
+
+        plan = Kernel("plan_pieces", self._blocks_for_touched(WARP))
+        written = segments, self._pieces, self._pieces_of, self._queues, self._tallies, self._claimed
+        plan.call(
+            "plan_pieces",
+            [self._features.count, self._chunks, LEAST_PIECE],
+            *map(plan.writes, written),
+            plan.reads(self._counts),
+            self.touched(plan),
+            self.most_touched,
+        )
+        fill = Kernel("fill_segments", blocks_for(self._lines * WARP))
+        fill.call(
+            "fill_segments",
+            [self._chunks, self._chunk_lines],
+            *map(fill.writes, (unsorted, segment_of, self._counts)),
+            *map(fill.reads, (segments, self._entries, self._spans)),
+            f"(Index)rows * {self._features.views}",
+        )
+        sort = Kernel("sort_segments", min(blocks_for(self._entry_count), 4 * MANY_BLOCKS))
+        read = unsorted, segment_of, segments, self._tallies
+        sort.call("sort_segments", [], sort.writes(self._sorted), *map(sort.reads, read))
+        for kernel in (plan, fill, sort):
+            self._values.launch(kernel)
+
+    def _folded(self, table: Parameter, weights: Buffer) -> Buffer:
+        folded, size = Buffer("float", self._features.count * table.units), pack_size(table.units)
+        kernel = Kernel("fold", self._blocks_for_touched(table.units // size))
+        kernel.call(
+            "fold",
+            [size, table.units, self._features.count, self._virtual_of.shape[1]],
+            kernel.writes(folded),
+            *map(kernel.reads, (weights, self._virtual_rows)),
+            self.touched(kernel),
+        )
+        self._values.launch(kernel)
+        return folded
+
+
+def _constants(numbers: np.ndarray) -> Buffer:
+    return Buffer("unsigned", numbers.size, initial=numbers.astype(np.uint32))
+
+
+def _tiling(table: Parameter, run: int, packs: int) -> tuple[int, int, int, int]:
+    """The floats of a pack, the threads across a tile, the packs of each, and the tiles across the table."""
+    size = pack_size(table.units)
+    lanes = lanes_for(table.units // size, min(run // size, WARP))
+    packs = 1 if table.units % (packs * lanes * size) else packs
+    return size, lanes, packs, blocks_for(table.units, packs * lanes * size)

@@ -1,0 +1,264 @@
+"""Translates a plan into launches."""
+
+import math
+from collections.abc import Mapping
+from functools import partial
+
+from ranvier.backends.cuda.formulas import Scope, cell
+from ranvier.backends.cuda.launches import (
+    MANY_BLOCKS,
+    WARP,
+    Buffer,
+    Kernel,
+    Matrix,
+    MatrixProduct,
+    blocks_for,
+    instance,
+    lanes_for,
+    module_source,
+    pack_size,
+)
+from ranvier.backends.cuda.sparse import SparseInput
+from ranvier.backends.cuda.values import Values
+from ranvier.backends.engine import state_shapes
+from ranvier.plan import operations as ops
+from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, Parameter, Value
+
+# A product with so few units is bound by reading its inputs, so it pays to fuse it with their formula.
+NARROW_UNITS = 16
+_WORKSPACE_FLOATS = 2**22
+_ROW = "Index row, int column"
+
+
+def state_buffers(plan: ops.Plan) -> dict[str, Buffer]:
+    seen = {update.catch_up.seen for update in plan.updates if update.catch_up}
+    return {
+        name: Buffer("double" if name in seen else "float", math.prod(shape), zeroed=True)
+        for name, shape in state_shapes(plan).items()
+    }
+
+
+def transposed_tensors(plan: ops.Plan) -> set[str]:
+    """Narrow weights and their moments are stored as (units, inputs), so that neighbours read neighbours."""
+    narrow = {op.weights for op in plan.operations if isinstance(op, ops.Product) and _is_narrow(op.weights)}
+    moments = {name for update in plan.updates if update.parameter in narrow for name in update.moments}
+    return {parameter.name for parameter in narrow} | moments
+
+
+def _is_narrow(weights: Parameter) -> bool:
+    return weights.units <= NARROW_UNITS
+
+
+class Translation:
+    """The launches of one step, in an order that is right. They end by moving the feed to the next batch."""
+
+    def __init__(self, plan: ops.Plan, state: Mapping[str, Buffer], entries: int) -> None:
+        self._plan, self._state, self._entries = plan, state, entries
+        self._updates = {update.parameter: update for update in plan.updates}
+        self._operand_type = "Bfloat16" if plan.precision == "bf16" else "float"
+        self._rounded: dict[Parameter, Buffer] = {}
+        self._gradients: dict[Parameter, Buffer] = {}
+        self._tables: set[Parameter] = set()
+        self.feed = Buffer("Feed", 1)
+        self._values = Values(plan.batch_size, self.feed)
+        self._sparse: SparseInput
+        for operation in plan.operations:
+            self._translate(operation)
+        self.outputs = None if plan.updates else self._values.stored(plan.outputs)
+        self._advance()
+        self.launches = self._values.launches
+        feature_set = plan.inputs.feature_set if isinstance(plan.inputs, Features) else None
+        self.fault = self._sparse.fault if feature_set else None
+        self.source = module_source(self.launches, feature_set.cuda_source if feature_set else "")
+
+    def _translate(self, op: ops.Operation) -> None:
+        values = self._values
+        match op:
+            case ops.Load():
+                values.define(op.out, partial(_loaded, op))
+            case ops.LoadFeatures():
+                tables = [
+                    each.weights for each in self._plan.operations if isinstance(each, ops.SparseProduct)
+                ]
+                listed = [table for table in tables if table in self._updates or table.virtual_rows]
+                self._sparse = SparseInput(values, op.out, listed, self._entries)
+            case ops.Product() if _is_narrow(op.weights):
+                self._narrow_product(op)
+            case ops.Product():
+                self._product(op)
+            case ops.SparseProduct():
+                self._sparse_product(op)
+            case ops.Map():
+                values.define(op.out, partial(_mapped, op))
+            case ops.Noise():
+                values.define(op.out, lambda s: f"noise<{s.size}>({s.feed}, {op.key}u, row, column)")
+            case ops.Join():
+                sources = [values.stored(piece.source) if piece.source else None for piece in op.pieces]
+                values.define(op.out, partial(_joined, op, sources))
+            case ops.RuleLoss() | ops.SoftmaxLoss():
+                self._loss(op)
+            case ops.InputGradient() if _is_narrow(op.weights):
+                buffers = values.stored(op.deltas), self._state[op.weights.name]
+                values.define(op.out, partial(_narrow_input_gradient, op.weights, *buffers))
+            case ops.InputGradient():
+                deltas, weights = self._operand(op.deltas), self._weights(op.weights, transposed=True)
+                self._multiply(values.allocate(op.out), deltas, weights)
+            case ops.WeightGradient() if _is_narrow(op.parameter):
+                self._gradients[op.parameter] = values.column_sums(op.inputs, op.deltas)
+            case ops.WeightGradient():
+                gradient = self._gradients[op.parameter] = Buffer("float", math.prod(op.parameter.shape))
+                self._multiply(gradient, self._operand(op.inputs, transposed=True), self._operand(op.deltas))
+            case ops.TableGradient():
+                self._tables.add(op.parameter)
+                self._gradients[op.parameter] = self._sparse.sum_pieces(
+                    op.parameter, values.stored(op.deltas)
+                )
+            case ops.BiasGradient():
+                self._gradients[op.parameter] = values.column_sums(op.deltas)
+            case ops.Update():
+                values.finish_sums()
+                self._update(op)
+
+    def _bias(self, op: ops.Product | ops.SparseProduct) -> Buffer | None:
+        return self._state[op.bias.name] if op.bias else None
+
+    def _operand(self, value: Value, transposed: bool = False) -> Matrix:
+        return Matrix(self._values.stored(value, self._operand_type), value.width, transposed=transposed)
+
+    def _weights(self, weights: Parameter, transposed: bool = False) -> Matrix:
+        buffer = self._state[weights.name]
+        if self._operand_type != buffer.ctype and weights not in self._rounded:
+            rounded = self._rounded[weights] = Buffer(self._operand_type, buffer.count)
+            scope = self._values.scope(Kernel("round_weights"), pack_size(buffer.count))
+            scope.store(rounded, "offset", scope.load(buffer, "offset"))
+            self._walk_tensor(scope, buffer.count)
+        return Matrix(self._rounded.get(weights, buffer), weights.units, weights.rows, transposed)
+
+    def _multiply(self, out: Buffer, left: Matrix, right: Matrix) -> None:
+        # Products may run at the same time, so they cannot share a workspace.
+        workspace = Buffer("float", _WORKSPACE_FLOATS)
+        self._values.launches.append(
+            MatrixProduct(out, left, right, self._plan.precision == "tf32", workspace)
+        )
+
+    def _product(self, op: ops.Product) -> None:
+        operands, bias = (self._operand(op.inputs), self._weights(op.weights)), self._bias(op)
+        if bias is None:
+            self._multiply(self._values.allocate(op.out), *operands)
+            return
+        sums = Buffer("float", self._plan.batch_size * op.out.width)
+        self._multiply(sums, *operands)
+        self._values.define(op.out, lambda s: f"add({s.load(sums, cell(op.out))}, {s.load(bias, 'column')})")
+
+    def _narrow_product(self, op: ops.Product) -> None:
+        width, units, size = op.inputs.width, op.out.width, pack_size(op.inputs.width)
+        lanes = lanes_for(width // size)
+        # Rows that share a thread share its reads of the weights, but small batches need every thread.
+        rows = 4 if units > 2 and blocks_for(self._plan.batch_size * lanes) >= MANY_BLOCKS else 1
+        kernel = Kernel("narrow_product", blocks_for(blocks_for(self._plan.batch_size, rows) * lanes))
+        scope = self._values.scope(kernel, size)
+        kernel.call(
+            "narrow_product",
+            [size, width, units, lanes, rows],
+            kernel.writes(self._values.allocate(op.out)),
+            *map(kernel.reads, (self._state[op.weights.name], self._bias(op))),
+            "rows",
+            scope.function(_ROW, scope.value(op.inputs)),
+        )
+        self._values.launch(kernel)
+
+    def _sparse_product(self, op: ops.SparseProduct) -> None:
+        update = self._updates.get(op.weights)
+        if update and update.catch_up:
+            seen = self._state[update.catch_up.seen]
+            self._sparse.catch_up(op.weights, self._tensors(update), seen, update.catch_up)
+        weights = self._state[op.weights.name]
+        self._sparse.product(self._values.allocate(op.out), op.weights, weights, self._bias(op))
+
+    def _loss(self, op: ops.RuleLoss | ops.SoftmaxLoss) -> None:
+        width, lanes = op.out.width, lanes_for(op.out.width)
+        name = "rule_loss" if isinstance(op, ops.RuleLoss) else "softmax_loss"
+        kernel = Kernel(name, blocks_for(self._plan.batch_size * lanes))
+        scope, row_losses = self._values.scope(kernel, 1), Buffer("float", self._plan.batch_size)
+        output = scope.value(op.outputs)
+        if isinstance(op, ops.RuleLoss):
+            targets = [f"load<1>(targets + {run * width})" for run in range(op.rule.arrays - 1)]
+            loss, slope = scope.apply(op.rule, [output, *targets], op.settings)
+            result = f"LossAndSlope{{{loss}.at[0], {slope}.at[0]}}"
+            function = scope.function(f"{_ROW}, const float* targets", result)
+        else:
+            function = scope.function(_ROW, output)
+        written = map(kernel.writes, (self._values.allocate(op.out), row_losses))
+        kernel.call(name, [width, lanes], *written, scope.feed, "rows", function)
+        self._values.launch(kernel)
+        total = Kernel("total_loss")
+        total.call("total_loss", [], total.reads(self.feed), total.reads(row_losses), "rows")
+        self._values.launch(total)
+
+    def _tensors(self, update: ops.Update) -> list[Buffer]:
+        return [self._state[name] for name in (update.parameter.name, *update.moments)]
+
+    def _update(self, update: ops.Update) -> None:
+        parameter, tensors = update.parameter, self._tensors(update)
+        count, units, summed = tensors[0].count, parameter.units, self._gradients[parameter]
+        size = pack_size(units if parameter in self._tables else count)
+        kernel = Kernel("update")
+        scope = self._values.scope(kernel, size)
+        if parameter in self._tables:
+            gradient = self._sparse.gradient(kernel, parameter, summed)
+            if update.catch_up:
+                scope.add(f"Index offset = row * {units} + column;")
+            else:
+                scope.add(f"Index row = offset / {units}, column = offset % {units};")
+        else:
+            gradient = f"sum_parts<{size}>({kernel.reads(summed)} + offset, {summed.count // count}, {count})"
+        arrays = [scope.let(scope.load(tensor, "offset")) for tensor in tensors]
+        results = scope.apply(update.rule, [gradient, *arrays], update.settings)
+        for tensor, result in zip(tensors, results, strict=True):
+            scope.store(tensor, "offset", result)
+        if update.catch_up:
+            kernel.blocks = blocks_for(self._sparse.most_touched * units // size)
+            constants = [size, units, parameter.rows]
+            kernel.call("walk_touched", constants, self._sparse.touched(kernel), scope.function(_ROW))
+            self._values.launch(kernel)
+        else:
+            self._walk_tensor(scope, count)
+
+    def _walk_tensor(self, scope: Scope, count: int) -> None:
+        scope.kernel.blocks = blocks_for(count // scope.size)
+        scope.kernel.call("walk_tensor", [scope.size], count, scope.function("Index offset"))
+        self._values.launch(scope.kernel)
+
+    def _advance(self) -> None:
+        kernel = Kernel("advance", threads=WARP)
+        for counters in self._sparse.counters if isinstance(self._plan.inputs, Features) else []:
+            kernel.call("clear", [], kernel.writes(counters), counters.count)
+        columns = FIRST_PLANNED_SETTING + len(self._plan.settings)
+        kernel.body += f"if (threadIdx.x == 0) {kernel.writes(self.feed)}->advance(rows, {columns});\n"
+        self._values.launch(kernel)
+
+
+def _loaded(op: ops.Load, scope: Scope) -> str:
+    start = f"(const float*){scope.feed}->inputs + {scope.feed}->sample(row) * {op.out.width} + column"
+    return f"multiply(load<{scope.size}>({start}), {scope.constant(op.scale)})"
+
+
+def _mapped(op: ops.Map, scope: Scope) -> str:
+    return scope.apply(op.rule, [scope.value(value) for value in op.inputs], op.settings)[0]
+
+
+def _joined(op: ops.Join, sources: list[Buffer | None], scope: Scope) -> str:
+    choices, start = "", 0
+    for piece, source in zip(op.pieces, sources, strict=True):
+        element = "0.0f"
+        if piece.source:
+            element = f"{scope.kernel.reads(source)}[{cell(piece.source)} + i + {piece.start - start}]"
+        start += piece.width
+        choices += f"column + i < {start} ? {element} : "
+    return f"each<{scope.size}>([&](int i) {{ return {choices}0.0f; }})"
+
+
+def _narrow_input_gradient(parameter: Parameter, deltas: Buffer, weights: Buffer, scope: Scope) -> str:
+    function = instance("narrow_input_gradient", scope.size, parameter.rows, parameter.units)
+    reads = scope.kernel.reads
+    return f"{function}({reads(deltas)} + row * {parameter.units}, {reads(weights)} + column)"

@@ -1,0 +1,112 @@
+"""What stays on the device, and what happens when something is missing."""
+
+import dataclasses
+import sys
+import types
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from ranvier.backends.cuda import device, executor, feed
+from ranvier.backends.cuda.device import open_device
+from ranvier.backends.engine import Hardware, Learner
+from ranvier.chess.features import feature_set
+from ranvier.errors import InputError, TrainingError
+from ranvier.recipe import Chess768
+from ranvier.recipe.lowering import lower
+from tests.backends.cases import (
+    CASES,
+    assert_same_bytes,
+    dense_network,
+    plan_of,
+    random_samples,
+    sparse_network,
+    trained,
+)
+from tests.cuda.host_device import HostDevice
+
+
+def one_step(learner, samples):
+    return learner.train(samples, np.arange(learner.plan.batch_size), np.zeros(1), 1)[0]
+
+
+def test_samples_travel_once_and_leave_with_the_hosts_copy(compiler, monkeypatch):
+    host = HostDevice(compiler)
+    monkeypatch.setattr(device, "open_device", lambda: host)
+    recipe, idle = CASES["softmax"], host.free_bytes()
+    with closing(Learner(plan_of(recipe), 0, Hardware("cuda"))) as learner:
+        samples = random_samples(recipe, 10_000)
+        learner.prefetch(samples)
+        uploaded, size = host.uploaded_bytes, samples.inputs.nbytes
+        assert uploaded > size
+        one_step(learner, samples)
+        assert host.uploaded_bytes - uploaded < size / 100
+        free = host.free_bytes()
+        del samples
+        assert host.free_bytes() - free > size
+    assert host.free_bytes() == idle
+
+
+@pytest.mark.parametrize("name", ["softmax", "sparse-adam"])
+def test_samples_that_do_not_fit_give_the_same_bytes(name, cuda, monkeypatch):
+    recipe, samples = CASES[name], random_samples(CASES[name], 300, seed=1)
+    resident = trained(recipe, samples, cuda, steps_per_call=5)
+    monkeypatch.setattr(feed, "_SHARE_OF_FREE_MEMORY", 0)
+    monkeypatch.setattr(executor, "GATHERED_ROWS", 80)
+    assert_same_bytes(resident, trained(recipe, samples, cuda, steps_per_call=5))
+
+
+def test_a_recipe_too_large_for_the_device_is_refused_before_any_allocation(cuda):
+    plan = plan_of(dense_network(10, 2**20, 1, batch_size=2**20))
+    with pytest.raises(InputError, match=r"needs [\d,.]+ GB of GPU memory.*smaller batch_size"):
+        Learner(plan, 0, cuda)
+
+
+def test_running_out_of_memory_later_names_a_remedy(gpu):
+    with closing(open_device()) as opened, pytest.raises(TrainingError, match="lower batch_size"):
+        opened.allocate(2**42)
+
+
+def test_a_decoder_that_gives_a_feature_out_of_range_stops_the_run(cuda):
+    recipe = sparse_network(Chess768(), 8)
+    too_few = dataclasses.replace(feature_set(Chess768()), features=700)
+    with closing(Learner(lower(recipe, too_few, training=True), 0, cuda)) as learner:
+        with pytest.raises(TrainingError, match="out of range"):
+            one_step(learner, random_samples(recipe, 50))
+        assert np.isfinite(learner.weights()["layer0.weights"]).all()
+
+
+def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(
+        InputError, match=r"CuPy, which is not installed; run `pip install 'ranvier\[cuda\]'`"
+    ):
+        open_device()
+
+
+@pytest.mark.parametrize(
+    ("status", "driver", "message"),
+    [
+        (35, 0, r"no NVIDIA GPU was found \(there is no NVIDIA driver\).*--device cpu"),
+        (35, 12040, "supports CUDA 12.4.*update the driver, or install cupy-cuda12x"),
+        (100, 13000, r"no NVIDIA GPU was found \(no device is detected\).*CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_without_a_usable_gpu_the_message_names_the_cause(status, driver, message, monkeypatch):
+    class CUDARuntimeError(Exception):
+        pass
+
+    def fail():
+        error = CUDARuntimeError("no device is detected")
+        error.status = status
+        raise error
+
+    runtime = types.SimpleNamespace(
+        CUDARuntimeError=CUDARuntimeError, getDeviceCount=fail, driverGetVersion=lambda: driver
+    )
+    monkeypatch.setitem(
+        sys.modules, "cupy", types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
+    )
+    with pytest.raises(InputError, match=message):
+        open_device()
