@@ -13,8 +13,8 @@ from scipy import stats
 from ranvier import InputError
 from ranvier.data import Cursor, Stream, open_source, split
 from ranvier.data.permutation import key_for, shuffled
-from ranvier.data.rows import selected
 from ranvier.data.source import DerivedSource
+from ranvier.samples import selected
 from tests.data.matrices import dense_inputs, everything, numbered, saved
 
 ROWS = 700

@@ -14,36 +14,11 @@ def sliced(samples: Samples, start: int, stop: int) -> Samples:
     inputs = samples.inputs
     if isinstance(inputs, SparseRows):
         starts = inputs.starts[start : stop + 1]
-        inputs = _with_entries(inputs, starts - starts[0], slice(starts[0], starts[-1]))
+        inputs = inputs.with_entries(starts - starts[0], slice(starts[0], starts[-1]))
     else:
         inputs = inputs[start:stop]
     labels = (None if each is None else each[start:stop] for each in (samples.targets, samples.weights))
     return Samples(inputs, *labels)
-
-
-def selected(samples: Samples, rows: np.ndarray) -> Samples:
-    """A copy of the listed rows."""
-    inputs = samples.inputs
-    if isinstance(inputs, SparseRows):
-        firsts, ends = inputs.starts[rows], inputs.starts[rows + 1]
-        inputs = _with_entries(inputs, np.append(0, np.cumsum(ends - firsts)), ranges(firsts, ends))
-    else:
-        inputs = inputs.take(rows, axis=0)
-    labels = (
-        None if each is None else each.take(rows, axis=0) for each in (samples.targets, samples.weights)
-    )
-    return Samples(inputs, *labels)
-
-
-def ranges(starts: np.ndarray, stops: np.ndarray) -> np.ndarray:
-    """The numbers of several ranges, one range after another."""
-    lengths = stops - starts
-    return np.arange(lengths.sum()) + np.repeat(stops - np.cumsum(lengths), lengths)
-
-
-def _with_entries(rows: SparseRows, starts: np.ndarray, entries: slice | np.ndarray) -> SparseRows:
-    values = None if rows.values is None else rows.values[entries]
-    return SparseRows(starts, rows.indices[entries], values, rows.features)
 
 
 def own_pages(size: int) -> mmap.mmap:

@@ -10,10 +10,10 @@ import numpy as np
 
 from ranvier.data.permutation import key_for, random_bits
 from ranvier.data.reading import cached
-from ranvier.data.rows import joined, ranges, selected
+from ranvier.data.rows import joined
 from ranvier.data.source import BLOCK_BYTES, DerivedSource, Source, digest
 from ranvier.errors import InputError
-from ranvier.samples import Samples
+from ranvier.samples import Samples, ranges, selected
 
 # Neighbouring records come from one game, so a run must be many games long to keep most games on one side.
 _RECORD_RUN_ROWS = (2**10, 2**16)

@@ -15,10 +15,10 @@ import numpy as np
 
 from ranvier.data.permutation import key_for, shuffled
 from ranvier.data.reading import read_all, read_blocks
-from ranvier.data.rows import joined, selected
+from ranvier.data.rows import joined
 from ranvier.data.source import BLOCK_BYTES, Source
 from ranvier.errors import InputError
-from ranvier.samples import Samples
+from ranvier.samples import Samples, selected
 
 # A window should sample many places of a file that is sorted, unless that makes the reads tiny.
 _BLOCKS_A_WINDOW = 256
