@@ -25,7 +25,7 @@ app = typer.Typer(
 log = logging.getLogger("ranvier")
 
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file, a run's folder or a checkpoint.")]
-DataPaths = Annotated[list[Path], Argument(metavar="DATA...", help="One or more data files.")]
+DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
 Target = Annotated[
     list[Path] | None, Option(metavar="FILE", help="The targets; give it once for each data file.")
 ]
@@ -142,7 +142,7 @@ def export(
 
 @app.command()
 def recipes(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="A recipe to print.")] = None,
+    name: Annotated[str | None, Argument(metavar="NAME", help="A recipe to print.")] = None,
 ) -> None:
     """List the built-in recipes, or print one to edit."""
     if name is not None:
