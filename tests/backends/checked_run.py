@@ -9,13 +9,14 @@ from ranvier.backends.cpu.kernels.simd import LANES
 from ranvier.backends.engine import Hardware
 from ranvier.errors import TrainingError
 from tests.backends.cases import CASES, assert_matches_reference, predicted, random_samples, trained
+from tests.backends.cpu_cases import CPU_CASES
 from tests.backends.graphs import random_network
 
 
 def main():
     executor.WORTH_WAKING = 0
     choose = random.Random(0).choice
-    for seed, recipe in enumerate([*CASES.values(), *(random_network(choose) for _ in range(30))]):
+    for seed, recipe in enumerate([*CPU_CASES.values(), *(random_network(choose) for _ in range(30))]):
         print(recipe)
         assert_matches_reference(recipe, Hardware("cpu", choose([1, 3]), choose([1, 2, 5])), seed, steps=3)
 

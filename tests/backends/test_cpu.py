@@ -30,6 +30,7 @@ from tests.backends.cases import (
     sparse_network,
     trained,
 )
+from tests.backends.cpu_cases import CPU_CASES
 from tests.backends.graphs import random_network
 
 pytestmark = pytest.mark.usefixtures("waking_every_thread")
@@ -65,15 +66,15 @@ def assert_same_run(actual, expected):
         assert_close(actual[1][name], tensor, name)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CPU_CASES)
 @pytest.mark.parametrize(("partials", "seed"), [(1, 0), (2, 1), (5, 2)])
 def test_agrees_with_the_reference(name, partials, seed):
-    assert_matches_reference(CASES[name], Hardware("cpu", threads=2, partials=partials), seed)
+    assert_matches_reference(CPU_CASES[name], Hardware("cpu", threads=2, partials=partials), seed)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", CPU_CASES)
 def test_threads_calls_and_restarts_change_no_byte(name):
-    recipe, samples = CASES[name], seven_batches(CASES[name])
+    recipe, samples = CPU_CASES[name], seven_batches(CPU_CASES[name])
     alone = trained(recipe, samples, on_threads(1), steps_per_call=7)
     outputs = predicted(recipe, alone[2], samples, on_threads(1))
     for threads, steps_per_call in [(2, 1), (3, 3), (8, 7)]:
@@ -211,3 +212,21 @@ def test_a_prediction_does_not_depend_on_the_rest_of_its_batch():
     assert predict(samples)[1::2].tobytes() == expected[1::2].tobytes()
     assert predict(Samples(samples.inputs[77:78])).tobytes() == expected[77].tobytes()
     assert predict(Samples(samples.inputs[:0])).shape == (0, 1)
+
+
+def test_skipping_zeros_changes_no_byte():
+    recipe = dense_network(200, 131)
+    samples = random_samples(recipe, 64)
+    predict = partial(predicted, recipe, trained(recipe, samples, CPU)[2], hardware=CPU)
+    samples.inputs[::4] *= np.random.default_rng(0).random((16, 200)) < 0.3
+    beside_full_rows = predict(samples)[::4]
+    assert predict(Samples(samples.inputs[::4].copy())).tobytes() == beside_full_rows.tobytes()
+
+
+@pytest.mark.parametrize("label", [-1, 2.5, 10, 1e30, np.nan])
+def test_a_wrong_class_number_stays_in_bounds(label):
+    recipe, samples = CASES["softmax"], random_samples(CASES["softmax"], 74)
+    samples.targets[::3] = label
+    losses, state = run(recipe, samples, CPU, range(2))
+    samples.targets[::3] = 0.5
+    assert_same_bytes((losses, state), run(recipe, samples, CPU, range(2)))

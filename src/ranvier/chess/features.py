@@ -15,8 +15,8 @@ from ranvier.chess.board import (
     FLIP_RANKS,
     MAX_PIECES,
     MOVERS_KING,
+    OPPONENTS,
     OPPONENTS_KING,
-    count_bits,
     lowest_bit,
     piece_code,
     word_at,
@@ -26,17 +26,25 @@ from ranvier.plan.operands import FeatureSet
 from ranvier.recipe.inputs import Chess768, Input, MirroredHalfKP
 
 
+def _by_code(first_feature: Callable[[int, int], int]) -> np.ndarray:
+    """A function of (side, type) as a table over the piece codes."""
+    return np.array([first_feature(code >> 3, code & 7) for code in range(16)], np.uint32)
+
+
+_CHESS768_FIRST = _by_code(lambda side, kind: 384 * side + 64 * kind)
+_HALF_KP_FIRST = _by_code(lambda side, kind: 320 * (1 - side) + 64 * kind)
+
+
 def _decode_chess768(record: Any, indices: Any) -> int:
     """bullet's 384 × side + 64 × type + square, with the viewer's own pieces first."""
-    squares = word_at(record, 0)
-    entries = min(count_bits(squares), MAX_PIECES)
-    for entry in range(entries):
-        square, code = lowest_bit(squares), piece_code(record, entry)
-        side, kind = code >> 3, code & 7
-        indices[2 * entry] = 384 * side + 64 * kind + square
-        indices[2 * entry + 1] = 384 * (1 - side) + 64 * kind + (square ^ FLIP_RANKS)
+    squares, entry = word_at(record, 0), 0
+    while squares and entry < MAX_PIECES:
+        square, code = lowest_bit(squares), np.uint8(piece_code(record, entry))
+        indices[2 * entry] = _CHESS768_FIRST[code] + square
+        indices[2 * entry + 1] = _CHESS768_FIRST[code ^ np.uint8(OPPONENTS)] + (square ^ FLIP_RANKS)
         squares &= squares - 1
-    return entries
+        entry += 1
+    return entry
 
 
 _CUDA_CHESS768 = """
@@ -69,15 +77,16 @@ def _decode_mirrored_half_kp(record: Any, indices: Any) -> int:
     opponents_flip ^= FLIP_RANKS
     movers_king, opponents_king = np.int64(record[MOVERS_KING]), record[OPPONENTS_KING] ^ FLIP_RANKS
     squares = word_at(record, 0) & ~(1 << movers_king | 1 << opponents_king)
-    entries = min(count_bits(squares), MAX_PIECES - 2)
-    for entry in range(entries):
+    entry = 0
+    while squares and entry < MAX_PIECES - 2:
         square = lowest_bit(squares)
-        code = piece_code(record, entry + (square > movers_king) + (square > opponents_king))
-        side, kind = code >> 3, code & 7
-        indices[2 * entry] = movers_first + 320 * (1 - side) + 64 * kind + (square ^ movers_flip)
-        indices[2 * entry + 1] = opponents_first + 320 * side + 64 * kind + (square ^ opponents_flip)
+        code = np.uint8(piece_code(record, entry + (square > movers_king) + (square > opponents_king)))
+        opponents_code = code ^ np.uint8(OPPONENTS)
+        indices[2 * entry] = movers_first + _HALF_KP_FIRST[code] + (square ^ movers_flip)
+        indices[2 * entry + 1] = opponents_first + _HALF_KP_FIRST[opponents_code] + (square ^ opponents_flip)
         squares &= squares - 1
-    return entries
+        entry += 1
+    return entry
 
 
 _CUDA_MIRRORED_HALF_KP = """

@@ -11,6 +11,7 @@ from ranvier.backends.cpu.kernels.simd import LINE, ROWS, TILE
 from ranvier.backends.cpu.schedule import Chain, Job
 
 HUGE_PAGE_FLOATS = 2**19
+CACHED_FLOATS = 2**18  # about what a core's L2 holds
 
 
 def round_up(count: int, unit: int) -> int:
@@ -108,6 +109,18 @@ class Placement:
         self.matrices = {buffer: _stored(buffer) for buffer in visits if buffer.storage is not None}
         for buffer, shape in shapes.items():
             self.matrices[buffer] = _placed(buffer, shape, self._memory.ctypes.data + 4 * offsets[buffer])
+
+    def streams(self, turns: list[tuple[Call, int]]) -> np.ndarray:
+        """Where the tiles start that these calls go through row by row, of buffers too big to stay cached."""
+        starts = set()
+        for call, tile in turns:
+            for use in call.uses:
+                if isinstance(use.target, Buffer) and use.own_tile and use.target.extent is call.extent:
+                    matrix = self.matrices[use.target][0]
+                    held_whole = matrix["row_stride"] and not matrix["worker_stride"] and matrix["parts"] == 1
+                    if held_whole and matrix["size"] >= CACHED_FLOATS:
+                        starts.add(matrix["address"] + 4 * (tile // matrix["period"]) * matrix["tile_stride"])
+        return np.array(sorted(starts), np.int64)
 
 
 def _shape(buffer: Buffer, visits: list[_Visit], workers: int, partials: int) -> _Shape:

@@ -37,7 +37,9 @@ class Program:
                     extent = chain.extent
                     count = 0 if extent.count is None else extent.count.ctypes.data
                     span = (len(lines), len(lines) + len(turns))
-                    loops.append((count, part, parts, extent.alignment, extent.block_rows, *span))
+                    self._kept.append(self._placement.streams(turns))
+                    streams = Array(self._kept[-1]).span
+                    loops.append((count, part, parts, extent.alignment, extent.block_rows, *span, *streams))
                     lines += [(encoded[call][0], tile, *encoded[call][1:]) for call, tile in turns]
                 task_ends.append(len(loops))
             stage_ends.append(len(task_ends) - 1)

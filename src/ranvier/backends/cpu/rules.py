@@ -1,7 +1,7 @@
 """Compiles a traced rule to a SIMD loop. It goes straight to LLVM and takes milliseconds, so needs no cache.
 
 The function is `rule(count, float** arrays, double* settings, int64* setting_columns)`. The arrays are the
-arguments and then the results, and may be the same. `count` is rounded up to whole tiles.
+arguments and then the results, and may be the same. `count` may be rounded up to a whole tile.
 """
 
 import math
@@ -13,12 +13,13 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from ranvier.backends.cpu.kernels.simd import CPU_FEATURES, CPU_NAME, TILE, call_math, repeat
+from ranvier.backends.cpu.kernels.simd import CPU_FEATURES, CPU_NAME, LANES, call_math, repeat
 from ranvier.plan.rules import Rule, Trace
 
 _EXPONENTIAL = Rule(lambda x: (np.exp(x),), arrays=1)
+_WIDTH = 2 * LANES  # any wider, and an optimiser's values no longer fit in registers
 _INT64 = ir.IntType(64)
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), TILE), ir.VectorType(ir.IntType(32), TILE)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(ir.IntType(32), _WIDTH)
 _INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
 _COMPARISONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
 
@@ -56,8 +57,8 @@ def _module(trace: Trace) -> Any:
 
     arrays = [item(table, _INT64(i)) for i in range(trace.arrays + len(trace.results))]
     scalars = [item(settings, item(columns, _INT64(i))) for i in range(trace.settings)]
-    scalars = [repeat(builder, builder.fptrunc(scalar, ir.FloatType())) for scalar in scalars]
-    with cgutils.for_range_slice(builder, _INT64(0), count, _INT64(TILE)) as (at, _):
+    scalars = [repeat(builder, builder.fptrunc(scalar, ir.FloatType()), _WIDTH) for scalar in scalars]
+    with cgutils.for_range_slice(builder, _INT64(0), count, _INT64(_WIDTH)) as (at, _):
         places = [builder.bitcast(builder.gep(array, [at]), _FLOATS.as_pointer()) for array in arrays]
         lines: list[Any] = []
         for step in trace.steps:
@@ -76,11 +77,11 @@ def _module(trace: Trace) -> Any:
 
 
 def _floats(value: float) -> Any:
-    return _FLOATS([float(value)] * TILE)
+    return _FLOATS([float(value)] * _WIDTH)
 
 
 def _ints(value: int) -> Any:
-    return _INTS([value] * TILE)
+    return _INTS([value] * _WIDTH)
 
 
 class _Math:

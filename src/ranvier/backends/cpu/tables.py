@@ -26,7 +26,7 @@ from ranvier.backends.cpu.rules import exponential_address
 from ranvier.plan.operands import Features, Parameter
 from ranvier.plan.operations import CatchUp, Plan
 
-TABLE_BLOCK_ROWS = 32
+TABLE_BLOCK_ROWS = 16
 
 
 def integers(*numbers: int) -> Array:
@@ -39,7 +39,7 @@ class FeatureLists:
     def __init__(self, plan: Plan, features: Features, batch: Extent, entries: int) -> None:
         self._features, self._batch = features, batch
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
-        self.indices = Array(np.zeros(entries, np.uint32))
+        self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
         self._lazy = any(update.catch_up for update in plan.updates)
         virtual_rows = max(parameter.virtual_rows for parameter in plan.parameters)

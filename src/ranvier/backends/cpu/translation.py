@@ -22,7 +22,7 @@ from ranvier.backends.cpu.calls import (
 from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.kernels import dense, elementwise, losses
 from ranvier.backends.cpu.kernels.simd import ROWS, TILE
-from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.memory import CACHED_FLOATS, TiledTensor
 from ranvier.backends.cpu.rules import exponential_address, rule_address
 from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
 from ranvier.plan import operations as ops
@@ -30,7 +30,9 @@ from ranvier.plan.operands import Features, Parameter, Value
 from ranvier.plan.rules import Rule
 
 BATCH_BLOCK_ROWS = 64
-PARAMETER_BLOCK_ROWS = 32
+# Weights that outgrow L2 are fetched anew for each block, so they are worth more rows.
+LONG_BLOCK_ROWS = 128
+PARAMETER_BLOCK_ROWS = TILE
 # With fewer rows than this to a thread, reading a large layer's weights costs more than using them.
 FEW_ROWS = 24
 LARGE_LAYER = 2**15
@@ -53,7 +55,9 @@ class Translation:
     ) -> None:
         self.calls: list[Call] = []
         self._plan, self._seen, self._feed, self._partials = plan, seen, feed, partials
-        self._batch = Extent(plan.batch_size, BATCH_BLOCK_ROWS, ROWS, None)
+        products = (op.weights for op in plan.operations if isinstance(op, ops.Product))
+        cached = sum(weights.rows * weights.units for weights in products) < CACHED_FLOATS
+        self._batch = Extent(plan.batch_size, BATCH_BLOCK_ROWS if cached else LONG_BLOCK_ROWS, ROWS, None)
         self._updates = {update.parameter: update for update in plan.updates}
         self._stored: dict[str, Buffer] = {}
         for parameter in plan.parameters:
@@ -166,12 +170,10 @@ class Translation:
         return Buffer(self._stored[parameter.name].extent, self._stored[parameter.name].width)
 
     def _product_split(self, weights: Parameter, out: Buffer) -> Split | None:
-        few_rows = self._batch.limit < FEW_ROWS * self._partials
-        return (
-            Split.COLUMNS
-            if few_rows and out.tiles > 1 and weights.rows * weights.units >= LARGE_LAYER
-            else None
-        )
+        size, own_rows = weights.rows * weights.units, self._batch.limit / self._partials
+        few_rows = size >= LARGE_LAYER and own_rows < FEW_ROWS and out.tiles > 1
+        far_weights = size >= CACHED_FLOATS and own_rows < LONG_BLOCK_ROWS and out.tiles >= self._partials
+        return Split.COLUMNS if few_rows or far_weights else None
 
     def _worth_summing(self, gradient_size: int, factors_size: int) -> bool:
         """Whether a gradient for each part is clearly smaller than its factors for the whole batch."""

@@ -1,22 +1,38 @@
-"""Matrix products. The tiled layout is already the packed form that they want, so nothing is copied."""
+"""Matrix products. The tiled layout is already the packed form that they want, so nothing is copied.
+
+Where the left operand is largely zeros, as after a ReLU, the steps that would add nothing are skipped. The
+other steps keep their order, so the result is the same either way.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Work, block, lanes_used, own_part, whole
-from ranvier.backends.cpu.kernels.machine import on_stack
+from ranvier.backends.cpu.kernels.frames import (
+    DONE,
+    Matrix,
+    Work,
+    block,
+    half_used,
+    lanes_used,
+    own_part,
+    prefetch_row,
+    prefetch_streams,
+    whole,
+)
+from ranvier.backends.cpu.kernels.machine import count_bits, on_stack, trailing_zeros
 from ranvier.backends.cpu.kernels.simd import (
     LANES,
-    LINE,
     ROWS,
     TILE,
     add_outer,
     add_row_sums,
+    first_half,
     fma,
+    list_nonzero_rows,
     load,
     load_rows,
-    prefetch,
+    nonzero_lanes,
     splat,
     stack,
     store,
@@ -27,57 +43,77 @@ from ranvier.jit import inlined
 PANEL = 4096  # floats of the right operand that stay in L1 while a block's rows go by
 DEPTH = PANEL // TILE
 HALF = ROWS // 2
+PAIR = 2  # rows that skip together: the fewest that keep every multiplier busy
+MASK_ROWS = 64  # a bit for each in one word
+ADD = -1
+BUSY = 0.8  # with a larger share of steps to take, picking them out costs more than it saves
 
 
 def multiply(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: Matrix) -> int:
     """out = left @ right + bias. The bias may be left out."""
-    result, weights = block(out, work, work.tile), whole(right, work, work.tile)
+    weights = whole(right, work, work.tile)
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
     for k in range(0, left.width, DEPTH):
-        _add_panel(
-            work, result, left, k, weights[k * TILE :], start, weights[(k + DEPTH) * TILE :], TILE * TILE
-        )
+        _add_panel(work, out, left, k, weights[k * TILE :], start, weights[(k + DEPTH) * TILE :], TILE * TILE)
     return DONE
 
 
 def multiply_transposed(work: Work, out: Matrix, left: Matrix, right: Matrix) -> int:
     """out = left @ right.T, transposing a panel at a time. `right` has whole tiles of rows."""
-    result, panel = block(out, work, work.tile), on_stack(PANEL, np.float32)
-    weights = whole(right, work, 0)[work.tile * TILE * TILE :]
+    panel, weights = on_stack(PANEL, np.float32), whole(right, work, 0)[work.tile * TILE * TILE :]
     for k in range(0, left.width, DEPTH):
         for j in range(0, min(DEPTH, left.width - k), LANES):
             at = (k + j) // TILE * right.tile_stride + j % TILE
             for i in range(0, TILE, LANES):
                 transpose(panel, j * TILE + i, weights, at + i * TILE)
         upcoming = weights[(k + DEPTH) // TILE * right.tile_stride :]
-        _add_panel(work, result, left, k, panel, splat(0.0), upcoming, right.tile_stride)
+        _add_panel(work, out, left, k, panel, splat(0.0), upcoming, right.tile_stride)
     return DONE
 
 
 @inlined
 def _add_panel(
-    work: Work, out: Any, left: Matrix, k: int, panel: Any, start: Any, upcoming: Any, upcoming_stride: int
+    work: Work, out: Matrix, left: Matrix, k: int, panel: Any, start: Any, upcoming: Any, upcoming_stride: int
 ) -> None:
     """Add left[:, k : k + DEPTH] @ panel to `out`, or to `start` when k is 0, and fetch the next panel."""
-    rows, depth = work.stop - work.start, min(DEPTH, left.width - k)
-    inputs = block(left, work, k // TILE)
-    groups = rows // ROWS
-    fetched, to_fetch = 0, PANEL if k + DEPTH < left.width else 0
-    for row in range(0, groups * ROWS, ROWS):
-        while fetched * groups < to_fetch * (row // ROWS + 1):
-            prefetch(upcoming, fetched // (TILE * TILE) * upcoming_stride + fetched % (TILE * TILE))
-            fetched += LINE
-        sums = load_rows(out, row * TILE, ROWS) if k else stack(start, ROWS)
-        store(out, row * TILE, _along_rows(sums, inputs, row * TILE, left.tile_stride, panel, depth))
-    for row in range(groups * ROWS, rows):
-        total = load(out, row * TILE) if k else start
-        store(out, row * TILE, _along_rows(total, inputs, row * TILE, left.tile_stride, panel, depth))
+    result, inputs, stride = block(out, work, work.tile), block(left, work, k // TILE), left.tile_stride
+    rows, depth, narrow = work.stop - work.start, min(DEPTH, left.width - k), half_used(out, work.tile)
+    grouped = rows // ROWS * ROWS
+    fetched, to_fetch = 0, DEPTH if k + DEPTH < left.width else 0
+    for at in range(0, grouped * TILE, ROWS * TILE):
+        while fetched * grouped < to_fetch * (at // TILE + ROWS):
+            prefetch_row(upcoming, fetched // TILE * upcoming_stride + fetched % TILE * TILE)
+            fetched += 1
+        if narrow:
+            halves = first_half(load_rows(result, at, ROWS) if k else stack(start, ROWS))
+            store(result, at, _along_rows(halves, inputs, at, stride, panel, depth))
+        elif depth < TILE or count_bits(nonzero_lanes(load_rows(inputs, at, PAIR))) > BUSY * TILE:
+            sums = load_rows(result, at, ROWS) if k else stack(start, ROWS)
+            store(result, at, _along_rows(sums, inputs, at, stride, panel, depth))
+        else:
+            for pair_at in range(at, at + ROWS * TILE, PAIR * TILE):
+                pair = load_rows(result, pair_at, PAIR) if k else stack(start, PAIR)
+                store(result, pair_at, _along_nonzeros(pair, inputs, pair_at, stride, panel, depth))
+    for at in range(grouped * TILE, rows * TILE, TILE):
+        store(result, at, _along_rows(load(result, at) if k else start, inputs, at, stride, panel, depth))
 
 
 @inlined
 def _along_rows(sums: Any, inputs: Any, at: int, tile_stride: int, panel: Any, depth: int) -> Any:
     for k in range(0, depth, TILE):
         for lane in range(min(TILE, depth - k)):
+            sums = add_outer(sums, inputs, at + lane, TILE, load(panel, (k + lane) * TILE))
+        at += tile_stride
+    return sums
+
+
+@inlined
+def _along_nonzeros(sums: Any, inputs: Any, at: int, tile_stride: int, panel: Any, depth: int) -> Any:
+    for k in range(0, depth, TILE):
+        lanes = nonzero_lanes(load_rows(inputs, at, PAIR))
+        while lanes:
+            lane = trailing_zeros(lanes)
+            lanes &= lanes - np.uint64(1)
             sums = add_outer(sums, inputs, at + lane, TILE, load(panel, (k + lane) * TILE))
         at += tile_stride
     return sums
@@ -93,6 +129,10 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
     tiles, grouped_units = (left.width + TILE - 1) // TILE, out.width // HALF * HALF
     for first in range(0, (work.stop - work.start) * TILE, ROWS * TILE):
         store(result, first, stack(start, ROWS))
+        if left.row_stride:
+            for tile in range(tiles):
+                for at in range(first + ROWS * TILE, first + 2 * ROWS * TILE, TILE):
+                    prefetch_row(inputs, tile * left.tile_stride + at)
         for unit in range(0, grouped_units, HALF):
             for at in range(first, first + ROWS * TILE, 2 * TILE):
                 upper = lower = stack(splat(0.0), HALF)
@@ -114,30 +154,54 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
 def add_block_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix) -> int:
     """gradient += left.T @ right, over the current block of the batch."""
     out, deltas = own_part(gradient, work, work.tile), block(right, work, work.tile)
-    for tile in range((left.width + TILE - 1) // TILE):
-        inputs, columns = block(left, work, tile), lanes_used(left, tile)
-        _add_columns(out[tile * TILE * TILE :], inputs, columns, deltas, work.stop - work.start, True)
+    for row in range(0, work.stop - work.start, MASK_ROWS):
+        rows = min(MASK_ROWS, work.stop - work.start - row)
+        for k in range(0, left.width, TILE):
+            inputs, columns = block(left, work, k // TILE)[row * TILE :], min(TILE, left.width - k)
+            _add_columns(work, out[k * TILE :], right, inputs, deltas[row * TILE :], rows, columns, ADD)
     return DONE
 
 
 def batch_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix) -> int:
     """The current block of gradient = left.T @ right, over the whole batch. Blocks start on a tile."""
     out, deltas = block(gradient, work, work.tile), whole(right, work, work.tile)
-    for row in range(0, work.batch_rows, DEPTH):
-        rows = min(DEPTH, work.batch_rows - row)
+    for row in range(0, work.batch_rows, MASK_ROWS):
+        rows = min(MASK_ROWS, work.batch_rows - row)
         for k in range(work.start, work.stop, TILE):
             inputs, columns = whole(left, work, k // TILE)[row * TILE :], min(TILE, work.stop - k)
-            _add_columns(out[(k - work.start) * TILE :], inputs, columns, deltas[row * TILE :], rows, row > 0)
+            own, fresh_row = out[(k - work.start) * TILE :], ADD if row else k
+            _add_columns(work, own, right, inputs, deltas[row * TILE :], rows, columns, fresh_row)
     return DONE
 
 
 @inlined
-def _add_columns(out: Any, inputs: Any, columns: int, deltas: Any, rows: int, adding: bool) -> None:
-    """Row k of `out` gets the sum of inputs[row, k] * deltas[row]."""
-    grouped = columns // ROWS * ROWS
+def _add_columns(
+    work: Work, out: Any, right: Matrix, inputs: Any, deltas: Any, rows: int, columns: int, fresh_row: int
+) -> None:
+    """Row k of `out` gets the sum of inputs[row, k] * deltas[row].
+
+    `fresh_row` is ADD, or else `out` starts from zero at that row of a parameter that is updated next.
+    """
+    grouped, adding, narrow = columns // ROWS * ROWS, fresh_row == ADD, half_used(right, work.tile)
+    skipping, nonzero_rows = not narrow and 2 * columns >= TILE, on_stack(TILE, np.uint64)
+    if skipping:
+        list_nonzero_rows(nonzero_rows, inputs, rows)
     for k in range(0, grouped, ROWS):
-        sums = load_rows(out, k * TILE, ROWS) if adding else stack(splat(0.0), ROWS)
-        store(out, k * TILE, _down_columns(sums, inputs, k, deltas, rows))
+        for row in range(0 if adding else ROWS):
+            prefetch_streams(work, fresh_row + k + row)
+        if narrow:
+            halves = first_half(load_rows(out, k * TILE, ROWS) if adding else stack(splat(0.0), ROWS))
+            store(out, k * TILE, _down_columns(halves, inputs, k, deltas, rows))
+        elif not skipping or count_bits(nonzero_rows[k] | nonzero_rows[k + 1]) > BUSY * rows:
+            sums = load_rows(out, k * TILE, ROWS) if adding else stack(splat(0.0), ROWS)
+            store(out, k * TILE, _down_columns(sums, inputs, k, deltas, rows))
+        else:
+            for first in range(k, k + ROWS, PAIR):
+                pair = load_rows(out, first * TILE, PAIR) if adding else stack(splat(0.0), PAIR)
+                pair = _down_nonzeros(
+                    pair, inputs, first, deltas, nonzero_rows[first] | nonzero_rows[first + 1]
+                )
+                store(out, first * TILE, pair)
     for k in range(grouped, columns):
         total = load(out, k * TILE) if adding else splat(0.0)
         store(out, k * TILE, _down_columns(total, inputs, k, deltas, rows))
@@ -146,6 +210,15 @@ def _add_columns(out: Any, inputs: Any, columns: int, deltas: Any, rows: int, ad
 @inlined
 def _down_columns(sums: Any, inputs: Any, k: int, deltas: Any, rows: int) -> Any:
     for row in range(rows):
+        sums = add_outer(sums, inputs, row * TILE + k, 1, load(deltas, row * TILE))
+    return sums
+
+
+@inlined
+def _down_nonzeros(sums: Any, inputs: Any, k: int, deltas: Any, rows: np.uint64) -> Any:
+    while rows:
+        row = trailing_zeros(rows)
+        rows &= rows - np.uint64(1)
         sums = add_outer(sums, inputs, row * TILE + k, 1, load(deltas, row * TILE))
     return sums
 

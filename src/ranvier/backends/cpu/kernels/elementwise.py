@@ -63,7 +63,7 @@ def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting
     if lanes < TILE:
         result = block(operands[first_result], work, work.tile)
         for at in range(0, count, TILE):
-            store(result, at, keep_lanes(load(result, at), lanes))
+            store(result, at, keep_lanes(load(result, at), lanes, 0.0))
     return DONE
 
 

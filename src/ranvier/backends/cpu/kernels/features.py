@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
-from ranvier.backends.cpu.kernels.frames import DONE, Span, Work, items, setting
+from ranvier.backends.cpu.kernels.frames import DONE, MAX_BLOCK_ROWS, Span, Work, items, setting
 from ranvier.backends.cpu.kernels.simd import prefetch
 from ranvier.jit import inlined
 
 FAN = 8  # the marks in one 64-bit word
-AHEAD = 8  # samples
+AHEAD = 32  # samples
 
 
 def decode_records(
@@ -28,7 +28,9 @@ def decode_records(
     limits, entries = items(bounds, np.int64), items(indices, np.uint32)
     end, highest = work.start * room, np.uint32(0)
     for row in range(work.start, work.stop):
-        prefetch(data, samples[min(row + AHEAD, len(samples) - 1)] * record_bytes)
+        upcoming = samples[min(row + AHEAD, len(samples) - 1)] * record_bytes
+        prefetch(data, upcoming)
+        prefetch(data, upcoming + record_bytes - 1)
         record = machine.address_of(data, samples[row] * record_bytes)
         limits[2 * row] = end
         end += views * machine.call(decoder, (record, machine.address_of(entries, end)))
@@ -166,17 +168,17 @@ def measure_missed(
 ) -> int:
     """missed[tensor, slot] = exp(clock - seen) for the block's slots, which then count as seen."""
     factors, last, rows = items(missed, np.float32), items(seen, np.float64), items(touched, np.uint32)
-    tensors, addresses = before.size, machine.on_stack(2, np.int64)
+    logs, addresses = machine.on_stack(MAX_BLOCK_ROWS, np.float32), machine.on_stack(2, np.int64)
+    addresses[0] = addresses[1] = machine.address_of(logs, 0)
+    tensors, count = before.size, work.stop - work.start
     for tensor in range(tensors):
-        now, then = (
-            setting(work, items(before, np.int64)[tensor]),
-            setting(work, items(after, np.int64)[tensor]),
-        )
-        own = factors[tensor * (missed.size // tensors) :]
-        for slot in range(work.start, work.stop):
-            at = np.uint64(rows[slot] * tensors + tensor)
-            own[np.uint64(slot)] = now - last[at]
-            last[at] = then
-        addresses[0] = addresses[1] = machine.address_of(own, work.start)
-        machine.call(exp, (work.stop - work.start, machine.address_of(addresses, 0), 0, 0))
+        now = setting(work, items(before, np.int64)[tensor])
+        then = setting(work, items(after, np.int64)[tensor])
+        for i in range(count):
+            at = np.uint64(rows[np.uint64(work.start + i)] * tensors + tensor)
+            logs[i], last[at] = now - last[at], then
+        machine.call(exp, (count, machine.address_of(addresses, 0), 0, 0))
+        own = factors[tensor * (missed.size // tensors) + work.start :]
+        for i in range(count):
+            own[i] = logs[i]
     return DONE

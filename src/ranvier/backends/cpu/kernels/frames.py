@@ -15,11 +15,12 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from ranvier.backends.cpu.kernels.machine import array_at, build_array
-from ranvier.backends.cpu.kernels.simd import TILE
+from ranvier.backends.cpu.kernels.simd import LINE, TILE, prefetch
 from ranvier.jit import inlined, native
 
 DONE = 1
 MAX_ARGUMENTS = 11  # after the `Work`
+MAX_BLOCK_ROWS = 256
 _INT64 = ir.IntType(64)
 
 
@@ -35,6 +36,10 @@ class Work:
     first: int  # the batch's place in the order of samples
     batch_rows: int
     settings: int  # the address of this step's row of the settings table
+    streams: (
+        int  # the address of a list: where this tile starts in each buffer that is too big to stay cached
+    )
+    stream_count: int
 
 
 class Matrix:
@@ -128,6 +133,25 @@ own_part = _tile_getter("part", "part_stride")  # this part's copy of a gradient
 @inlined
 def lanes_used(matrix: Matrix, tile: int) -> int:
     return min(TILE, matrix.width - tile * TILE)
+
+
+@inlined
+def half_used(matrix: Matrix, tile: int) -> bool:
+    return 2 * lanes_used(matrix, tile) <= TILE
+
+
+@inlined
+def prefetch_row(array: Any, at: int) -> None:
+    for line in range(0, TILE, LINE):
+        prefetch(array, at + line)
+
+
+@inlined
+def prefetch_streams(work: Work, row: int) -> None:
+    """A kernel that leaves memory idle calls this for the rows that its neighbours will need next."""
+    starts = array_at(work.streams, work.stream_count, np.int64)
+    for i in range(len(starts)):
+        prefetch_row(array_at(starts[i], 0, np.float32), row * TILE)
 
 
 @inlined

@@ -6,14 +6,34 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, lanes_used, setting
-from ranvier.backends.cpu.kernels.simd import TILE, splat, store
+from ranvier.backends.cpu.kernels.frames import (
+    DONE,
+    MAX_BLOCK_ROWS,
+    Matrix,
+    Span,
+    Work,
+    block,
+    items,
+    lanes_used,
+    setting,
+)
+from ranvier.backends.cpu.kernels.simd import (
+    LINE,
+    TILE,
+    keep_lanes,
+    largest_lane,
+    load,
+    prefetch,
+    splat,
+    store,
+    sum_of_lanes,
+)
 from ranvier.jit import inlined
 from ranvier.plan.operands import LOSS_SCALE
 
-MAX_BLOCK_ROWS = 256
 MAX_TARGETS_PER_OUTPUT = 3
-PLANE = MAX_BLOCK_ROWS * TILE
+PACKED_ROWS = 32
+PLANE = PACKED_ROWS * TILE
 PLANES = PLANE * (1 + MAX_TARGETS_PER_OUTPUT)
 ADDRESSES = MAX_TARGETS_PER_OUTPUT + 3
 
@@ -37,25 +57,35 @@ def rule_loss(
     # The loss and the gradient take the places of the output and the first target.
     for plane in range(targets_per_output + 3):
         addresses[plane] = machine.address_of(packed, plane % (targets_per_output + 1) * PLANE)
-    rows, total = work.stop - work.start, 0.0
-    for tile in range((out.width + TILE - 1) // TILE):
-        values, result, lanes = block(outputs, work, tile), block(out, work, tile), lanes_used(out, tile)
-        for row in range(rows):
-            at = samples[row] * out.width * targets_per_output + tile * TILE
-            _copy(packed, row * lanes, values, row * TILE, lanes)
-            for group in range(targets_per_output):
-                _copy(packed, (1 + group) * PLANE + row * lanes, wanted, at + group * out.width, lanes)
-        machine.call(
-            rule, (rows * lanes, machine.address_of(addresses, 0), work.settings, setting_columns.address)
-        )
-        for row in range(rows):
-            weight = _weight(weights, samples[row])
-            scale, loss = np.float32(weight * setting(work, LOSS_SCALE)), np.float32(0)
-            store(result, row * TILE, splat(0.0))
-            for lane in range(lanes):
-                loss += packed[np.uint64(row * lanes + lane)]
-                result[np.uint64(row * TILE + lane)] = scale * packed[np.uint64(PLANE + row * lanes + lane)]
-            total += weight * float(loss)
+    total, scale, columns = 0.0, setting(work, LOSS_SCALE), out.width * targets_per_output
+    _prefetch_next_block(work, order, targets, weights, columns)
+    for first in range(0, work.stop - work.start, PACKED_ROWS):
+        rows, own = min(PACKED_ROWS, work.stop - work.start - first), samples[first:]
+        for tile in range((out.width + TILE - 1) // TILE):
+            values, result = (
+                block(outputs, work, tile)[first * TILE :],
+                block(out, work, tile)[first * TILE :],
+            )
+            lanes = lanes_used(out, tile)
+            for row in range(rows):
+                at = own[row] * columns + tile * TILE
+                _copy(packed, row * lanes, values, row * TILE, lanes)
+                for group in range(targets_per_output):
+                    _copy(packed, (1 + group) * PLANE + row * lanes, wanted, at + group * out.width, lanes)
+            arguments = rows * lanes, machine.address_of(addresses, 0), work.settings, setting_columns.address
+            machine.call(rule, arguments)
+            for row in range(rows):
+                weight = _weight(weights, own[row])
+                store(
+                    result,
+                    row * TILE,
+                    keep_lanes(load(packed, PLANE + row * lanes) * splat(weight * scale), lanes, 0.0),
+                )
+                total += weight * (
+                    packed[row]
+                    if lanes == 1
+                    else sum_of_lanes(keep_lanes(load(packed, row * lanes), lanes, 0.0))
+                )
     items(losses, np.float64)[work.step * parts + work.part] += total
     return DONE
 
@@ -74,38 +104,59 @@ def softmax_loss(
 ) -> int:
     """As `rule_loss`. `exponential` is the compiled rule for exp(x)."""
     samples, wanted = items(order, np.int64)[work.first + work.start :], items(targets, np.float32)
-    columns, rows, tiles = (
-        items(target_columns, np.int64)[0],
-        work.stop - work.start,
-        (out.width + TILE - 1) // TILE,
-    )
-    values, result = block(outputs, work, 0), block(out, work, 0)
+    columns, rows = items(target_columns, np.int64)[0], work.stop - work.start
+    tiles, values, result = (out.width + TILE - 1) // TILE, block(outputs, work, 0), block(out, work, 0)
     peaks, addresses = machine.on_stack(MAX_BLOCK_ROWS, np.float32), machine.on_stack(2, np.int64)
+    _prefetch_next_block(work, order, targets, weights, columns)
     for row in range(rows):
-        peak = values[row * TILE]
-        for unit in range(out.width):
-            peak = max(peak, values[_place(outputs, row, unit)])
+        peak = np.float32(-np.inf)
+        for tile in range(tiles):
+            peak = max(peak, largest_lane(_logits(outputs, values, row, tile)))
+        for tile in range(tiles):
+            store(
+                result,
+                tile * out.tile_stride + row * TILE,
+                _logits(outputs, values, row, tile) + splat(-peak),
+            )
         peaks[row] = peak
-        store(result, (tiles - 1) * out.tile_stride + row * TILE, splat(-np.inf))  # its exponential is zero
-        for unit in range(out.width):
-            result[_place(out, row, unit)] = values[_place(outputs, row, unit)] - peak
     for tile in range(tiles):
         addresses[0] = addresses[1] = machine.address_of(result, tile * out.tile_stride)
         machine.call(exponential, (rows * TILE, machine.address_of(addresses, 0), 0, 0))
     total = 0.0
     for row in range(rows):
         at, weight, norm = samples[row] * columns, _weight(weights, samples[row]), 0.0
-        for unit in range(out.width):
-            norm += result[_place(out, row, unit)]
+        for tile in range(tiles):
+            norm += sum_of_lanes(load(result, tile * out.tile_stride + row * TILE))
         log_norm, scale = math.log(norm) + peaks[row], weight * setting(work, LOSS_SCALE)
         mass = 1.0 if columns == 1 else _sum(wanted[at : at + columns])
-        for unit in range(out.width):
-            # A class number is only compared, never used as an index.
+        for place in range(row * TILE, tiles * out.tile_stride, out.tile_stride):
+            store(result, place, load(result, place) * splat(scale * mass / norm))
+        # A class number is clamped, so that even a wrong one stays in bounds.
+        first = int(min(wanted[at], out.width - 1)) if columns == 1 and wanted[at] > 0 else 0
+        for unit in range(first, first + columns):
             share = np.float32(wanted[at] == unit) if columns == 1 else wanted[at + unit]
             total += weight * share * (log_norm - values[_place(outputs, row, unit)])
-            result[_place(out, row, unit)] = scale * (result[_place(out, row, unit)] * (mass / norm) - share)
+            result[_place(out, row, unit)] -= scale * share
     items(losses, np.float64)[work.step * parts + work.part] += total
     return DONE
+
+
+@inlined
+def _logits(outputs: Matrix, values: Any, row: int, tile: int) -> Any:
+    """A row of one tile. Its unused lanes hold minus infinity, whose exponential is zero."""
+    return keep_lanes(
+        load(values, tile * outputs.tile_stride + row * TILE), lanes_used(outputs, tile), -np.inf
+    )
+
+
+@inlined
+def _prefetch_next_block(work: Work, order: Span, targets: Span, weights: Span, columns: int) -> None:
+    samples, wanted = items(order, np.int64)[work.first :], items(targets, np.float32)
+    for row in range(work.stop, min(2 * work.stop - work.start, len(samples))):
+        prefetch(wanted, samples[row] * columns)
+        prefetch(wanted, samples[row] * columns + min(columns - 1, LINE))
+        if weights.size:
+            prefetch(items(weights, np.float32), samples[row])
 
 
 @inlined
@@ -120,6 +171,9 @@ def _weight(weights: Span, sample: int) -> float:
 
 @inlined
 def _copy(out: Any, out_at: int, source: Any, source_at: int, count: int) -> None:
+    if count == 1:  # as in chess, where setting up the loop would be most of the work
+        out[np.uint64(out_at)] = source[np.uint64(source_at)]
+        return
     for i in range(count):
         out[np.uint64(out_at + i)] = source[np.uint64(source_at + i)]
 

@@ -158,3 +158,22 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
         return builder.cttz(arguments[0], cgutils.true_bit)
 
     return types.int64(types.uint64), generate
+
+
+@intrinsic
+def count_bits(typing: Any, bits: Any) -> Any:
+    return types.int64(types.uint64), lambda _, builder, __, arguments: builder.ctpop(arguments[0])
+
+
+@intrinsic
+def after(typing: Any, index: Any) -> Any:
+    """`index + 1`, hidden from LLVM so that it does not unroll the loop.
+
+    The end of a short list is mispredicted once in a plain loop, and up to three times in an unrolled one.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(_INT64, [_INT64])
+        return builder.asm(kind, "", "=r,0", [builder.add(arguments[0], _INT64(1))], side_effect=False)
+
+    return types.uint64(types.uint64), generate

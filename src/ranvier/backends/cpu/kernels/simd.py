@@ -1,11 +1,13 @@
 """SIMD for Numba. A `Block` is some rows of one tile, held in registers; a vector is a block of one row.
 
-Arithmetic between blocks repeats a one-row operand. Loads and stores check their bounds only when Numba's
-own checks are on (NUMBA_BOUNDSCHECK=1).
+A result has the shape of the first operand, or of the addend: other operands are repeated or cut to fit, and
+LLVM drops the loads of what is cut. Loads and stores check their bounds only when Numba's own checks are on
+(NUMBA_BOUNDSCHECK=1).
 """
 
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from llvmlite import binding, ir
@@ -17,33 +19,39 @@ CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 # LANES floats fill a register, a tile is TILE floats wide, and a product keeps ROWS of them in registers.
+# Tiles are as wide as will do, because a sparse layer reads its lists once for each.
 if "+avx512f" in CPU_FEATURES.split(","):
-    LANES, TILE, ROWS = 16, 32, 8  # 16 of 32 registers
+    LANES, TILE, ROWS = 16, 64, 4  # 16 of 32 registers
 elif "+avx" in CPU_FEATURES.split(","):
-    LANES, TILE, ROWS = 8, 16, 4  # 8 of 16
+    LANES, TILE, ROWS = 8, 32, 2  # 8 of 16
 else:
-    LANES, TILE, ROWS = 4, 16, 4  # NEON: 16 of 32
+    LANES, TILE, ROWS = 4, 32, 2  # NEON: 16 of 32
 LINE = 16  # floats in a cache line
 
 _FLOAT, _INT32, _INT64 = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-_VECTOR = ir.VectorType(_FLOAT, TILE)
+_VECTOR, _WORDS = ir.VectorType(_FLOAT, TILE), ir.VectorType(_INT32, TILE)
 
 
 class Block(types.Type):
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
-        super().__init__(name=f"Block{rows}x{TILE}")
+    def __init__(self, rows: int, lanes: int = TILE) -> None:
+        self.rows, self.lanes = rows, lanes
+        super().__init__(name=f"Block{rows}x{lanes}")
 
 
 @register_model(Block)
 class _BlockModel(models.PrimitiveModel):
     def __init__(self, manager: Any, block: Block) -> None:
-        super().__init__(manager, block, ir.ArrayType(_VECTOR, block.rows))
+        super().__init__(manager, block, ir.ArrayType(ir.VectorType(_FLOAT, block.lanes), block.rows))
 
 
-def _split(builder: Any, block: Any, rows: int | None = None) -> list[Any]:
+def _split(builder: Any, block: Any, shape: Block | None = None) -> list[Any]:
+    """A block's vectors, fitted to `shape`. Lanes that it lacks are zero."""
     vectors = [builder.extract_value(block, i) for i in range(block.type.count)]
-    return vectors * rows if rows and len(vectors) == 1 else vectors
+    lanes = block.type.element.count
+    if shape and shape.lanes != lanes:
+        taken = [min(lane, lanes) for lane in range(shape.lanes)]
+        vectors = [_shuffle(builder, vector, vector.type(None), taken) for vector in vectors]
+    return vectors * shape.rows if shape and len(vectors) == 1 else vectors
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, offset: int, vector: Any) -> Any:
@@ -88,11 +96,24 @@ def splat(typing: Any, value: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def stack(typing: Any, vector: Any, rows: Any) -> Any:
     """A block of a constant number of copies of a vector."""
+    if not isinstance(rows, types.Literal):
+        return None
+    return Block(rows.literal_value, vector.lanes)(vector, rows), _fit
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return cgutils.pack_array(builder, _split(builder, arguments[0], rows.literal_value))
 
-    return (Block(rows.literal_value)(vector, rows), generate) if isinstance(rows, types.Literal) else None
+@intrinsic
+def first_half(typing: Any, block: Any) -> Any:
+    """The first half of the lanes. Sums that start from it cost half as much."""
+    return Block(block.rows, TILE // 2)(block), _fit
+
+
+@intrinsic
+def as_wide_as(typing: Any, block: Any, other: Any) -> Any:
+    return Block(block.rows, other.lanes)(block, other), _fit
+
+
+def _fit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return cgutils.pack_array(builder, _split(builder, arguments[0], signature.return_type))
 
 
 def _loader(rows: int) -> Callable[..., Any]:
@@ -120,8 +141,10 @@ def load_rows(typing: Any, array: Any, at: Any, rows: Any) -> Any:
 
 @intrinsic
 def store(typing: Any, array: Any, at: Any, block: Any) -> Any:
+    """Write whole rows of a tile, with zeros after the block's lanes."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for row, vector in enumerate(_split(builder, arguments[2])):
+        for row, vector in enumerate(_split(builder, arguments[2], Block(block.rows))):
             pointer = _pointer(context, builder, array, arguments[0], arguments[1], row * TILE, _VECTOR)
             builder.store(vector, pointer, align=4)
 
@@ -129,15 +152,29 @@ def store(typing: Any, array: Any, at: Any, block: Any) -> Any:
 
 
 @intrinsic
+def add_to(typing: Any, array: Any, at: Any, vector: Any) -> Any:
+    """Add a vector to the floats from `array[at]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (addend,) = _split(builder, arguments[2])
+        pointer = _pointer(context, builder, array, arguments[0], arguments[1], 0, addend.type)
+        builder.store(
+            builder.fadd(builder.load(pointer, align=4), addend, flags=("contract",)), pointer, align=4
+        )
+
+    return types.void(array, types.int64, vector), generate
+
+
+@intrinsic
 def add_outer(typing: Any, block: Any, array: Any, at: Any, stride: Any, vector: Any) -> Any:
     """`block[i] + array[at + i * stride] * vector` for each row `i`: one step of a matrix product."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        (right,), sums = _split(builder, arguments[4]), []
+        (right,), sums = _split(builder, arguments[4], Block(1, block.lanes)), []
         for row, total in enumerate(_split(builder, arguments[0])):
             index = builder.add(arguments[2], builder.mul(arguments[3], _INT64(row)))
             left = builder.load(_pointer(context, builder, array, arguments[1], index, 0, _FLOAT))
-            sums.append(call_math(builder, "fmuladd", repeat(builder, left), right, total))
+            sums.append(call_math(builder, "fmuladd", repeat(builder, left, block.lanes), right, total))
         return cgutils.pack_array(builder, sums)
 
     return block(block, array, types.int64, types.int64, vector), generate
@@ -148,7 +185,7 @@ def fma(typing: Any, left: Any, right: Any, addend: Any) -> Any:
     """`left * right + addend`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        rows = zip(*(_split(builder, block, addend.rows) for block in arguments), strict=True)
+        rows = zip(*(_split(builder, block, addend) for block in arguments), strict=True)
         return cgutils.pack_array(builder, [call_math(builder, "fmuladd", *row) for row in rows])
 
     return addend(left, right, addend), generate
@@ -158,7 +195,7 @@ def _define_operator(instruction: str, *operators: Any) -> None:
     @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            rows = zip(*(_split(builder, block, left.rows) for block in arguments), strict=True)
+            rows = zip(*(_split(builder, block, left) for block in arguments), strict=True)
             return cgutils.pack_array(builder, [getattr(builder, instruction)(*row) for row in rows])
 
         return left(left, right), generate
@@ -175,17 +212,74 @@ _define_operator("fmul", operator.mul)
 
 
 @intrinsic
-def keep_lanes(typing: Any, vector: Any, count: Any) -> Any:
-    """The vector with zeros after its first `count` lanes."""
+def keep_lanes(typing: Any, vector: Any, count: Any, filler: Any) -> Any:
+    """The vector with `filler` after its first `count` lanes."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes = ir.VectorType(_INT32, TILE)(list(range(TILE)))
         kept = builder.icmp_signed("<", lanes, repeat(builder, arguments[1]))
         return cgutils.pack_array(
-            builder, [builder.select(kept, *_split(builder, arguments[0]), _VECTOR(None))]
+            builder, [builder.select(kept, *_split(builder, arguments[0]), repeat(builder, arguments[2]))]
         )
 
-    return vector(vector, types.int32), generate
+    return vector(vector, types.int32, types.float32), generate
+
+
+@intrinsic
+def nonzero_lanes(typing: Any, block: Any) -> Any:
+    """A bit for each lane, set where some row has a bit set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        merged = reduce(builder.or_, (builder.bitcast(row, _WORDS) for row in _split(builder, arguments[0])))
+        flags = builder.icmp_unsigned("!=", merged, _WORDS(None))
+        return builder.zext(builder.bitcast(flags, ir.IntType(TILE)), _INT64)
+
+    return types.uint64(block), generate
+
+
+@intrinsic
+def list_nonzero_rows(typing: Any, out: Any, array: Any, rows: Any) -> Any:
+    """Set bit `row` of `out[lane]` where `array[row * TILE + lane]` has a bit set. `rows` is at most 64."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        kind = ir.VectorType(_INT64, TILE)
+        found = cgutils.alloca_once_value(builder, kind(None))
+        with cgutils.for_range(builder, arguments[2]) as loop:
+            at = builder.mul(loop.index, _INT64(TILE))
+            words = builder.load(_pointer(context, builder, array, arguments[1], at, 0, _WORDS), align=4)
+            before, bit = builder.load(found), repeat(builder, builder.shl(_INT64(1), loop.index))
+            flags = builder.icmp_unsigned("!=", words, _WORDS(None))
+            builder.store(builder.select(flags, builder.or_(before, bit), before), found)
+        data = context.make_array(out)(context, builder, arguments[0]).data
+        builder.store(builder.load(found), builder.bitcast(data, kind.as_pointer()), align=8)
+
+    return types.void(out, array, types.int64), generate
+
+
+def _fold(builder: Any, combine: Callable[[Any, Any], Any], vector: Any) -> Any:
+    while (lanes := vector.type.count) > 1:
+        halves = (range(lanes // 2), range(lanes // 2, lanes))
+        vector = combine(*(_shuffle(builder, vector, vector, half) for half in halves))
+    return builder.extract_element(vector, _INT32(0))
+
+
+@intrinsic
+def sum_of_lanes(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _fold(builder, builder.fadd, *_split(builder, arguments[0]))
+
+    return types.float32(vector), generate
+
+
+@intrinsic
+def largest_lane(typing: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def larger(left: Any, right: Any) -> Any:
+            return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+        return _fold(builder, larger, *_split(builder, arguments[0]))
+
+    return types.float32(vector), generate
 
 
 @intrinsic
@@ -194,14 +288,9 @@ def add_row_sums(typing: Any, array: Any, at: Any, stride: Any, block: Any) -> A
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         for row, vector in enumerate(_split(builder, arguments[3])):
-            while (lanes := vector.type.count) > 1:
-                halves = (range(lanes // 2), range(lanes // 2, lanes))
-                vector = builder.fadd(*(_shuffle(builder, vector, vector, half) for half in halves))
             index = builder.add(arguments[1], builder.mul(arguments[2], _INT64(row)))
             pointer = _pointer(context, builder, array, arguments[0], index, 0, _FLOAT)
-            builder.store(
-                builder.fadd(builder.load(pointer), builder.extract_element(vector, _INT32(0))), pointer
-            )
+            builder.store(builder.fadd(builder.load(pointer), _fold(builder, builder.fadd, vector)), pointer)
 
     return types.void(array, types.int64, types.int64, block), generate
 
@@ -239,6 +328,6 @@ def prefetch(typing: Any, array: Any, at: Any) -> Any:
         address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT32, _INT32, _INT32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, _INT32(0), _INT32(2), _INT32(1)])  # to read, into L2, as data
+        builder.call(function, [address, _INT32(0), _INT32(3), _INT32(1)])  # to read, into L1, as data
 
     return types.void(array, types.int64), generate

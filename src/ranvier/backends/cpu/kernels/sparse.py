@@ -1,78 +1,159 @@
 """The sparse layer. In training it works on a compact copy of the rows that the batch touches."""
 
+from typing import Any
+
 import numpy as np
 
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, own_part, whole
-from ranvier.backends.cpu.kernels.simd import LINE, TILE, fma, load, prefetch, splat, store
+from ranvier.backends.cpu.kernels.frames import (
+    DONE,
+    Matrix,
+    Span,
+    Work,
+    block,
+    half_used,
+    items,
+    own_part,
+    prefetch_row,
+    prefetch_streams,
+    whole,
+)
+from ranvier.backends.cpu.kernels.machine import after, array_at
+from ranvier.backends.cpu.kernels.simd import TILE, add_to, as_wide_as, first_half, fma, load, splat, store
+from ranvier.jit import inlined
 
-AHEAD = 12  # rows
+ROWS_AHEAD = 16
+ENTRIES_AHEAD = 32  # the list of indices has this many to spare
+NEAR_FLOATS = 2**18  # the rows of a larger gradient are worth prefetching
 
 
 def sum_rows(
     work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span, values: Span
 ) -> int:
     """One view: out = bias + the sum of value * table[index]. The bias and the values may be left out."""
-    limits, entries, amounts = items(bounds, np.int64), items(indices, np.uint32), items(values, np.float32)
-    result, rows = block(out, work, work.tile), whole(table, work, work.tile)
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
-    for row in range(work.start, work.stop):
-        total = start
-        for entry in range(np.uint64(limits[2 * row]), np.uint64(limits[2 * row + 1])):
-            amount = amounts[entry] if values.size else np.float32(1)
-            total = fma(load(rows, entries[entry] * TILE), splat(amount), total)
-        store(result, (row - work.start) * TILE, total)
+    if half_used(table, work.tile):
+        _sum_rows(work, out, table, first_half(start), bounds, indices, values)
+    else:
+        _sum_rows(work, out, table, start, bounds, indices, values)
     return DONE
+
+
+@inlined
+def _sum_rows(
+    work: Work, out: Matrix, table: Matrix, start: Any, bounds: Span, indices: Span, values: Span
+) -> None:
+    limits, entries, amounts = items(bounds, np.uint64), items(indices, np.uint32), items(values, np.float32)
+    result, rows, valued = block(out, work, work.tile), whole(table, work, work.tile), values.size > 0
+    for row in range(work.start, work.stop):
+        prefetch_streams(work, row + work.stop - work.start)
+        total = start
+        entry, end = limits[2 * row], limits[2 * row + 1]
+        while entry < end:
+            amount = amounts[entry] if valued else np.float32(1)
+            total = fma(load(rows, entries[entry] * TILE), splat(amount), total)
+            entry = after(entry)
+        store(result, (row - work.start) * TILE, total)
 
 
 def sum_row_pairs(work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span) -> int:
     """Two views of binary features at once, which halves the mispredicted ends of lists."""
-    limits, entries, rows = items(bounds, np.int64), items(indices, np.uint32), whole(table, work, work.tile)
-    own, other = block(out, work, work.tile), block(out, work, work.tile + (table.width + TILE - 1) // TILE)
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
+    if half_used(table, work.tile):
+        _sum_row_pairs(work, out, table, first_half(start), bounds, indices)
+    else:
+        _sum_row_pairs(work, out, table, start, bounds, indices)
+    return DONE
+
+
+@inlined
+def _sum_row_pairs(work: Work, out: Matrix, table: Matrix, start: Any, bounds: Span, indices: Span) -> None:
+    pairs, rows = array_at(indices.address, indices.size // 2, np.uint64), whole(table, work, work.tile)
+    own, other = block(out, work, work.tile), block(out, work, work.tile + (table.width + TILE - 1) // TILE)
     for row in range(work.start, work.stop):
+        prefetch_streams(work, row + work.stop - work.start)
         own_total = other_total = start
-        entry, end = np.uint64(limits[np.uint64(2 * row)]), np.uint64(limits[np.uint64(2 * row + 1)])
+        entry, end = _pairs_of(bounds, row)
         while entry < end:
-            own_total += load(rows, entries[entry] * TILE)
-            other_total += load(rows, entries[entry + np.uint64(1)] * TILE)
-            entry += np.uint64(2)
+            own_at, other_at = _places(pairs[entry])
+            own_total += load(rows, own_at)
+            other_total += load(rows, other_at)
+            entry = after(entry)
         store(own, (row - work.start) * TILE, own_total)
         store(other, (row - work.start) * TILE, other_total)
-    return DONE
+
+
+@inlined
+def _pairs_of(bounds: Span, row: int) -> tuple[np.uint64, np.uint64]:
+    limits = items(bounds, np.int64)
+    return np.uint64(limits[np.uint64(2 * row)] >> 1), np.uint64(limits[np.uint64(2 * row + 1)] >> 1)
+
+
+@inlined
+def _places(pair: np.uint64) -> tuple[int, int]:
+    """Loads are what these loops run out of, so both views' indices come in one little-endian word."""
+    return np.int64(np.uint32(pair)) * TILE, np.int64(pair >> np.uint64(32)) * TILE
 
 
 def spread_rows(
     work: Work, gradient: Matrix, deltas: Matrix, bounds: Span, indices: Span, values: Span
 ) -> int:
     """One view: gradient[index] += value * delta."""
-    limits, entries, amounts = items(bounds, np.int64), items(indices, np.uint32), items(values, np.float32)
-    rows, given = own_part(gradient, work, work.tile), block(deltas, work, work.tile)
-    for row in range(work.start, work.stop):
-        delta = load(given, (row - work.start) * TILE)
-        for entry in range(np.uint64(limits[2 * row]), np.uint64(limits[2 * row + 1])):
-            at, amount = entries[entry] * TILE, amounts[entry] if values.size else np.float32(1)
-            store(rows, at, fma(delta, splat(amount), load(rows, at)))
+    if half_used(gradient, work.tile):
+        _spread_rows(work, gradient, deltas, first_half(splat(0.0)), bounds, indices, values)
+    else:
+        _spread_rows(work, gradient, deltas, splat(0.0), bounds, indices, values)
     return DONE
+
+
+@inlined
+def _spread_rows(
+    work: Work, gradient: Matrix, deltas: Matrix, lanes: Any, bounds: Span, indices: Span, values: Span
+) -> None:
+    limits, entries, amounts = items(bounds, np.uint64), items(indices, np.uint32), items(values, np.float32)
+    rows, given = own_part(gradient, work, work.tile), block(deltas, work, work.tile)
+    valued, far = values.size > 0, gradient.tile_stride > NEAR_FLOATS
+    for row in range(work.start, work.stop):
+        prefetch_streams(work, row + work.stop - work.start)
+        delta = as_wide_as(load(given, (row - work.start) * TILE), lanes)
+        entry, end = limits[2 * row], limits[2 * row + 1]
+        while entry < end:
+            if far:
+                prefetch_row(rows, entries[entry + np.uint64(ENTRIES_AHEAD)] * TILE)
+            add_to(rows, entries[entry] * TILE, delta * splat(amounts[entry]) if valued else delta)
+            entry = after(entry)
 
 
 def spread_row_pairs(work: Work, gradient: Matrix, deltas: Matrix, bounds: Span, indices: Span) -> int:
     """Two views of binary features at once."""
-    limits, entries, rows = (
-        items(bounds, np.int64),
-        items(indices, np.uint32),
-        own_part(gradient, work, work.tile),
-    )
+    if half_used(gradient, work.tile):
+        _spread_row_pairs(work, gradient, deltas, first_half(splat(0.0)), bounds, indices)
+    else:
+        _spread_row_pairs(work, gradient, deltas, splat(0.0), bounds, indices)
+    return DONE
+
+
+@inlined
+def _spread_row_pairs(
+    work: Work, gradient: Matrix, deltas: Matrix, lanes: Any, bounds: Span, indices: Span
+) -> None:
+    pairs, rows = array_at(indices.address, indices.size // 2, np.uint64), own_part(gradient, work, work.tile)
     own = block(deltas, work, work.tile)
     other = block(deltas, work, work.tile + (gradient.width + TILE - 1) // TILE)
+    far = gradient.tile_stride * gradient.width > NEAR_FLOATS * TILE
     for row in range(work.start, work.stop):
-        own_delta, other_delta = load(own, (row - work.start) * TILE), load(other, (row - work.start) * TILE)
-        entry, end = np.uint64(limits[np.uint64(2 * row)]), np.uint64(limits[np.uint64(2 * row + 1)])
+        prefetch_streams(work, row + work.stop - work.start)
+        own_delta = as_wide_as(load(own, (row - work.start) * TILE), lanes)
+        other_delta = as_wide_as(load(other, (row - work.start) * TILE), lanes)
+        entry, end = _pairs_of(bounds, row)
         while entry < end:
-            own_at, other_at = entries[entry] * TILE, entries[entry + np.uint64(1)] * TILE
-            store(rows, own_at, load(rows, own_at) + own_delta)
-            store(rows, other_at, load(rows, other_at) + other_delta)
-            entry += np.uint64(2)
-    return DONE
+            if far:
+                own_at, other_at = _places(pairs[entry + np.uint64(ENTRIES_AHEAD // 2)])
+                prefetch_row(rows, own_at)
+                prefetch_row(rows, other_at)
+            own_at, other_at = _places(pairs[entry])
+            add_to(rows, own_at, own_delta)
+            add_to(rows, other_at, other_delta)
+            entry = after(entry)
 
 
 def fetch_rows(work: Work, out: Matrix, table: Matrix, touched: Span, missed: Span, offset: int) -> int:
@@ -80,9 +161,7 @@ def fetch_rows(work: Work, out: Matrix, table: Matrix, touched: Span, missed: Sp
     result, rows = block(out, work, work.tile), whole(table, work, work.tile)
     row_of, factors = items(touched, np.uint32), items(missed, np.float32)
     for slot in range(work.start, work.stop):
-        upcoming = row_of[np.uint64(min(slot + AHEAD, len(row_of) - 1))] * TILE
-        for line in range(0, TILE, LINE):
-            prefetch(rows, upcoming + line)
+        prefetch_row(rows, row_of[np.uint64(min(slot + ROWS_AHEAD, len(row_of) - 1))] * TILE)
         factor = factors[np.uint64(offset + slot)] if missed.size else np.float32(1)
         store(result, (slot - work.start) * TILE, load(rows, row_of[np.uint64(slot)] * TILE) * splat(factor))
     return DONE

@@ -25,6 +25,8 @@ class Loop:
     block_rows: int
     first_call: int
     end_call: int
+    streams: int  # as in `Work`
+    stream_count: int
 
 
 class Burst:
@@ -110,7 +112,7 @@ def _run(work: Work, at: int, loop: Loop, calls: np.ndarray) -> bool:
     rows = machine.array_at(loop.extent, 1, np.int64)[0] if loop.extent else work.batch_rows
     groups = (rows + loop.alignment - 1) // loop.alignment
     end = min(rows, groups * (loop.part + 1) // loop.parts * loop.alignment)
-    work.part = loop.part
+    work.part, work.streams, work.stream_count = loop.part, loop.streams, loop.stream_count
     work.start = groups * loop.part // loop.parts * loop.alignment
     while work.start < end:
         work.stop = min(work.start + loop.block_rows, end)
