@@ -14,7 +14,6 @@ from ranvier.backends.cpu.kernels.frames import (
     Work,
     block,
     half_used,
-    lanes_used,
     own_part,
     prefetch_row,
     prefetch_streams,

@@ -89,7 +89,7 @@ def _pairs_of(bounds: Span, row: int) -> tuple[np.uint64, np.uint64]:
 
 
 @inlined
-def _places(pair: np.uint64) -> tuple[int, int]:
+def _places(pair: np.uint64) -> tuple[np.int64, np.int64]:
     """Loads are what these loops run out of, so both views' indices come in one little-endian word."""
     return np.int64(np.uint32(pair)) * TILE, np.int64(pair >> np.uint64(32)) * TILE
 
