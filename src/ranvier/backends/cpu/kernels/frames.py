@@ -141,7 +141,7 @@ def half_used(matrix: Matrix, tile: int) -> bool:
 
 
 @inlined
-def prefetch_row(array: Any, at: int) -> None:
+def prefetch_row(array: Any, at: int | np.int64) -> None:
     for line in range(0, TILE, LINE):
         prefetch(array, at + line)
 
