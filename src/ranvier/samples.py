@@ -3,6 +3,7 @@
 Kernels check no bounds. Whoever builds these from a user's data has checked every value first.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,20 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.inputs)
+
+
+@dataclass(frozen=True)
+class Order:
+    """Row numbers that are computed a slice at a time, so a GPU can train on one while the next is made."""
+
+    length: int
+    between: Callable[[int, int], np.ndarray]  # int64
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, part: slice) -> np.ndarray:
+        return self.between(*part.indices(self.length)[:2])
 
 
 def selected(samples: Samples, rows: np.ndarray) -> Samples:

@@ -79,9 +79,7 @@ def test_a_decoder_that_gives_a_feature_out_of_range_stops_the_run(cuda):
 
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(
-        InputError, match=r"CuPy, which is not installed; run `pip install 'ranvier\[cuda\]'`"
-    ):
+    with pytest.raises(InputError, match=r"CuPy, which is not installed; run `pip install '\.\[cuda\]'`"):
         open_device()
 
 

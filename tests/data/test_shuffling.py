@@ -59,7 +59,7 @@ def taken(stream: Stream, rows: int, batch_size: int, most: int = 2**30) -> np.n
     while wanted := min(rows - len(numbers), most * batch_size):
         samples, order = stream.take(wanted)
         assert len(order) == wanted or (0 < len(order) < wanted and len(order) % batch_size == 0)
-        chosen = selected(samples, order)
+        chosen = selected(samples, order[:])
         assert_array_equal(dense_inputs(chosen)[:, 0], chosen.targets[:, 0])
         numbers += chosen.targets[:, 0].tolist()
     return np.array(numbers)
@@ -137,7 +137,8 @@ def test_a_window_of_sparse_rows_may_outgrow_the_mean(tmp_path):
     inputs[20:, 1:] = 0
     source = open_source(saved(tmp_path / "uneven", "csr hdf5", inputs))
     with Stream(source, batch_size=1, seed=0, shuffle=False, buffer_bytes=20 * source.row_bytes) as stream:
-        assert_array_equal(dense_inputs(selected(*stream.take(15))), inputs[:15])
+        samples, order = stream.take(15)
+        assert_array_equal(dense_inputs(selected(samples, order[:])), inputs[:15])
 
 
 class Stalling(DerivedSource):
@@ -161,7 +162,7 @@ def test_a_stream_tells_whether_a_batch_would_have_to_wait():
         source.go_on.set()
         assert stream.ready(within=60)
         samples, order = stream.take(4)
-    assert samples.inputs[order, 0].tolist() == [8, 9, 10, 11]
+    assert samples.inputs[order[:], 0].tolist() == [8, 9, 10, 11]
 
 
 @given(rows=st.integers(2, 400), seed=st.integers(0, 99), data=st.data())

@@ -5,6 +5,7 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from ranvier.backends.executor import Executor, Tensors
 from ranvier.errors import InputError
 from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, Parameter, Value
 from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss, Update
-from ranvier.samples import Samples, SparseRows
+from ranvier.samples import Order, Samples, SparseRows
 
 DEVICES = ("cpu", "cuda", "reference")
 MAX_THREADS = 1024
@@ -74,6 +75,7 @@ class Learner:
     def __init__(self, plan: Plan, seed: int, hardware: Hardware) -> None:
         self.plan = plan
         self.steps = self._earlier_steps = 0
+        self._lazy = hardware.device == "cuda"
         self._clocks = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
         self._executor = hardware.executor(plan)
         for parameter in plan.parameters:
@@ -84,7 +86,7 @@ class Learner:
         self._executor.prefetch(samples)
 
     def train(
-        self, samples: Samples, order: np.ndarray, epochs_done: np.ndarray, total_epochs: int
+        self, samples: Samples, order: Order | np.ndarray, epochs_done: np.ndarray, total_epochs: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """Take a step on each successive batch of the rows in `order`; the last may be short.
 
@@ -92,19 +94,18 @@ class Learner:
         Returns each step's sum of weighted losses, and its sum of sample weights.
         How a run is cut into calls does not change its result.
         """
-        order = np.ascontiguousarray(order, np.int64)
         starts = np.arange(0, len(order), self.plan.batch_size)
         _check_inputs(self.plan, samples)
         _check_targets(self.plan, samples)
-        if not len(order) or order.min() < 0 or order.max() >= len(samples):
-            raise ValueError(f"the order must list some of the rows 0 to {len(samples) - 1}")
+        order = _checked(order, len(samples))
         if samples.weights is None:
             total_weights = np.diff(starts, append=len(order)).astype(np.float64)
         else:
-            total_weights = np.add.reduceat(samples.weights[order].astype(np.float64), starts)
+            total_weights = np.add.reduceat(samples.weights[order[:]].astype(np.float64), starts)
         steps = self.steps + 1.0 + np.arange(len(starts))
         clock = Clock(steps, np.asarray(epochs_done), total_epochs, self._earlier_steps)
-        losses = self._executor.train(samples, order, self._advance(clock, total_weights))
+        rows: Any = order if self._lazy else order[:]
+        losses = self._executor.train(samples, rows, self._advance(clock, total_weights))
         return losses, total_weights
 
     def _advance(self, clock: Clock, total_weights: np.ndarray) -> np.ndarray:
@@ -234,6 +235,21 @@ def _matching(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int,
                 f"the tensor {name} has the shape {tensors[name].shape}; the recipe needs {shape}"
             )
     return {name: tensors[name] for name in shapes}
+
+
+def _checked(order: Order | np.ndarray, rows: int) -> Order:
+    """Rows that exist already are checked now, before anything changes, and others as they are computed."""
+
+    def between(start: int, stop: int) -> np.ndarray:
+        part = np.ascontiguousarray(order[start:stop], np.int64)
+        if not len(part) or part.view(np.uint64).max() >= rows:
+            raise ValueError(f"the order must list some of the rows 0 to {rows - 1}")
+        return part
+
+    if isinstance(order, Order) and len(order):
+        return Order(len(order), between)
+    whole = between(0, len(order))
+    return Order(len(whole), lambda start, stop: whole[start:stop])
 
 
 def _check_inputs(plan: Plan, samples: Samples) -> None:

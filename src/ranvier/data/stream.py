@@ -18,7 +18,7 @@ from ranvier.data.reading import read_all, read_blocks
 from ranvier.data.rows import joined
 from ranvier.data.source import BLOCK_BYTES, Source
 from ranvier.errors import InputError
-from ranvier.samples import Samples, selected
+from ranvier.samples import Order, Samples, selected
 
 # A window should sample many places of a file that is sorted, unless that makes the reads tiny.
 _BLOCKS_A_WINDOW = 256
@@ -82,7 +82,7 @@ class Stream:
         left = 0 if self._current is None else len(self._current) - self._row
         return left >= self._batch_size or self._coming is None or bool(wait([self._coming], within).done)
 
-    def take(self, rows: int) -> tuple[Samples, np.ndarray]:
+    def take(self, rows: int) -> tuple[Samples, Order]:
         """Samples, and which of their rows come next: exactly `rows`, or else some whole batches."""
         if rows < 1:
             raise ValueError(f"cannot take {rows} rows")
@@ -94,13 +94,13 @@ class Stream:
             return samples, self._advance(left - left % self._batch_size)
         del samples  # so that it is freed before the window after next is allocated
         rows = min(rows, self._batch_size)
-        return joined(self._pieces(rows)), np.arange(rows, dtype=np.int64)
+        return joined(self._pieces(rows)), Order(rows, np.arange)
 
     def _pieces(self, rows: int) -> Iterator[Samples]:
         """Copies of the next rows, from as many windows as they take."""
         while rows:
             count = min(rows, len(self._samples()) - self._row)
-            yield selected(self._samples(), self._advance(count))
+            yield selected(self._samples(), self._advance(count)[:])
             rows -= count
 
     def _samples(self) -> Samples:
@@ -116,18 +116,17 @@ class Stream:
                 self._coming = self._loader.submit(self._load, self._window + 1)
         return self._current
 
-    def _advance(self, rows: int) -> np.ndarray:
+    def _advance(self, rows: int) -> Order:
         """Move past the next rows of the current window, and list them."""
         size = len(self._samples())
         # The passes over resident data are one series, so that a single call can span many of them.
         series, turn = (0, self._window) if self._resident else (self._window, 0)
-        start = turn * size + self._row
-        order = self._order(size, key_for(self._seed, "rows", series), start, start + rows)
+        first, key = turn * size + self._row, key_for(self._seed, "rows", series)
         finished, self._row = divmod(self._row + int(rows), size)
         self._window += finished
         if finished and not self._resident:
             self._current = None
-        return order
+        return Order(int(rows), lambda start, stop: self._order(size, key, first + start, first + stop))
 
     def _order(self, size: int, key: int, start: int, stop: int) -> np.ndarray:
         if self._shuffle:

@@ -19,7 +19,9 @@ class Cublas:
         try:
             self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
         except pathfinder.DynamicLibNotFoundError:
-            raise InputError("cuBLAS was not found; run `pip install 'ranvier[cuda]'`") from None
+            raise InputError(
+                "cuBLAS was not found; run `pip install '.[cuda]'` in Ranvier's folder"
+            ) from None
         self._library.cublasGetStatusString.restype = ctypes.c_char_p
         self._handle = c_void_p()
         self._call("cublasCreate_v2", byref(self._handle))

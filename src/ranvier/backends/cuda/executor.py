@@ -12,12 +12,13 @@ from ranvier.backends.engine import state_shapes
 from ranvier.backends.executor import most_entries
 from ranvier.errors import InputError, TrainingError
 from ranvier.plan.operations import Plan
-from ranvier.samples import Samples, SparseRows, selected
+from ranvier.samples import Order, Samples, SparseRows, selected
 
 # The order of a burst travels in slices of about this many rows, each while the one before trains.
-SLICE_ROWS = 2**18
+SLICE_ROWS = 2**17
 # Samples that do not fit the device are gathered on the host, this many rows at a time or one batch.
 GATHERED_ROWS = 2**12
+_INDEX_BYTES = 8
 
 
 class CudaExecutor:
@@ -45,7 +46,7 @@ class CudaExecutor:
     def prefetch(self, samples: Samples) -> None:
         self._residents.copy_of(samples)
 
-    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+    def train(self, samples: Samples, order: Order | np.ndarray, settings: np.ndarray) -> np.ndarray:
         if resident := self._residents.copy_of(samples):
             return self._train(samples, resident, order, settings)
         losses = []
@@ -78,16 +79,19 @@ class CudaExecutor:
         self._scratch.clear()
 
     def _train(
-        self, samples: Samples, copy: DeviceSamples, order: np.ndarray, settings: np.ndarray
+        self, samples: Samples, copy: DeviceSamples, order: Order | np.ndarray, settings: np.ndarray
     ) -> np.ndarray:
         step, size = self._step_for(samples, order), self._plan.batch_size
         losses = np.empty(len(settings), np.float32)
-        order_at, losses_at = self._room("order", order.nbytes), self._room("losses", losses.nbytes)
+        order_at, losses_at = (
+            self._room("order", len(order) * _INDEX_BYTES),
+            self._room("losses", losses.nbytes),
+        )
         tables = self._send("settings", settings.astype(np.float32)), self._send("exact settings", settings)
         self._device.upload(self._address(self._translation.feed), copy.feed(order_at, *tables, losses_at))
         for rows, _ in self._slices(len(order), SLICE_ROWS):
             part = order[rows]
-            self._device.upload(order_at + rows.start * order.itemsize, part)
+            self._device.upload(order_at + rows.start * _INDEX_BYTES, part)
             for start in range(0, len(part), size):
                 step(min(size, len(part) - start))
         self._device.download(losses, losses_at)
@@ -101,10 +105,10 @@ class CudaExecutor:
         for first in range(0, -(-rows // size), steps):
             yield slice(first * size, (first + steps) * size), slice(first, first + steps)
 
-    def _step_for(self, samples: Samples, order: np.ndarray) -> Callable[[int], None]:
+    def _step_for(self, samples: Samples, order: Order | np.ndarray) -> Callable[[int], None]:
         """The step is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
         if isinstance(samples.inputs, SparseRows):
-            entries = most_entries(self._plan, samples, order)
+            entries = most_entries(self._plan, samples, order[:])
             if entries > self._entries:
                 self._translate(1 << (entries + entries // 4).bit_length())
         if self._step is None:
