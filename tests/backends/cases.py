@@ -9,6 +9,7 @@ from ranvier.recipe import (
     Adam,
     Add,
     BinaryCrossEntropy,
+    Bucket,
     Chess768,
     Concat,
     Constant,
@@ -19,7 +20,9 @@ from ranvier.recipe import (
     Exponential,
     MirroredHalfKP,
     Multiply,
+    Pairwise,
     Recipe,
+    Scale,
     ScoreResult,
     Slice,
     SoftmaxCrossEntropy,
@@ -32,7 +35,7 @@ from ranvier.recipe import (
 from ranvier.recipe.lowering import lower
 from ranvier.samples import Samples, SparseRows
 
-ACTIVATIONS = ["identity", "relu", "crelu", "screlu", "sigmoid", "tanh"]
+ACTIVATIONS = ["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
 
 # The velocity is a sum of gradients, so comparing it compares them.
 MOMENTUM = SGD(learning_rate=0.05, momentum=0.9)
@@ -133,6 +136,26 @@ CASES = {
     ),
     "halfkp-factorized-dense": sparse_network(
         MirroredHalfKP(), 8, factorize=True, optimizer=OPTIMIZERS["adamw-dense"]
+    ),
+    "output-buckets": network(
+        Chess768(),
+        Sparse(units=70, activation="tanh", initial_range=0.2),
+        Pairwise(),
+        Dense(units=8 * 19),
+        Bucket(),
+        Scale(activation="tanh"),
+        Dense(units=8),
+        Bucket(),
+        batch_size=150,
+    ),
+    "psqt": network(
+        MirroredHalfKP(),
+        Sparse(units=8 * 6, factorize=True, initial_range=0.2),
+        Bucket(name="views", rule="stockfish"),
+        Scale(factor=-0.5, activation="sigmoid"),
+        Add(inputs=("views", "layer2")),
+        Pairwise(),
+        Dense(units=1),
     ),
     "two-tables": network(
         MirroredHalfKP(),

@@ -20,6 +20,7 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "crelu": lambda z: functional.hardtanh(z, 0, 1),
     "screlu": lambda z: functional.hardtanh(z, 0, 1).square(),
+    "square": torch.square,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
@@ -61,6 +62,24 @@ def scheduled(value, steps, steps_per_epoch):
     return curve
 
 
+def view_counts(recipe):
+    """How many views each layer's result has."""
+    views = {"input": 2 if feature_set(recipe.input) else 1}
+    for name, layer in zip(recipe.layer_names, recipe.layers, strict=True):
+        source = layer.inputs[0] if layer.inputs else [*views][-1]
+        views[name] = (
+            1 if isinstance(layer, ranvier.Dense | ranvier.Slice | ranvier.Concat) else views[source]
+        )
+    return views
+
+
+def bucket_of(layer, records):
+    """The published rules for eight buckets, from the records' occupied squares."""
+    assert layer.buckets == 8
+    pieces = np.unpackbits(records[:, :8], axis=1).sum(axis=1, dtype=np.int64)
+    return (pieces - {"bullet": 2, "stockfish": 1}[layer.rule]) // 4
+
+
 class Network:
     def __init__(self, recipe, weights, steps=1, steps_per_epoch=1):
         self.recipe, self.steps = recipe, 0
@@ -79,7 +98,7 @@ class Network:
         named, keys = {"input": None}, iter(self._noise_keys)
         if isinstance(self.recipe.input, ranvier.DenseInput):
             named["input"] = double(samples.inputs[rows]) * self.recipe.input.scale
-        out = named["input"]
+        out, views = named["input"], view_counts(self.recipe)
         for name, layer in zip(self.recipe.layer_names, self.recipe.layers, strict=True):
             given = [named[source] for source in layer.inputs] if layer.inputs else [out]
             weights, bias = self.tensors.get(f"{name}.weights"), self.tensors.get(f"{name}.bias")
@@ -104,6 +123,13 @@ class Network:
                     out = torch.add(*given)
                 case ranvier.Multiply():
                     out = torch.mul(*given)
+                case ranvier.Scale():
+                    out = ACTIVATIONS[layer.activation](given[0] * layer.factor)
+                case ranvier.Pairwise():
+                    out = given[0].reshape(len(rows), views[name], 2, -1).prod(dim=2).flatten(1)
+                case ranvier.Bucket():
+                    runs = given[0].reshape(len(rows), views[name], layer.buckets, -1)
+                    out = runs[np.arange(len(rows)), :, bucket_of(layer, samples.inputs[rows])].flatten(1)
             named[name] = out
         return out
 

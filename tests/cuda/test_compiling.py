@@ -12,7 +12,7 @@ from ranvier.plan.rules import PRIMITIVES
 from tests.backends.cases import CASES, plan_of
 
 NAMES = ["two-tables", "chess", "sparse-adamw-dense", "graph", "dropout", "softmax", "multilabel"]
-NAMES += ["score-result-2.6"]
+NAMES += ["score-result-2.6", "output-buckets"]
 
 
 def source_of(name, training=True, **changes):

@@ -134,6 +134,7 @@ def _of_positions(
         views=2,
         max_active=max_active,
         compile=partial(native, decode, FeatureSet.DECODER),
+        unlisted_pieces=MAX_PIECES - max_active,
         cuda_source=board.CUDA_SOURCE + cuda_decode,
         virtual_rows=rows % shared_every if shared_every else None,
     )

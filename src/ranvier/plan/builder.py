@@ -15,6 +15,7 @@ Backward = Callable[[Value], None]
 class Builder:
     def __init__(self, training: bool, seed: int) -> None:
         self.training = training
+        self.features: Features | None = None
         self.operations: list[ops.Operation] = []
         self.parameters: list[Parameter] = []
         self.trained: list[Parameter] = []
@@ -35,15 +36,15 @@ class Builder:
         """Apply an element-wise function. It has no gradient until `on_backward` gives it one."""
         whole = Rule(lambda *arguments: (function(*arguments),), len(inputs), len(settings))
         rule, read = whole.without_unread_arrays()
-        out = Value(inputs[0].width)
+        out = Value(inputs[0].width, inputs[0].views)
         self.add(ops.Map(out, rule, tuple(inputs[i] for i in read), tuple(settings)))
         return out
 
     def sum(self, values: Sequence[Value]) -> Value:
         return reduce(lambda total, value: self.map(operator.add, total, value), values)
 
-    def join(self, *pieces: ops.Piece) -> Value:
-        out = Value(sum(piece.width for piece in pieces))
+    def join(self, *pieces: ops.Piece, views: int = 1) -> Value:
+        out = Value(sum(piece.width for piece in pieces), views)
         self.add(ops.Join(out, tuple(piece for piece in pieces if piece.width)))
         return out
 
@@ -62,7 +63,7 @@ class Builder:
         if learns:
             self.trained += parameters
         if isinstance(inputs, Features):
-            out = Value(inputs.views * weights.units)
+            out = Value(inputs.views * weights.units, inputs.views)
             self.add(ops.SparseProduct(out, inputs, weights, bias))
         else:
             out = Value(weights.units)

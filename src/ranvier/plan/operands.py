@@ -9,9 +9,10 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A matrix with one row for each sample of the batch."""
+    """A matrix with one row for each sample of the batch. Its `views` lie side by side."""
 
     width: int
+    views: int = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,7 @@ class FeatureSet:
     compile: Callable[[], Any]
     cuda_source: str
     virtual_rows: np.ndarray | None = None  # int32 (features, rows for each)
+    unlisted_pieces: int | None = None  # for chess, how many of a position's pieces have no entry
 
     @property
     def virtual_features(self) -> int:

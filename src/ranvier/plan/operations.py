@@ -78,6 +78,33 @@ class Join:
 
 
 @dataclass(frozen=True, eq=False)
+class LoadBuckets:
+    """One column: the bucket that each record's number of entries picks from `by_entries`."""
+
+    out: Value
+    inputs: Features
+    by_entries: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Pick:
+    """Each view of `inputs` is equal runs of columns, one for each bucket. Keeps the row's own."""
+
+    out: Value
+    inputs: Value
+    buckets: Value
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """The gradient of `Pick`: zeros, with each view of `inputs` in the run of the row's bucket."""
+
+    out: Value
+    inputs: Value
+    buckets: Value
+
+
+@dataclass(frozen=True, eq=False)
 class RuleLoss:
     """Adds the weighted loss to the step's total, and gives the gradient of the batch's weighted mean.
 
@@ -168,6 +195,9 @@ Operation = (
     | Map
     | Noise
     | Join
+    | LoadBuckets
+    | Pick
+    | Spread
     | RuleLoss
     | SoftmaxLoss
     | InputGradient
@@ -187,6 +217,8 @@ def values_read(operation: Operation) -> tuple[Value, ...]:
             return operation.inputs
         case Join():
             return tuple(piece.source for piece in operation.pieces if piece.source)
+        case Pick() | Spread():
+            return (operation.inputs, operation.buckets)
         case RuleLoss() | SoftmaxLoss():
             return (operation.outputs,)
         case WeightGradient():

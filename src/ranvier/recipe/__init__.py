@@ -1,7 +1,18 @@
 """Recipes: networks and their training as frozen values, and their lowering to a plan."""
 
 from ranvier.recipe.inputs import Chess768, DenseInput, MirroredHalfKP, SparseInput
-from ranvier.recipe.layers import Add, Concat, Dense, Dropout, Multiply, Slice, Sparse
+from ranvier.recipe.layers import (
+    Add,
+    Bucket,
+    Concat,
+    Dense,
+    Dropout,
+    Multiply,
+    Pairwise,
+    Scale,
+    Slice,
+    Sparse,
+)
 from ranvier.recipe.losses import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, SquaredError
 from ranvier.recipe.optimizers import SGD, Adam
 from ranvier.recipe.recipe import Checkpoints, Recipe
@@ -12,6 +23,7 @@ __all__ = [
     "Adam",
     "Add",
     "BinaryCrossEntropy",
+    "Bucket",
     "Checkpoints",
     "Chess768",
     "Concat",
@@ -23,7 +35,9 @@ __all__ = [
     "Exponential",
     "MirroredHalfKP",
     "Multiply",
+    "Pairwise",
     "Recipe",
+    "Scale",
     "ScoreResult",
     "Slice",
     "SoftmaxCrossEntropy",

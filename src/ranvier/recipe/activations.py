@@ -32,10 +32,11 @@ _ACTIVATIONS = {
     "relu": _Activation(lambda z: np.maximum(z, 0), lambda g, z, a: np.where(a > 0, g, 0)),
     "crelu": _Activation(lambda z: np.clip(z, 0, 1), lambda g, z, a: np.where((a > 0) & (a < 1), g, 0)),
     "screlu": _Activation(_squared_clipped_relu, lambda g, z, a: np.where((z > 0) & (z < 1), 2 * z * g, 0)),
+    "square": _Activation(lambda z: z * z, lambda g, z, a: 2 * z * g),
     "sigmoid": _Activation(sigmoid, lambda g, z, a: g * a * (1 - a)),
     "tanh": _Activation(np.tanh, lambda g, z, a: g * (1 - a * a)),
 }
-Activation = Literal["identity", "relu", "crelu", "screlu", "sigmoid", "tanh"]
+Activation = Literal["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
 
 
 def activate(builder: Builder, name: Activation, z: Value) -> Value:

@@ -4,21 +4,22 @@ import math
 import operator
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta
 
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
-from ranvier.plan.operands import Features, Parameter, Value
-from ranvier.plan.operations import Piece
+from ranvier.plan.operands import Features, FeatureSet, Parameter, Value
+from ranvier.plan.operations import LoadBuckets, Pick, Piece, Spread
 from ranvier.plan.rules import Number
 from ranvier.recipe.activations import Activation, activate
 from ranvier.recipe.schedules import Schedule, highest, setting
 from ranvier.recipe.table import Name, Positive, ShareBelowOne, Table, Units
 
 Inputs = Sequence[Value | Features]
+_MOST_PIECES = 32
 
 
 class BaseLayer(Table, frozen=True, kw_only=True):
@@ -175,7 +176,99 @@ class Multiply(BaseLayer, frozen=True, kw_only=True, tag="multiply"):
         return out
 
 
-Layer = Dense | Sparse | Dropout | Slice | Concat | Add | Multiply
+class Pairwise(BaseLayer, frozen=True, kw_only=True, tag="pairwise"):
+    """In each view, the first half of the columns times the second half."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = _one_value(inputs)
+        half = _run_width(value, 2, "halves")
+
+        def runs(source: Value, starts: Sequence[int]) -> list[Piece]:
+            return [Piece(source, start, half) for start in starts]
+
+        left, right = (
+            builder.join(*runs(value, range(first, value.width, 2 * half)), views=value.views)
+            for first in (0, half)
+        )
+        out = builder.map(operator.mul, left, right)
+
+        def gradient_of_both(gradient: Value) -> Value:
+            halves = [builder.map(operator.mul, gradient, other) for other in (right, left)]
+            pairs = zip(*(runs(each, range(0, out.width, half)) for each in halves), strict=True)
+            return builder.join(*(piece for pair in pairs for piece in pair))
+
+        builder.on_backward(
+            out, [value], lambda gradient: builder.pass_back(value, lambda: gradient_of_both(gradient))
+        )
+        return out
+
+
+class Scale(BaseLayer, frozen=True, kw_only=True, tag="scale"):
+    """`activation(factor * input)`. It has no weights."""
+
+    factor: Annotated[float, Meta(ge=-1e30, le=1e30)] = 1
+    activation: Activation = "identity"
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = _one_value(inputs)
+        if self.factor == 1:
+            return activate(builder, self.activation, value)
+
+        def scaled(source: Value) -> Value:
+            return builder.map(lambda x: x * self.factor, source)
+
+        out = scaled(value)
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: scaled(gradient)))
+        return activate(builder, self.activation, out)
+
+
+class Bucket(BaseLayer, frozen=True, kw_only=True, tag="bucket"):
+    """Cuts each view into `buckets` equal runs of columns, and keeps the one that the position picks.
+
+    With `p` pieces, kings included, bullet's rule picks `(p - 2) // ceil(32 / buckets)` and Stockfish's
+    `(p - 1) * buckets // 32`. For any game, "features" cuts the possible numbers of active features evenly.
+    """
+
+    buckets: Annotated[int, Meta(ge=1, le=_MOST_PIECES)] = 8
+    rule: Literal["bullet", "stockfish", "features"] = "bullet"
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value, features = _one_value(inputs), builder.features
+        if not features or not features.feature_set:
+            raise InputError("buckets are picked from a position, so the input must be a set of features")
+        buckets, out = Value(1), Value(value.views * _run_width(value, self.buckets, "buckets"), value.views)
+        builder.add(LoadBuckets(buckets, features, self.by_entries(features.feature_set)))
+        builder.add(Pick(out, value, buckets))
+
+        def spread(gradient: Value) -> Value:
+            builder.add(Spread(wide := Value(value.width, value.views), gradient, buckets))
+            return wide
+
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: spread(gradient)))
+        return out
+
+    def by_entries(self, feature_set: FeatureSet) -> tuple[int, ...]:
+        """The bucket of a position, for each number of features that a view can have."""
+        entries = np.arange(feature_set.max_active + 1)
+        if self.rule == "features":
+            picked = entries * self.buckets // len(entries)
+        elif feature_set.unlisted_pieces is None:
+            raise InputError(f'the rule "{self.rule}" counts chess pieces; for other games use "features"')
+        elif self.rule == "bullet":
+            picked = (entries + feature_set.unlisted_pieces - 2) // math.ceil(_MOST_PIECES / self.buckets)
+        else:
+            picked = (entries + feature_set.unlisted_pieces - 1) * self.buckets // _MOST_PIECES
+        return tuple(picked.clip(0, self.buckets - 1).tolist())
+
+
+Layer = Dense | Sparse | Dropout | Slice | Concat | Add | Multiply | Pairwise | Scale | Bucket
+
+
+def _run_width(value: Value, runs: int, what: str) -> int:
+    if value.width % (value.views * runs):
+        columns = f"{value.width // value.views} columns{' a view' if value.views > 1 else ''}"
+        raise InputError(f"its input's {columns} do not divide into {runs} {what}")
+    return value.width // (value.views * runs)
 
 
 def _values(inputs: Inputs) -> list[Value]:

@@ -78,6 +78,7 @@ def _lower_input(builder: Builder, description: Input, feature_set: FeatureSet |
         builder.add(Load(value, description.scale))
         return value
     builder.add(LoadFeatures(features))
+    builder.features = features
     return features
 
 

@@ -20,7 +20,7 @@ from ranvier.backends.cpu.calls import (
     writes_all,
 )
 from ranvier.backends.cpu.feed import Feed
-from ranvier.backends.cpu.kernels import dense, elementwise, losses
+from ranvier.backends.cpu.kernels import buckets, dense, elementwise, losses
 from ranvier.backends.cpu.kernels.simd import ROWS, TILE
 from ranvier.backends.cpu.memory import CACHED_FLOATS, TiledTensor
 from ranvier.backends.cpu.rules import exponential_address, rule_address
@@ -128,6 +128,12 @@ class Translation:
                         for piece in op.pieces
                     ],
                 )
+            case ops.LoadBuckets():
+                lists = reads_all(self._lists.bounds), integers(*op.by_entries)
+                self._on_batch(buckets.load_buckets, [writes(out), *lists, op.inputs.views], 1, Split.ROWS)
+            case ops.Pick() | ops.Spread():
+                kernel = buckets.pick if isinstance(op, ops.Pick) else buckets.spread
+                self._on_batch(kernel, [writes(out), *map(reads_all, given), op.out.views], out.tiles)
             case ops.RuleLoss():
                 assert op.rule.arrays <= 1 + losses.MAX_TARGETS_PER_OUTPUT
                 rule, targets = rule_address(op.rule.trace), op.rule.arrays - 1

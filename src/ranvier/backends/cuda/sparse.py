@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from ranvier.backends.cuda.formulas import Formula, Scope
 from ranvier.backends.cuda.launches import (
     MANY_BLOCKS,
     TILE_THREADS,
@@ -38,6 +39,11 @@ class SparseInput:
         self._values, self._features = values, features
         self._lines = values.batch_size * features.views
         feature_set = features.feature_set
+        if feature_set and not feature_set.cuda_source:
+            raise InputError(
+                f"the features {feature_set.name!r} are a Python function, which a GPU cannot run; "
+                "give them CUDA source as well, or use --device cpu"
+            )
         if feature_set:
             entries = self._lines * 4 * blocks_for(feature_set.max_active, 4)
         if entries > MOST_ENTRIES:
@@ -73,6 +79,15 @@ class SparseInput:
 
     def touched(self, kernel: Kernel) -> str:
         return "Touched" + braced(*map(kernel.reads, (self._touched_count, self._touched_rows, self._places)))
+
+    def buckets(self, by_entries: Sequence[int]) -> Formula:
+        table = _constants(np.array(by_entries))
+
+        def formula(scope: Scope) -> str:
+            span = scope.let(f"{scope.kernel.reads(self._spans)}[row * {self._features.views}]")
+            return f"splat<1>({scope.kernel.reads(table)}[{span}.stop - {span}.start])"
+
+        return formula
 
     def catch_up(self, table: Parameter, tensors: Sequence[Buffer], seen: Buffer, clocks: CatchUp) -> None:
         kernel = Kernel("catch_up", self._blocks_for_touched(WARP))

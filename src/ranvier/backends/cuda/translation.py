@@ -95,6 +95,12 @@ class Translation:
             case ops.Join():
                 sources = [values.stored(piece.source) if piece.source else None for piece in op.pieces]
                 values.define(op.out, partial(_joined, op, sources))
+            case ops.LoadBuckets():
+                values.define(op.out, self._sparse.buckets(op.by_entries))
+            case ops.Pick() | ops.Spread():
+                values.define(
+                    op.out, partial(_by_bucket, op, values.stored(op.inputs), values.stored(op.buckets))
+                )
             case ops.RuleLoss() | ops.SoftmaxLoss():
                 self._loss(op)
             case ops.InputGradient() if _is_narrow(op.weights):
@@ -256,6 +262,13 @@ def _joined(op: ops.Join, sources: list[Buffer | None], scope: Scope) -> str:
         start += piece.width
         choices += f"column + i < {start} ? {element} : "
     return f"each<{scope.size}>([&](int i) {{ return {choices}0.0f; }})"
+
+
+def _by_bucket(op: ops.Pick | ops.Spread, inputs: Buffer, buckets: Buffer, scope: Scope) -> str:
+    name, views = "pick" if isinstance(op, ops.Pick) else "spread", op.out.views
+    function = instance(name, scope.size, op.inputs.width // views, op.out.width // views)
+    reads = scope.kernel.reads
+    return f"{function}({reads(inputs)} + row * {op.inputs.width}, {reads(buckets)}[row], column)"
 
 
 def _narrow_input_gradient(parameter: Parameter, deltas: Buffer, weights: Buffer, scope: Scope) -> str:

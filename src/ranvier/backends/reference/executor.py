@@ -9,7 +9,7 @@ from scipy import sparse, special
 
 from ranvier.backends.engine import state_shapes
 from ranvier.plan import operations as ops
-from ranvier.plan.operands import LOSS_SCALE, STEP, Features, FeatureSet, Parameter
+from ranvier.plan.operands import LOSS_SCALE, STEP, Features, FeatureSet, Parameter, Value
 from ranvier.samples import Samples, SparseRows
 
 
@@ -78,6 +78,13 @@ class _Batch:
                 values[op.out] = noise(op.key, int(self.settings[STEP]), len(self.rows), op.out.width)
             case ops.Join():
                 values[op.out] = np.hstack([self._piece(piece) for piece in op.pieces])
+            case ops.LoadBuckets():
+                values[op.out] = np.take(op.by_entries, np.diff(values[op.inputs][0].indptr))[:, np.newaxis]
+            case ops.Pick():
+                values[op.out] = np.take_along_axis(values[op.inputs], self._picked(op, op.out, op.inputs), 1)
+            case ops.Spread():
+                values[op.out] = np.zeros((len(self.rows), op.out.width))
+                np.put_along_axis(values[op.out], self._picked(op, op.inputs, op.out), values[op.inputs], 1)
             case ops.RuleLoss():
                 targets = np.split(self._targets(), op.rule.arrays - 1, axis=1)
                 settings = self.settings[list(op.settings)]
@@ -108,6 +115,12 @@ class _Batch:
         if piece.source is None:
             return np.zeros((len(self.rows), piece.width))
         return np.asarray(self.values[piece.source][:, piece.start : piece.start + piece.width])
+
+    def _picked(self, op: ops.Pick | ops.Spread, narrow: Value, wide: Value) -> np.ndarray:
+        """The columns of `wide` that each row keeps."""
+        units = narrow.width // op.out.views
+        view, unit = np.divmod(np.arange(narrow.width), units)
+        return np.asarray(view * (wide.width // op.out.views) + self.values[op.buckets] * units + unit)
 
     def _targets(self) -> np.ndarray:
         return np.asarray(self.samples.targets)[self.rows].astype(np.float64)

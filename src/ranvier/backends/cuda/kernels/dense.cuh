@@ -50,6 +50,19 @@ template <int N, int WIDTH, int UNITS> INLINE Pack<N> narrow_input_gradient(cons
     return sum;
 }
 
+// Keeps a bucket's run of OUT columns from each view of a row, which has IN.
+template <int N, int IN, int OUT> INLINE Pack<N> pick(const float* row, int bucket, int column) {
+    return each<N>([&](int i) { return row[(column + i) / OUT * IN + bucket * OUT + (column + i) % OUT]; });
+}
+
+// Puts each view of a row, IN columns, in a bucket's run among OUT columns of zeros.
+template <int N, int IN, int OUT> INLINE Pack<N> spread(const float* row, int bucket, int column) {
+    return each<N>([&](int i) {
+        int view = (column + i) / OUT, within = (column + i) % OUT;
+        return within / IN == bucket ? row[view * IN + within % IN] : 0.0f;
+    });
+}
+
 // Calls visit(offset) for every pack of a flat tensor.
 template <int N, class Visit> INLINE void walk_tensor(Index size, Visit visit) {
     for (Index offset = thread_number() * N; offset < size; offset += thread_count() * N) visit(offset);

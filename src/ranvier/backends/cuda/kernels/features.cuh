@@ -56,7 +56,9 @@ INLINE void expand_records(
     int first = blockIdx.x * WARP, own_rows = rows - first < WARP ? rows - first : WARP;
     if ((int)threadIdx.x < own_rows) {
         auto record = (const unsigned char*)feed->inputs + feed->sample(first + threadIdx.x) * RECORD_BYTES;
-        lengths[threadIdx.x] = decode(record, decoded[threadIdx.x]);
+        unsigned length = decode(record, decoded[threadIdx.x]);
+        if (length > MOST) *fault = 1, length = 0;
+        lengths[threadIdx.x] = length;
     }
     __syncthreads();
     for (int i = threadIdx.x; i < own_rows * VIEWS * ROOM; i += blockDim.x) {
