@@ -51,6 +51,17 @@ def word_at(typing: Any, record: Any, offset: Any) -> Any:
 
 
 @intrinsic
+def put_word(typing: Any, items: Any, at: Any, word: Any) -> Any:
+    """Write a little-endian int64 over the items from `items[at]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        address = builder.gep(arguments[0], [arguments[1]])
+        builder.store(arguments[2], builder.bitcast(address, ir.IntType(64).as_pointer()), align=1)
+
+    return types.void(items, types.int64, types.int64), generate
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     """The position of the lowest set bit, or 64 if there is none."""
     return types.int64(types.int64), lambda _, builder, __, arguments: builder.cttz(
@@ -71,7 +82,7 @@ def piece_code(record: Any, place: int) -> int:
 
 CUDA_SOURCE = f"""
 enum {{ MOVERS_KING = {MOVERS_KING}, OPPONENTS_KING = {OPPONENTS_KING} }};
-enum {{ FLIP_RANKS = {FLIP_RANKS}, FLIP_FILES = {FLIP_FILES} }};
+enum {{ FLIP_RANKS = {FLIP_RANKS}, KING = {KING}, OPPONENTS = {OPPONENTS} }};
 
 // The record's occupancy and piece list, held in registers.
 struct Board {{

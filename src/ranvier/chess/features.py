@@ -1,9 +1,11 @@
 """Feature sets: which inputs of a network a position switches on, from each side's view.
 
-A set is a decoder, the same decoder in CUDA C, and a row of `_FEATURE_SETS`. View 0 is the mover's.
+All sets but Chess768 are tables for one decoder, which is also written in CUDA C. View 0 is the mover's.
 """
 
+import hashlib
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -13,38 +15,45 @@ from ranvier.chess import board
 from ranvier.chess.board import (
     FLIP_FILES,
     FLIP_RANKS,
+    KING,
     MAX_PIECES,
     MOVERS_KING,
     OPPONENTS,
     OPPONENTS_KING,
+    PIECES,
+    count_bits,
     lowest_bit,
     piece_code,
+    put_word,
     word_at,
 )
-from ranvier.jit import inlined, native
+from ranvier.jit import native
 from ranvier.plan.operands import FeatureSet
-from ranvier.recipe.inputs import Chess768, Input, MirroredHalfKP
+from ranvier.recipe.inputs import Chess768, HalfKAv2Hm, HalfKP, Input, KingBuckets, MirroredHalfKP
 
-
-def _by_code(first_feature: Callable[[int, int], int]) -> np.ndarray:
-    """A function of (side, type) as a table over the piece codes."""
-    return np.array([first_feature(code >> 3, code & 7) for code in range(16)], np.uint32)
-
-
-_CHESS768_FIRST = _by_code(lambda side, kind: 384 * side + 64 * kind)
-_HALF_KP_FIRST = _by_code(lambda side, kind: 320 * (1 - side) + 64 * kind)
+# For each piece code on a1, both views' features as one word. Another square only flips bits in each.
+_CHESS768_ON_A1 = np.array(
+    [
+        384 * side + 64 * kind | (384 * (1 - side) + 64 * kind + FLIP_RANKS) << 32
+        for side in range(2)
+        for kind in range(8)
+    ]
+)
 
 
 def _decode_chess768(record: Any, indices: Any) -> int:
-    """bullet's 384 × side + 64 × type + square, with the viewer's own pieces first."""
-    squares, entry = word_at(record, 0), 0
-    while squares and entry < MAX_PIECES:
-        square, code = lowest_bit(squares), np.uint8(piece_code(record, entry))
-        indices[2 * entry] = _CHESS768_FIRST[code] + square
-        indices[2 * entry + 1] = _CHESS768_FIRST[code ^ np.uint8(OPPONENTS)] + (square ^ FLIP_RANKS)
-        squares &= squares - 1
-        entry += 1
-    return entry
+    """bullet's 384 × side + 64 × type + square, with the viewer's own pieces first.
+
+    It fills all 32 entries, because that is quicker than mispredicting where the pieces end.
+    """
+    occupancy = squares = word_at(record, 0)
+    for half in range(2):
+        codes = word_at(record, PIECES + 8 * half)
+        for place in range(16):
+            pair = _CHESS768_ON_A1[codes >> 4 * place & 15] ^ lowest_bit(squares) * (1 << 32 | 1)
+            put_word(indices, 2 * (16 * half + place), pair)
+            squares &= squares - 1
+    return min(count_bits(occupancy), MAX_PIECES)
 
 
 _CUDA_CHESS768 = """
@@ -63,52 +72,98 @@ __device__ int decode(const unsigned char* record, unsigned* indices) {
 """
 
 
-@inlined
-def _mirrored_king(king: int) -> tuple[int, int]:
-    """The first of a king's 640 features, and the flip that puts that king on files e to h."""
-    mirror = 0 if king & 4 else FLIP_FILES
-    return 640 * (4 * (king >> 3) + ((king ^ mirror) & 3)), mirror
+def _by_code(first_feature: Callable[[int, int], int]) -> np.ndarray:
+    """A function of (side, type) as a table over the piece codes."""
+    return np.array([first_feature(code >> 3, code & 7) for code in range(16)], np.uint32)
 
 
-def _decode_mirrored_half_kp(record: Any, indices: Any) -> int:
-    """Ethereal's 640 × king + 320 × side + 64 × type + square, with the viewer's enemies first."""
-    movers_first, movers_flip = _mirrored_king(record[MOVERS_KING])
-    opponents_first, opponents_flip = _mirrored_king(record[OPPONENTS_KING])
-    opponents_flip ^= FLIP_RANKS
-    movers_king, opponents_king = np.int64(record[MOVERS_KING]), record[OPPONENTS_KING] ^ FLIP_RANKS
-    squares = word_at(record, 0) & ~(1 << movers_king | 1 << opponents_king)
-    entry = 0
-    while squares and entry < MAX_PIECES - 2:
-        square = lowest_bit(squares)
-        code = np.uint8(piece_code(record, entry + (square > movers_king) + (square > opponents_king)))
-        opponents_code = code ^ np.uint8(OPPONENTS)
-        indices[2 * entry] = movers_first + _HALF_KP_FIRST[code] + (square ^ movers_flip)
-        indices[2 * entry + 1] = opponents_first + _HALF_KP_FIRST[opponents_code] + (square ^ opponents_flip)
-        squares &= squares - 1
-        entry += 1
-    return entry
+_SQUARES = np.arange(64)
+_RANKS, _FILES = np.divmod(_SQUARES, 8)
+# For each king square: the flip that puts it on files e to h, and its number among those 32 squares.
+_TO_KING_SIDE = np.where(_FILES < 4, FLIP_FILES, 0)
+_HALF_BOARD = 4 * _RANKS + (_FILES ^ _TO_KING_SIDE) - 4
 
 
-_CUDA_MIRRORED_HALF_KP = """
-struct MirroredKing {
-    int flip, first;
-    __device__ MirroredKing(int king)
-        : flip(king & 4 ? 0 : FLIP_FILES), first(640 * (4 * (king >> 3) + ((king ^ flip) & 3))) {}
-};
+@dataclass(frozen=True)
+class _KingRelative:
+    """A set in which a piece's feature is `first[king] + plane[code] + (square ^ flip[king])`.
 
+    `first` and `flip` are (64,), or (views, 64). Squares and codes are as the viewer sees them.
+    """
+
+    features: int
+    first: np.ndarray
+    flip: np.ndarray
+    plane: np.ndarray
+    with_kings: bool
+    virtual_rows: np.ndarray
+
+
+def _king_buckets(input: KingBuckets) -> _KingRelative:
+    flip = np.where((_FILES >= 4) & input.mirrored, FLIP_FILES, 0)
+    buckets = np.array(input.buckets)[4 * _RANKS + (_FILES ^ flip) if input.mirrored else _SQUARES]
+    features = 768 * (max(input.buckets) + 1)
+    plane = _by_code(lambda side, kind: 384 * side + 64 * kind)
+    return _KingRelative(features, 768 * buckets, flip, plane, True, np.arange(features) % 768)
+
+
+def _half_kp(_: HalfKP) -> _KingRelative:
+    # The opponent's board is turned by 180 degrees, which flips its files as well as its ranks.
+    flip = np.array([[0], [FLIP_FILES]])
+    king, piece = np.divmod(np.arange(64 * 641), 641)
+    virtual_rows = np.column_stack([king, 64 + np.maximum(piece - 1, 0)])
+    plane = _by_code(lambda side, kind: 1 + 64 * (2 * kind + side))
+    return _KingRelative(64 * 641, 641 * (_SQUARES ^ flip), flip, plane, False, virtual_rows)
+
+
+def _mirrored_half_kp(_: MirroredHalfKP) -> _KingRelative:
+    plane = _by_code(lambda side, kind: 320 * (1 - side) + 64 * kind)
+    return _KingRelative(32 * 640, 640 * _HALF_BOARD, _TO_KING_SIDE, plane, False, np.arange(32 * 640) % 640)
+
+
+def _half_ka_v2_hm(_: HalfKAv2Hm) -> _KingRelative:
+    bucket, piece = np.divmod(np.arange(32 * 704), 704)
+    # The kings share a plane, but not in the factoriser. The bucket tells which square is the viewer's.
+    own_king = 640 + _SQUARES[_FILES >= 4][31 - bucket]
+    virtual_rows = piece + 64 * ((piece >= 640) & (piece != own_king))
+    plane = _by_code(lambda side, kind: 64 * min(2 * kind + side, 10))
+    return _KingRelative(32 * 704, 704 * (31 - _HALF_BOARD), _TO_KING_SIDE, plane, True, virtual_rows)
+
+
+def _compiled_decoder(first: np.ndarray, flip: np.ndarray, plane: np.ndarray, with_kings: bool) -> Any:
+    def decode(record: Any, indices: Any) -> int:
+        mover, opponent = record[MOVERS_KING] & 63, record[OPPONENTS_KING] & 63
+        movers_first, movers_flip = first[0, mover], flip[0, mover]
+        opponents_first, opponents_flip = first[1, opponent], flip[1, opponent] ^ FLIP_RANKS
+        squares, entry = word_at(record, 0), 0
+        for place in range(min(count_bits(squares), MAX_PIECES)):
+            square, code = lowest_bit(squares), np.uint8(piece_code(record, place))
+            squares &= squares - 1
+            if with_kings or (code & 7 != KING and entry < MAX_PIECES - 2):
+                opponents_plane = plane[code ^ np.uint8(OPPONENTS)]
+                indices[2 * entry] = movers_first + plane[code] + (square ^ movers_flip)
+                indices[2 * entry + 1] = opponents_first + opponents_plane + (square ^ opponents_flip)
+                entry += 1
+        return entry
+
+    # Cached variants of one name can share a symbol, and the wrong one would run.
+    decode.__qualname__ += hashlib.sha256(first.tobytes() + flip.tobytes() + plane.tobytes()).hexdigest()[:16]
+    return native(decode, FeatureSet.DECODER)
+
+
+_CUDA_KING_RELATIVE = """
 __device__ int decode(const unsigned char* record, unsigned* indices) {
     Board board(record);
-    MirroredKing mover(record[MOVERS_KING]), opponent(record[OPPONENTS_KING]);
-    opponent.flip ^= FLIP_RANKS;
-    int movers_king = record[MOVERS_KING], opponents_king = record[OPPONENTS_KING] ^ FLIP_RANKS;
-    unsigned long long squares = board.occupancy & ~(1ull << movers_king | 1ull << opponents_king);
+    int mover = record[MOVERS_KING] & 63, opponent = 64 + (record[OPPONENTS_KING] & 63);
+    int movers_first = KING_FIRST[mover], movers_flip = KING_FLIP[mover];
+    int opponents_first = KING_FIRST[opponent], opponents_flip = KING_FLIP[opponent] ^ FLIP_RANKS;
+    unsigned long long squares = board.occupancy;
     int entry = 0;
-    for (; squares && entry < 30; squares &= squares - 1) {
-        int square = __ffsll(squares) - 1;
-        int code = board.piece_code(entry + (square > movers_king) + (square > opponents_king));
-        int side = code >> 3, kind = code & 7;
-        indices[2 * entry] = mover.first + 320 * (1 - side) + 64 * kind + (square ^ mover.flip);
-        indices[2 * entry + 1] = opponent.first + 320 * side + 64 * kind + (square ^ opponent.flip);
+    for (int place = 0; squares && entry < MOST_PIECES; place++, squares &= squares - 1) {
+        int square = __ffsll(squares) - 1, code = board.piece_code(place);
+        if (!WITH_KINGS && (code & 7) == KING) continue;
+        indices[2 * entry] = movers_first + PIECE_PLANE[code] + (square ^ movers_flip);
+        indices[2 * entry + 1] = opponents_first + PIECE_PLANE[code ^ OPPONENTS] + (square ^ opponents_flip);
         entry++;
     }
     return entry;
@@ -116,47 +171,46 @@ __device__ int decode(const unsigned char* record, unsigned* indices) {
 """
 
 
-def _of_positions(
-    name: str,
-    decode: Callable[[Any, Any], int],
-    cuda_decode: str,
-    *,
-    features: int,
-    max_active: int,
-    shared_every: int | None = None,
-) -> FeatureSet:
-    """With `shared_every`, features that lie that far apart share a row of the factoriser."""
-    rows = np.arange(features, dtype=np.int32).reshape(-1, 1)
+def _of_king_relative(name: str, rule: _KingRelative) -> FeatureSet:
+    first, flip = (np.broadcast_to(each, (2, 64)).astype(np.int32, "C") for each in (rule.first, rule.flip))
+    max_active = MAX_PIECES if rule.with_kings else MAX_PIECES - 2
+    constants = f"enum {{ WITH_KINGS = {rule.with_kings:d}, MOST_PIECES = {max_active} }};\n"
+    for label, table in {"KING_FIRST": first, "KING_FLIP": flip, "PIECE_PLANE": rule.plane}.items():
+        constants += f"static __device__ const int {label}[] = {{{', '.join(map(str, table.ravel()))}}};\n"
     return FeatureSet(
         name=name,
         record_bytes=board.RECORD_BYTES,
-        features=features,
+        features=rule.features,
         views=2,
         max_active=max_active,
-        compile=partial(native, decode, FeatureSet.DECODER),
+        compile=cache(partial(_compiled_decoder, first, flip, rule.plane, rule.with_kings)),
+        cuda_source=board.CUDA_SOURCE + constants + _CUDA_KING_RELATIVE,
+        virtual_rows=rule.virtual_rows.astype(np.int32).reshape(rule.features, -1),
         unlisted_pieces=MAX_PIECES - max_active,
-        cuda_source=board.CUDA_SOURCE + cuda_decode,
-        virtual_rows=rows % shared_every if shared_every else None,
     )
 
 
-_FEATURE_SETS: dict[type, Callable[[Any], FeatureSet]] = {
-    Chess768: lambda _: _of_positions(
-        "chess768", _decode_chess768, _CUDA_CHESS768, features=768, max_active=MAX_PIECES
-    ),
-    MirroredHalfKP: lambda _: _of_positions(
-        "mirrored-halfkp",
-        _decode_mirrored_half_kp,
-        _CUDA_MIRRORED_HALF_KP,
-        features=32 * 640,
-        max_active=MAX_PIECES - 2,
-        shared_every=640,
-    ),
+_CHESS768 = FeatureSet(
+    name="chess768",
+    record_bytes=board.RECORD_BYTES,
+    features=768,
+    views=2,
+    max_active=MAX_PIECES,
+    compile=partial(native, _decode_chess768, FeatureSet.DECODER),
+    cuda_source=board.CUDA_SOURCE + _CUDA_CHESS768,
+    unlisted_pieces=0,
+)
+_KING_RELATIVE: dict[type, Callable[[Any], _KingRelative]] = {
+    KingBuckets: _king_buckets,
+    HalfKP: _half_kp,
+    MirroredHalfKP: _mirrored_half_kp,
+    HalfKAv2Hm: _half_ka_v2_hm,
 }
 
 
 @cache
 def feature_set(input: Input) -> FeatureSet | None:
     """The feature set that a recipe's input names, if it names one. Equal inputs give the same object."""
-    build = _FEATURE_SETS.get(type(input))
-    return build(input) if build else None
+    if rule := _KING_RELATIVE.get(type(input)):
+        return _of_king_relative(str(input.__struct_config__.tag), rule(input))
+    return _CHESS768 if isinstance(input, Chess768) else None

@@ -1,6 +1,14 @@
 """Recipes: networks and their training as frozen values, and their lowering to a plan."""
 
-from ranvier.recipe.inputs import Chess768, DenseInput, MirroredHalfKP, SparseInput
+from ranvier.recipe.inputs import (
+    Chess768,
+    DenseInput,
+    HalfKAv2Hm,
+    HalfKP,
+    KingBuckets,
+    MirroredHalfKP,
+    SparseInput,
+)
 from ranvier.recipe.layers import (
     Add,
     Bucket,
@@ -33,6 +41,9 @@ __all__ = [
     "DenseInput",
     "Dropout",
     "Exponential",
+    "HalfKAv2Hm",
+    "HalfKP",
+    "KingBuckets",
     "MirroredHalfKP",
     "Multiply",
     "Pairwise",

@@ -1,5 +1,10 @@
 """What a network reads."""
 
+from typing import Annotated
+
+from msgspec import Meta
+
+from ranvier.errors import InputError
 from ranvier.recipe.table import FeatureCount, Positive, Table
 
 
@@ -20,9 +25,33 @@ class Chess768(Table, frozen=True, kw_only=True, tag="chess768"):
     """Chess positions from both sides' views, with a feature for each colour, piece and square."""
 
 
+class KingBuckets(Table, frozen=True, kw_only=True, tag="king-buckets"):
+    """`Chess768` once for each bucket, which the viewer's king square picks from the table `buckets`.
+
+    The table has 64 entries from a1, or if `mirrored` 32 for the files a to d, where the king is put.
+    """
+
+    buckets: tuple[Annotated[int, Meta(ge=0, lt=64)], ...]
+    mirrored: bool = False
+
+    def __post_init__(self) -> None:
+        if len(self.buckets) != (32 if self.mirrored else 64):
+            raise InputError(
+                f"`buckets` has {len(self.buckets)} entries; it needs 64, or 32 with `mirrored = true`"
+            )
+
+
+class HalfKP(Table, frozen=True, kw_only=True, tag="halfkp"):
+    """Stockfish 12's features: each king square (64), piece other than a king, and square."""
+
+
+class HalfKAv2Hm(Table, frozen=True, kw_only=True, tag="halfka-v2-hm"):
+    """Stockfish 15.1's features: each mirrored king square (32), piece and square."""
+
+
 class MirroredHalfKP(Table, frozen=True, kw_only=True, tag="mirrored-halfkp"):
     """Chess positions from both sides' views, with a feature for each king square (32), piece and square."""
 
 
-ChessInput = Chess768 | MirroredHalfKP
+ChessInput = Chess768 | KingBuckets | HalfKP | MirroredHalfKP | HalfKAv2Hm
 Input = DenseInput | SparseInput | ChessInput

@@ -1,0 +1,96 @@
+"""The feature sets, against their formulas applied to a plain board."""
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier import HalfKAv2Hm, HalfKP, InputError, KingBuckets, MirroredHalfKP
+from ranvier.backends.reference.executor import decode
+from ranvier.chess.features import feature_set
+from ranvier.recipe import builtin, text
+from tests.backends.cases import random_positions
+
+TEN_BUCKETS = KingBuckets(buckets=tuple(map(int, "01234455666677778888888899999999")), mirrored=True)
+UNMIRRORED = KingBuckets(buckets=tuple(square * 7 % 5 for square in range(64)))
+INPUTS = [TEN_BUCKETS, UNMIRRORED, HalfKP(), MirroredHalfKP(), HalfKAv2Hm()]
+
+
+def pieces_of(record: np.ndarray) -> list[tuple[int, int, int]]:
+    """Square, side and type."""
+    squares = np.flatnonzero(np.unpackbits(record[:8], bitorder="little")).tolist()
+    codes = int.from_bytes(record[8:24].tobytes(), "little")
+    return [(square, *divmod(codes >> 4 * place & 15, 8)) for place, square in enumerate(squares)]
+
+
+def by_formula(input, view: int, king: int, square: int, enemy: int, kind: int) -> list[int] | None:
+    """The feature, and then its virtual ones."""
+    turn = 63 * view if isinstance(input, HalfKP) else 56 * view
+    king, square = king ^ turn, square ^ turn
+    if input == UNMIRRORED:
+        shared = 384 * enemy + 64 * kind + square
+        return [768 * input.buckets[king] + shared, shared]
+    if isinstance(input, HalfKP):
+        shared = 64 * (2 * kind + enemy) + square
+        return None if kind == 5 else [641 * king + 1 + shared, king, 64 + shared]
+    if (king % 8 >= 4) == (input == TEN_BUCKETS):
+        king, square = king ^ 7, square ^ 7
+    half_board = 4 * (king // 8) + king % 4
+    if input == TEN_BUCKETS:
+        shared = 384 * enemy + 64 * kind + square
+        return [768 * input.buckets[half_board] + shared, shared]
+    if isinstance(input, MirroredHalfKP):
+        shared = 64 * (5 * (1 - enemy) + kind) + square
+        return None if kind == 5 else [640 * half_board + shared, shared]
+    plane = 2 * kind + enemy
+    return [704 * (31 - half_board) + 64 * min(plane, 10) + square, 64 * plane + square]
+
+
+@pytest.mark.parametrize("input", INPUTS, ids=lambda input: type(input).__name__)
+def test_features_and_factorisers_follow_the_formulas(input):
+    features = feature_set(input)
+    for record in random_positions(np.random.default_rng(0), 300):
+        pieces = pieces_of(record)
+        for view, found in enumerate(decode(features, record).T):
+            king = next(square for square, *piece in pieces if piece == [view, 5])
+            expected = [by_formula(input, view, king, at, side ^ view, kind) for at, side, kind in pieces]
+            actual = np.column_stack([found, features.virtual_rows[found]]).tolist()
+            assert actual == [each for each in expected if each]
+            assert found.max(initial=0) < features.features
+
+
+def test_sizes():
+    sizes = [(each.features, each.virtual_features) for each in map(feature_set, INPUTS)]
+    assert sizes == [(7680, 768), (3840, 768), (41024, 704), (20480, 640), (22528, 768)]
+
+
+@pytest.mark.parametrize(
+    ("input", "sums"),
+    [(TEN_BUCKETS, [661_353_484, 663_287_424]), (HalfKAv2Hm(), [5_070_056_952, 5_056_361_764])],
+)
+def test_the_features_of_bullets_own_file(sample_data, input, sums):
+    records = np.fromfile(sample_data / "batch.bf", np.uint8).reshape(-1, 32)
+    assert sum(decode(feature_set(input), row).sum(axis=0) for row in records).tolist() == sums
+
+
+def test_two_virtual_rows_a_feature_train_as_in_the_reference(positions):
+    changes = {"input": HalfKP(), "layers.0.units": 8, "layers.0.factorize": True}
+    changes |= {"optimizer": ranvier.SGD(learning_rate=1), "epochs": 1, "batch_size": 500}
+    cpu, reference = (
+        ranvier.train("chess768", positions, changes=changes, device=device)
+        for device in ("cpu", "reference")
+    )
+    np.testing.assert_allclose(cpu.weights["layer0.weights"], reference.weights["layer0.weights"], atol=1e-6)
+    assert np.abs(cpu.weights["layer0.weights"][41024:]).max() > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ({"buckets": [0] * 32}, "input: `buckets` has 32 entries"),
+        ({"buckets": [0] * 64, "mirrored": True}, "input: `buckets` has 64 entries"),
+        ({"buckets": [0] * 63 + [-1]}, "input.buckets.63: expected"),
+    ],
+)
+def test_a_bad_table_is_refused(table, message):
+    with pytest.raises(InputError, match=message):
+        text.changed(builtin.find("chess768"), {"input": {"type": "king-buckets", **table}})
