@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier.backends.cpu.calls import Buffer, Call, Use, tiles_for
-from ranvier.backends.cpu.kernels.frames import MATRIX
+from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS, MATRIX
 from ranvier.backends.cpu.kernels.simd import LINE, ROWS, TILE
 from ranvier.backends.cpu.schedule import Chain, Job
 
 HUGE_PAGE_FLOATS = 2**19
-CACHED_FLOATS = 2**18  # about what a core's L2 holds
 
 
 def round_up(count: int, unit: int) -> int:

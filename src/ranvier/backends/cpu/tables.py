@@ -26,7 +26,7 @@ from ranvier.backends.cpu.rules import exponential_address
 from ranvier.plan.operands import Features, Parameter
 from ranvier.plan.operations import CatchUp, Plan
 
-TABLE_BLOCK_ROWS = 16
+TABLE_BLOCK_ROWS = 32
 
 
 def integers(*numbers: int) -> Array:

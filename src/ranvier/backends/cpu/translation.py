@@ -21,8 +21,9 @@ from ranvier.backends.cpu.calls import (
 )
 from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.kernels import buckets, dense, elementwise, losses
+from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS
 from ranvier.backends.cpu.kernels.simd import ROWS, TILE
-from ranvier.backends.cpu.memory import CACHED_FLOATS, TiledTensor
+from ranvier.backends.cpu.memory import TiledTensor
 from ranvier.backends.cpu.rules import exponential_address, rule_address
 from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
 from ranvier.plan import operations as ops

@@ -45,7 +45,7 @@ HALF = ROWS // 2
 PAIR = 2  # rows that skip together: the fewest that keep every multiplier busy
 MASK_ROWS = 64  # a bit for each in one word
 ADD = -1
-BUSY = 0.8  # with a larger share of steps to take, picking them out costs more than it saves
+BUSY = 0.85  # with a larger share of steps to take, picking them out costs more than it saves
 
 
 def multiply(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: Matrix) -> int:

@@ -21,6 +21,7 @@ from ranvier.jit import inlined, native
 DONE = 1
 MAX_ARGUMENTS = 11  # after the `Work`
 MAX_BLOCK_ROWS = 256
+CACHED_FLOATS = 2**18  # about what a core's L2 holds
 _INT64 = ir.IntType(64)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels.frames import (
+    CACHED_FLOATS,
     DONE,
     Matrix,
     Span,
@@ -23,7 +24,6 @@ from ranvier.jit import inlined
 
 ROWS_AHEAD = 16
 ENTRIES_AHEAD = 32  # the list of indices has this many to spare
-NEAR_FLOATS = 2**18  # the rows of a larger gradient are worth prefetching
 
 
 def sum_rows(
@@ -111,7 +111,7 @@ def _spread_rows(
 ) -> None:
     limits, entries, amounts = items(bounds, np.uint64), items(indices, np.uint32), items(values, np.float32)
     rows, given = own_part(gradient, work, work.tile), block(deltas, work, work.tile)
-    valued, far = values.size > 0, gradient.tile_stride > NEAR_FLOATS
+    valued, far = values.size > 0, _is_far(gradient)
     for row in range(work.start, work.stop):
         prefetch_streams(work, row + work.stop - work.start)
         delta = as_wide_as(load(given, (row - work.start) * TILE), lanes)
@@ -121,6 +121,12 @@ def _spread_rows(
                 prefetch_row(rows, entries[entry + np.uint64(ENTRIES_AHEAD)] * TILE)
             add_to(rows, entries[entry] * TILE, delta * splat(amounts[entry]) if valued else delta)
             entry = after(entry)
+
+
+@inlined
+def _is_far(gradient: Matrix) -> bool:
+    """Whether its rows are worth prefetching, which in L2 they are not."""
+    return gradient.tile_stride // TILE * gradient.width > CACHED_FLOATS
 
 
 def spread_row_pairs(work: Work, gradient: Matrix, deltas: Matrix, bounds: Span, indices: Span) -> int:
@@ -139,7 +145,7 @@ def _spread_row_pairs(
     pairs, rows = array_at(indices.address, indices.size // 2, np.uint64), own_part(gradient, work, work.tile)
     own = block(deltas, work, work.tile)
     other = block(deltas, work, work.tile + (gradient.width + TILE - 1) // TILE)
-    far = gradient.tile_stride * gradient.width > NEAR_FLOATS * TILE
+    far = _is_far(gradient)
     for row in range(work.start, work.stop):
         prefetch_streams(work, row + work.stop - work.start)
         own_delta = as_wide_as(load(own, (row - work.start) * TILE), lanes)
