@@ -22,11 +22,12 @@ def make_recipe(job: Job) -> ranvier.Recipe:
         "images": ranvier.DenseInput(),
         "text": ranvier.SparseInput(),
     }
-    # Follow the peer, so that the losses compare: bullet never corrects Adam's bias, PyTorch always does.
+    # Follow the peer, so that the losses compare: bullet never corrects Adam's bias, and its last layer
+    # starts as if it had one view's inputs.
     against_bullet = workload.input == "chess768" and job.device == "cpu"
     return ranvier.Recipe(
         input=inputs[workload.input],
-        layers=_layers(workload),
+        layers=_layers(workload, workload.units[0] ** -0.5 if against_bullet else None),
         loss=_loss(workload),
         optimizer=ranvier.Adam(
             learning_rate=LEARNING_RATE,
@@ -40,7 +41,7 @@ def make_recipe(job: Job) -> ranvier.Recipe:
     )
 
 
-def _layers(workload: Workload) -> tuple[ranvier.Dense | ranvier.Sparse, ...]:
+def _layers(workload: Workload, last_range: float | None) -> tuple[ranvier.Dense | ranvier.Sparse, ...]:
     *widths, outputs = workload.units
     hidden = [ranvier.Dense(units=units, activation=workload.activation) for units in widths]
     if workload.input == "images":
@@ -48,7 +49,7 @@ def _layers(workload: Workload) -> tuple[ranvier.Dense | ranvier.Sparse, ...]:
     table = ranvier.Sparse(
         units=widths[0], activation=workload.activation, factorize=workload.input == "halfkp"
     )
-    return table, *hidden[1:], ranvier.Dense(units=outputs)
+    return table, *hidden[1:], ranvier.Dense(units=outputs, initial_range=last_range)
 
 
 def _loss(workload: Workload) -> Loss:
