@@ -113,11 +113,12 @@ class Device:
             graph = self._capture(starts, prerequisites(launches), batch_size)
 
         def step(rows: int) -> None:
-            if rows == batch_size:
-                graph.launch(self._stream)
-            else:
-                for start in starts:
-                    start(rows, self._stream)
+            with self._reporting():
+                if rows == batch_size:
+                    graph.launch(self._stream)
+                else:
+                    for start in starts:
+                        start(rows, self._stream)
 
         return step
 
