@@ -26,6 +26,8 @@ from ranvier.recipe import (
     Multiply,
     Pairwise,
     Recipe,
+    RecordField,
+    Records,
     Scale,
     ScoreResult,
     Slice,
@@ -34,7 +36,9 @@ from ranvier.recipe import (
     SparseInput,
     SquaredError,
     StepDecay,
+    StoredTensor,
 )
+from ranvier.records.registry import feature_function
 from ranvier.training.callbacks import Callback, Epoch, Progress
 
 if TYPE_CHECKING:
@@ -69,6 +73,8 @@ __all__ = [
     "Progress",
     "RanvierError",
     "Recipe",
+    "RecordField",
+    "Records",
     "Scale",
     "ScoreResult",
     "Slice",
@@ -77,7 +83,9 @@ __all__ = [
     "SparseInput",
     "SquaredError",
     "StepDecay",
+    "StoredTensor",
     "TrainingError",
+    "feature_function",
     "load",
     "train",
 ]

@@ -2,9 +2,11 @@
 
 import pytest
 
+import ranvier
 from ranvier.recipe import HalfKAv2Hm, HalfKP, ScoreResult
-from tests.backends.cases import assert_matches_reference, sparse_network
+from tests.backends.cases import assert_close, assert_matches_reference, sparse_network
 from tests.chess.test_features import TEN_BUCKETS, UNMIRRORED
+from tests.records.test_feature_functions import RECIPE, sound_records
 
 
 @pytest.mark.parametrize(
@@ -12,3 +14,12 @@ from tests.chess.test_features import TEN_BUCKETS, UNMIRRORED
 )
 def test_a_factorised_table_trains_as_in_the_reference(input, cuda):
     assert_matches_reference(sparse_network(input, 4, factorize=True, loss=ScoreResult()), cuda, steps=2)
+
+
+def test_a_users_own_source(cuda):
+    records, changes = sound_records(), {"layers.0.factorize": True}
+    on_cuda, expected = (
+        ranvier.train(RECIPE, records, target=records[:, 1] / 50, changes=changes, device=device)
+        for device in ("cuda", "reference")
+    )
+    assert_close(on_cuda.weights["layer0.weights"], expected.weights["layer0.weights"], "the table")

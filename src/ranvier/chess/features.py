@@ -29,7 +29,8 @@ from ranvier.chess.board import (
 )
 from ranvier.jit import native
 from ranvier.plan.operands import FeatureSet
-from ranvier.recipe.inputs import Chess768, HalfKAv2Hm, HalfKP, Input, KingBuckets, MirroredHalfKP
+from ranvier.recipe.inputs import Chess768, HalfKAv2Hm, HalfKP, Input, KingBuckets, MirroredHalfKP, Records
+from ranvier.records.features import function_of
 
 # For each piece code on a1, both views' features as one word. Another square only flips bits in each.
 _CHESS768_ON_A1 = np.array(
@@ -208,9 +209,13 @@ _KING_RELATIVE: dict[type, Callable[[Any], _KingRelative]] = {
 }
 
 
-@cache
 def feature_set(input: Input) -> FeatureSet | None:
     """The feature set that a recipe's input names, if it names one. Equal inputs give the same object."""
+    return function_of(input).feature_set if isinstance(input, Records) else _built_in(input)
+
+
+@cache
+def _built_in(input: Input) -> FeatureSet | None:
     if rule := _KING_RELATIVE.get(type(input)):
         return _of_king_relative(str(input.__struct_config__.tag), rule(input))
     return _CHESS768 if isinstance(input, Chess768) else None

@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 import ranvier
 from ranvier.cli import display
+from ranvier.cli.plugins import run_plugins
 from ranvier.cli.stopping import WaitForSaving
 from ranvier.errors import InputError
 from ranvier.recipe import builtin, text
@@ -37,6 +38,15 @@ Assignments = Annotated[
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads to compute on. Default: every core.")]
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to compute.")]
+Plugins = Annotated[
+    list[Path] | None,
+    Option(
+        "--plugin",
+        metavar="FILE",
+        help="A Python file to run first, for its feature functions; may be repeated.",
+        callback=run_plugins,
+    ),
+]
 
 
 @app.command()
@@ -65,6 +75,7 @@ def train(
     ] = None,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Train a network and save it in a run's folder."""
     shortcuts = {key: value for key, value in (("epochs", epochs), ("seed", seed)) if value is not None}
@@ -91,7 +102,13 @@ def train(
 
 
 @app.command()
-def predict(model: ModelPath, data: DataPaths, threads: Threads = None, device: Device = "cpu") -> None:
+def predict(
+    model: ModelPath,
+    data: DataPaths,
+    threads: Threads = None,
+    device: Device = "cpu",
+    plugins: Plugins = None,
+) -> None:
     """Print predictions as CSV, one row a sample."""
     from ranvier.cli.predictions import csv_blocks
 
@@ -108,6 +125,7 @@ def evaluate(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Print a model's loss and metrics on some data."""
     loaded = ranvier.load(model, threads=threads, device=device)
@@ -130,6 +148,7 @@ def export(
     assignments: Assignments = None,
     threads: Threads = None,
     device: Device = "cpu",
+    plugins: Plugins = None,
 ) -> None:
     """Write a model in another program's format, and check the file."""
     loaded = ranvier.load(model, threads=threads, device=device)

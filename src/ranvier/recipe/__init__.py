@@ -1,5 +1,6 @@
 """Recipes: networks and their training as frozen values, and their lowering to a plan."""
 
+from ranvier.recipe.file_layout import StoredTensor
 from ranvier.recipe.inputs import (
     Chess768,
     DenseInput,
@@ -7,6 +8,8 @@ from ranvier.recipe.inputs import (
     HalfKP,
     KingBuckets,
     MirroredHalfKP,
+    RecordField,
+    Records,
     SparseInput,
 )
 from ranvier.recipe.layers import (
@@ -48,6 +51,8 @@ __all__ = [
     "Multiply",
     "Pairwise",
     "Recipe",
+    "RecordField",
+    "Records",
     "Scale",
     "ScoreResult",
     "Slice",
@@ -56,4 +61,5 @@ __all__ = [
     "SparseInput",
     "SquaredError",
     "StepDecay",
+    "StoredTensor",
 ]

@@ -1,11 +1,12 @@
 """What a network reads."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
+import numpy as np
 from msgspec import Meta
 
 from ranvier.errors import InputError
-from ranvier.recipe.table import FeatureCount, Positive, Table
+from ranvier.recipe.table import FeatureCount, Name, Positive, Table
 
 
 class DenseInput(Table, frozen=True, kw_only=True, tag="dense"):
@@ -53,5 +54,35 @@ class MirroredHalfKP(Table, frozen=True, kw_only=True, tag="mirrored-halfkp"):
     """Chess positions from both sides' views, with a feature for each king square (32), piece and square."""
 
 
+class RecordField(Table, frozen=True, kw_only=True):
+    """A little-endian number at a byte offset within a record, times `scale`."""
+
+    offset: Annotated[int, Meta(ge=0)]
+    type: Literal["int8", "uint8", "int16", "uint16", "int32", "uint32", "float32"]
+    scale: Annotated[float, Meta(ge=-1e30, le=1e30)] = 1
+
+
+class Records(Table, frozen=True, kw_only=True, tag="records"):
+    """Records of a fixed size, whose features are listed by the `feature_function` named `function`.
+
+    `targets` says where a record holds them. Features that lie `factorize_every` apart share a virtual one.
+    """
+
+    function: Name
+    record_bytes: Annotated[int, Meta(ge=1, le=2**16)]
+    features: Annotated[int, Meta(ge=1, le=2**26)]
+    max_active: Annotated[int, Meta(ge=1, le=1024)]
+    views: Literal[1, 2] = 1
+    targets: tuple[RecordField, ...] = ()
+    factorize_every: FeatureCount | None = None
+
+    def __post_init__(self) -> None:
+        for field in self.targets:
+            if field.offset + np.dtype(field.type).itemsize > self.record_bytes:
+                raise InputError(
+                    f"the {field.type} at offset {field.offset} ends past its {self.record_bytes} bytes"
+                )
+
+
 ChessInput = Chess768 | KingBuckets | HalfKP | MirroredHalfKP | HalfKAv2Hm
-Input = DenseInput | SparseInput | ChessInput
+Input = DenseInput | SparseInput | ChessInput | Records

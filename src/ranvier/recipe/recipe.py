@@ -5,6 +5,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from ranvier.plan.operations import Precision
+from ranvier.recipe.file_layout import FileLayout
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.layers import Layer
 from ranvier.recipe.losses import Loss
@@ -40,6 +41,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     shuffle_buffer_mb: Annotated[float, Meta(gt=0, le=2**24)] = 256
     precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
+    export: FileLayout | None = None
 
     @property
     def layer_names(self) -> list[str]:

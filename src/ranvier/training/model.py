@@ -63,7 +63,7 @@ class Model:
         self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None
     ) -> dict[str, float]:
         """`samples`, `loss`, and those of `accuracy`, `rmse` and `mae` that suit the loss."""
-        source = open_data(data, target, sample_weight)
+        source = open_data(data, target, sample_weight, self.recipe.input)
         source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
         # Just before the end, so that a scheduled loss has the value of the last epoch.
         end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)

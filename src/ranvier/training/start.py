@@ -56,7 +56,6 @@ def train(
         raise InputError("`resume` needs `out`, the folder of the run")
     hardware = Hardware(device, threads)
     asked = None if recipe is None else builtin.find(recipe)
-    source = open_data(data, target, sample_weight)
     folder = None if out is None else RunFolder(Path(out), resume=resume, overwrite=overwrite)
     with ExitStack() as stack:
         if folder:
@@ -64,9 +63,10 @@ def train(
         checkpoint = folder.claim_if_present() if folder else None
         initial = read_model(Path(init), hardware) if init is not None and not checkpoint else None
         earlier = initial[0].recipe if initial else checkpoint.recipe if checkpoint else None
-        recipe = resolved(
-            text.changed(asked or earlier or picked_recipe(source), changes or {}), source, earlier
-        )
+        known = asked or earlier
+        known = known and text.changed(known, changes or {})
+        source = open_data(data, target, sample_weight, known.input if known else None)
+        recipe = resolved(known or text.changed(picked_recipe(source), changes or {}), source, earlier)
         plan = plan_of(recipe, training=True)
         check_memory(plan)
         source, valid_source = _sources(source, valid, valid_target, recipe, plan.outputs.width)
@@ -111,7 +111,8 @@ def _sources(
     """What to train on, and what to validate on."""
     source = as_examples(source, recipe, outputs)
     if valid is not None and not isinstance(valid, numbers.Real):
-        return source, as_examples(open_data(valid, valid_target), recipe, outputs, "--valid-target")
+        held_out = open_data(valid, valid_target, input=recipe.input)
+        return source, as_examples(held_out, recipe, outputs, "--valid-target")
     if valid_target is not None:
         raise InputError("--valid-target needs the validation data that it belongs to, in --valid")
     return (source, None) if valid is None else split(source, float(valid), recipe.seed)

@@ -20,10 +20,12 @@ from ranvier.recipe import (
     builtin,
     text,
 )
+from ranvier.recipe.inputs import Input
 from ranvier.recipe.layers import WeightedLayer
 from ranvier.recipe.losses import Loss
 from ranvier.recipe.lowering import lower
 from ranvier.recipe.table import MAX_UNITS
+from ranvier.records.source import checked_for, formats_for
 
 _MOST_GUESSED_CLASSES = 1000
 _LEAST_SAMPLES_A_CLASS = 5
@@ -33,8 +35,11 @@ _LEAST_PICKED_BATCH = 8
 log = logging.getLogger("ranvier")
 
 
-def open_data(data: Data, target: Data | None = None, sample_weight: Data | None = None) -> Source:
-    return open_source(data, target, sample_weight, formats=chess.FORMATS)
+def open_data(
+    data: Data, target: Data | None = None, sample_weight: Data | None = None, input: Input | None = None
+) -> Source:
+    """Only the recipe's `input` can tell what a file of a user's own records holds."""
+    return checked_for(input, open_source(data, target, sample_weight, formats_for(input, chess.FORMATS)))
 
 
 def plan_of(recipe: Recipe, *, training: bool) -> Plan:
@@ -98,7 +103,8 @@ def _outputs_needed(loss: Loss, source: Source) -> int:
 
 def inputs_for(recipe: Recipe, data: Data) -> Source:
     """Data to predict on, as a resolved recipe's network reads it."""
-    return _as_inputs(open_inputs(data, formats=chess.FORMATS), recipe)
+    source = open_inputs(data, formats_for(recipe.input, chess.FORMATS))
+    return _as_inputs(checked_for(recipe.input, source), recipe)
 
 
 def _as_inputs(source: Source, recipe: Recipe) -> Source:

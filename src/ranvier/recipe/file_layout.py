@@ -1,0 +1,29 @@
+"""The layout of an engine's file, which the `custom` format writes and reads."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from ranvier.recipe.table import MAX_LAYERS, Positive, Table, Units
+
+Multiple = Annotated[int, Meta(ge=1, le=4096)]
+
+
+class StoredTensor(Table, frozen=True, kw_only=True):
+    """A model's tensor, such as `layer0.weights`, times `scale`. An integer is rounded, and never clamped.
+
+    Weights are [inputs][units], or with `transpose` [units][inputs]. `start` and `stop` choose some of the
+    units. Zeros fill each row to a multiple of `pad_rows` values, and then the file to one of `align` bytes.
+    """
+
+    name: str
+    type: Literal["int8", "int16", "int32", "float16", "float32"] = "float32"
+    scale: Positive = 1
+    transpose: bool = False
+    start: Annotated[int, Meta(ge=0)] = 0
+    stop: Units | None = None
+    pad_rows: Multiple = 1
+    align: Multiple = 1
+
+
+FileLayout = Annotated[tuple[StoredTensor, ...], Meta(min_length=1, max_length=10 * MAX_LAYERS)]

@@ -1,0 +1,1 @@
+"""Fixed-size records of any game, whose features a user's function lists."""
