@@ -42,6 +42,7 @@ from ranvier.records.registry import feature_function
 from ranvier.training.callbacks import Callback, Epoch, Progress
 
 if TYPE_CHECKING:
+    from ranvier.training.importing import import_model
     from ranvier.training.model import Model, load
     from ranvier.training.start import train
 
@@ -86,12 +87,13 @@ __all__ = [
     "StoredTensor",
     "TrainingError",
     "feature_function",
+    "import_model",
     "load",
     "train",
 ]
 
 # These load Numba, which takes longer than everything else, so they are imported on first use.
-_LAZY = {"Model": "model", "load": "model", "train": "start"}
+_LAZY = {"Model": "model", "import_model": "importing", "load": "model", "train": "start"}
 
 
 def __getattr__(name: str) -> Any:

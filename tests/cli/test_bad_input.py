@@ -39,7 +39,7 @@ CASES = {
     "predict model good.bf": "suits the data",
     "predict model nan.npy": "row 17",
     "evaluate model x.npy": "has no targets",
-    "export model out.bin --format onyx": "unknown export format",
+    "export model out.bin --format onyx": "unknown format",
     "export model no/out.bin --format bullet": "folder does not exist",
     "export model out.bin --format bullet --set qc=1": "unknown key 'qc'",
     "recipes chess": "did you mean",

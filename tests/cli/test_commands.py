@@ -27,7 +27,7 @@ def test_chess_from_one_file_to_an_engines_network(command, positions):
     assert_array_equal(scores, ranvier.load("runs/positions").predict(positions))
 
     exported = command("export", "runs/positions", "net.bin", "--format", "bullet", "--set", "qb=128")
-    assert "On 256 positions" in exported.stderr
+    assert "On 256 samples" in exported.stderr
     assert Path("net.bin").stat().st_size == 197_440
 
 

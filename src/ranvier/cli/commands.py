@@ -38,6 +38,9 @@ Assignments = Annotated[
 ]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads to compute on. Default: every core.")]
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to compute.")]
+NetworkFormat = Annotated[
+    str, Option("--format", metavar="FORMAT", help="bullet, ethereal, stockfish-15 or custom.")
+]
 Plugins = Annotated[
     list[Path] | None,
     Option(
@@ -141,7 +144,7 @@ def evaluate(
 def export(
     model: ModelPath,
     file: Annotated[Path, Argument(metavar="FILE", help="The file to write.")],
-    format: Annotated[str, Option("--format", metavar="bullet", help="The layout to write.")],
+    format: NetworkFormat,
     data: Annotated[
         Path | None, Option("--data", metavar="DATA", help="Positions to check on. Default: built-in ones.")
     ] = None,
@@ -154,9 +157,25 @@ def export(
     loaded = ranvier.load(model, threads=threads, device=device)
     report = loaded.export(file, format, data=data, settings=_changes(assignments))
     log.info(
-        f"Wrote {file}. On {report.samples:,} positions its integer evaluation differs from the model's "
-        f"by {report.mean_difference:.2f} on average and {report.max_difference:.2f} at most."
+        f"Wrote {file}. On {report.samples:,} samples its evaluation differs from the model's "
+        f"by {report.mean_difference:.3g} on average and {report.max_difference:.4g} at most."
     )
+
+
+@app.command("import")
+def import_model(
+    file: Annotated[Path, Argument(metavar="FILE", help="Another program's network.")],
+    model: Annotated[Path, Argument(metavar="MODEL", help="The model file to write.")],
+    format: NetworkFormat,
+    recipe: Annotated[
+        str | None, Option(metavar="NAME|FILE", help="What network it is. Default: the format's usual one.")
+    ] = None,
+    assignments: Assignments = None,
+    plugins: Plugins = None,
+) -> None:
+    """Turn an engine's network into a model, which --init can train further."""
+    ranvier.import_model(file, format, recipe, changes=_changes(assignments)).save(model)
+    log.info("The model is in %s", model)
 
 
 @app.command()

@@ -1,18 +1,43 @@
-"""Writes trained networks in other programs' formats. Every file is read back and evaluated."""
+"""Writes and reads networks in other programs' formats. A written file is read back and evaluated."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from ranvier.backends.executor import Tensors
 from ranvier.errors import InputError
-from ranvier.export import bullet
-from ranvier.export.checking import ExportReport
-from ranvier.recipe.table import suggestion
+from ranvier.export import bullet, custom, ethereal, stockfish
+from ranvier.export.checking import ExportReport, Probe, Weights
+from ranvier.recipe import Recipe, text
+from ranvier.recipe.table import Table, suggestion
 
-__all__ = ["FORMATS", "ExportReport", "exporter"]
-
-FORMATS = {"bullet": bullet.export}
+__all__ = ["ExportReport", "NetworkFormat", "format_named"]
 
 
-def exporter(format: str) -> Callable[..., ExportReport]:
-    if format not in FORMATS:
-        raise InputError(f"unknown export format {format!r}; {suggestion(format, FORMATS)}")
-    return FORMATS[format]
+@dataclass(frozen=True)
+class NetworkFormat:
+    """Both functions take the format's `settings`. A factorised table's weights end with its virtual rows."""
+
+    settings: type[Table]
+    write: Callable[[Path, Recipe, Weights, Any, Probe], ExportReport]
+    read: Callable[[Path, Recipe, Any], Tensors]
+    usual_recipe: str | None
+
+    def settings_from(self, values: Mapping[str, Any]) -> Table:
+        plain = {key.lower(): text.plain(value) for key, value in values.items() if value is not None}
+        return text.convert(plain, self.settings, "--set")
+
+
+_FORMATS = {
+    "bullet": NetworkFormat(bullet.Settings, bullet.write, bullet.read, "chess768"),
+    "ethereal": NetworkFormat(ethereal.Settings, ethereal.write, ethereal.read, "ethereal"),
+    "stockfish-15": NetworkFormat(stockfish.Settings, stockfish.write, stockfish.read, "stockfish-15"),
+    "custom": NetworkFormat(custom.Settings, custom.write, custom.read, None),
+}
+
+
+def format_named(name: str) -> NetworkFormat:
+    if name not in _FORMATS:
+        raise InputError(f"unknown format {name!r}; {suggestion(name, _FORMATS)}")
+    return _FORMATS[name]

@@ -1,22 +1,32 @@
-"""The `quantised.bin` of bullet's examples: int16 tensors with no header, filled up to 64 bytes."""
+"""bullet's files: the `quantised.bin` of its examples, and the floats of `raw.bin` and `weights.bin`."""
 
 import math
-from collections.abc import Mapping
+import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import Meta
 
+from ranvier.backends.executor import Tensors
 from ranvier.chess.features import feature_set
+from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
-from ranvier.export.checking import ExportReport, Probe, check_fit, quantised
+from ranvier.export import checking
+from ranvier.export.architecture import engine_layers, shapes_of, without_factorisers
+from ranvier.export.checking import ExportReport, Probe, Weights, divided
+from ranvier.export.packing import Packing, wrong_size
 from ranvier.files import replacing
-from ranvier.recipe import Dense, Dropout, Recipe, ScoreResult, Sparse, text
+from ranvier.plan.operands import FeatureSet
+from ranvier.recipe import Bucket, Dense, Recipe, ScoreResult, Sparse, StoredTensor
 from ranvier.recipe.table import Table
 
 _ALIGNMENT = 64
 _FILLING = b"bullet" * _ALIGNMENT
+# In weights.bin: a tensor's name, and its number of floats.
+_HEADING = re.compile(rb"([\w./-]{1,100})\n(.{5}\0\0\0)", re.DOTALL)
+_LONGEST_HEADING = 109
 
 
 class Settings(Table, frozen=True, kw_only=True):
@@ -26,76 +36,135 @@ class Settings(Table, frozen=True, kw_only=True):
     qb: Annotated[int, Meta(ge=1, lt=2**15)] = 64
 
 
-def export(
-    path: Path, recipe: Recipe, weights: Mapping[str, np.ndarray], changes: Mapping[str, Any], probe: Probe
-) -> ExportReport:
-    """Write a network whose factoriser is folded into `weights`."""
-    settings = text.convert({key.lower(): value for key, value in changes.items()}, Settings, "--set")
-    first, last, squared, scale = _architecture(recipe)
-    table = weights[f"{first}.weights"]
-    qa, qb = settings.qa, settings.qb
-    layout = {
-        f"{first}.weights": (table.shape, qa),
-        f"{first}.bias": (table.shape[1:], qa),
-        f"{last}.weights": ((2 * table.shape[1],), qb),
-        f"{last}.bias": ((1,), qa * qb),
-    }
-    content = b"".join(
-        quantised(name, weights.get(name, np.zeros(shape)), multiplier, np.int16).astype("<i2").tobytes()
-        for name, (shape, multiplier) in layout.items()
-    )
-    records, predictions = probe()
+@dataclass(frozen=True)
+class _Network:
+    features: FeatureSet
+    first: str
+    last: str
+    squared: bool
+    bucket: Bucket
+    scale: int
+
+    def layout(self, settings: Settings) -> list[StoredTensor]:
+        return [
+            StoredTensor(name=f"{self.first}.weights", type="int16", scale=settings.qa),
+            StoredTensor(name=f"{self.first}.bias", type="int16", scale=settings.qa),
+            StoredTensor(name=f"{self.last}.weights", type="int16", scale=settings.qb, transpose=True),
+            StoredTensor(name=f"{self.last}.bias", type="int16", scale=settings.qa * settings.qb),
+        ]
+
+    def scores(self, stored: Weights, active: list[np.ndarray], settings: Settings) -> np.ndarray:
+        """The engine's integer evaluations."""
+        clipped = checking.accumulators(self.first, stored, active).clip(0, settings.qa)
+        buckets = np.take(self.bucket.by_entries(self.features), [len(each) for each in active])
+        sums = checking.product(
+            clipped * clipped if self.squared else clipped, stored[f"{self.last}.weights"]
+        )
+        sums = checking.in_bucket(sums, buckets, self.bucket.buckets)[:, 0]
+        unscaled = divided(sums, settings.qa) if self.squared else sums
+        scaled = (unscaled + stored[f"{self.last}.bias"][buckets]) * self.scale
+        checking.check_fit(f"the sum of {self.last}", np.append(sums, scaled), np.int32)
+        return divided(scaled, settings.qa * settings.qb)
+
+
+def write(path: Path, recipe: Recipe, weights: Weights, settings: Settings, probe: Probe) -> ExportReport:
+    network = _network(recipe)
+    packing = Packing(network.layout(settings), shapes_of(recipe))
+    content = packing.pack(without_factorisers(recipe, weights))
+    samples, outputs = probe()
     with replacing(path) as temporary:
         temporary.write_bytes(content + _FILLING[: -len(content) % _ALIGNMENT])
-        table, bias, out_weights, out_bias = _read(temporary, [shape for shape, _ in layout.values()])
-        accumulators = _accumulators(recipe, table, bias, records)
-        check_fit(f"an accumulator of {first}", accumulators, np.int16)
-        clipped = np.clip(accumulators, 0, qa)
-        sums = (clipped * clipped if squared else clipped) @ out_weights
-        scaled = ((_divided(sums, qa) if squared else sums) + out_bias) * scale
-        check_fit(f"the sum of {last}", np.append(sums, scaled), np.int32)
-        return ExportReport.comparing(_divided(scaled, qa * qb), predictions)
+        active = checking.active_features(network.features, samples)
+        scores = network.scores(packing.stored(temporary), active, settings)
+        return ExportReport.comparing(scores, recipe.loss.predictions(outputs))
 
 
-def _architecture(recipe: Recipe) -> tuple[str, str, bool, int]:
-    """The two layers' names, whether the activation is squared, and the score's scale."""
+def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:
+    file, shapes = DataFile(path), shapes_of(recipe)
+    if _HEADING.match(file.head(_LONGEST_HEADING)):
+        return _read_named(file, recipe)
+    raw = Packing([StoredTensor(name=name) for name in shapes], shapes)
+    if file.size == raw.size:
+        return raw.weights(path)
+    network = _network(recipe)
+    packing = Packing(network.layout(settings), shapes)
+    if file.size in (packing.size, packing.size + -packing.size % _ALIGNMENT):
+        return packing.weights(path)
+    sizes = f"{packing.size:,} as quantised.bin and {raw.size:,} as raw.bin"
+    buckets = network.bucket.buckets
+    unit_bytes = 2 * (network.features.features + 1 + network.features.views * buckets)
+    units, filling = divmod(file.size - 2 * buckets, unit_bytes)
+    if units > 0 and (not filling or (filling < _ALIGNMENT and not file.size % _ALIGNMENT)):
+        raise wrong_size(file, sizes, f"--set layers.0.units={units} would fit")
+    raise wrong_size(file, sizes)
 
+
+def _read_named(file: DataFile, recipe: Recipe) -> Tensors:
+    """The recipe's layers with weights are bullet's l0, l1 and so on. `l0f` is the factoriser."""
+    found, shapes, features = _named_tensors(file), shapes_of(recipe), feature_set(recipe.input)
+    shared = features.virtual_features if features else 0
+    tensors = {}
+    for position, (name, shape) in enumerate(shapes.items()):
+        theirs = f"l{position // 2}{'wb'[position % 2]}"
+        if theirs not in found:
+            raise InputError(f"{file.name} has no tensor {theirs}, which the recipe's {name} needs")
+        values = found.pop(theirs)
+        if theirs == "l0w" and shared:
+            if "l0f" in found and found["l0f"].size == shared * shape[1]:
+                values, shape = np.append(values, found.pop("l0f")), (shape[0] + shared, shape[1])
+            elif values.size == (shape[0] + shared) * shape[1]:
+                # Older scripts keep the factoriser at the start of the table.
+                values, shape = np.roll(values, -shared * shape[1]), (shape[0] + shared, shape[1])
+        if values.size != math.prod(shape):
+            raise InputError(
+                f"{file.name}: {theirs} has {values.size:,} values, but the recipe's {name} needs "
+                f"{' × '.join(map(str, shape))}; describe its network with --recipe or --set"
+            )
+        tensors[name] = values.reshape(shape)
+    if found:
+        raise InputError(f"{file.name}: the recipe has no place for {', '.join(found)}")
+    return tensors
+
+
+def _named_tensors(file: DataFile) -> Tensors:
+    tensors: Tensors = {}
+    offset = 0
+    while offset < file.size:
+        file.read_into(head := np.empty(min(_LONGEST_HEADING, file.size - offset), np.uint8), offset)
+        heading = _HEADING.match(head.tobytes())
+        if not heading or (name := heading[1].decode()) in tensors:
+            raise InputError(f"{file.name}, byte {offset}: expected a new tensor's name and length")
+        start, count = offset + heading.end(), int.from_bytes(heading[2], "little")
+        if start + 4 * count > file.size:
+            raise InputError(
+                f"{file.name}, byte {offset}: the file ends within the {count:,} values of {name}"
+            )
+        tensors[name] = np.empty(count, "<f4")
+        file.read_into(tensors[name], start)
+        offset = start + 4 * count
+    return tensors
+
+
+def _network(recipe: Recipe) -> _Network:
     def refuse(cause: str) -> InputError:
-        shape = "a chess input, a sparse layer with screlu or crelu, and a dense output"
-        return InputError(f"cannot export: {cause}; bullet's layout holds {shape}")
+        return InputError(
+            f"{cause}; bullet's quantised layout holds a chess input, a sparse layer with screlu or crelu, "
+            "and a dense output, bucketed or not. For other networks there is --format custom"
+        )
 
-    named = zip(recipe.layer_names, recipe.layers, strict=True)
-    layers = [(name, layer) for name, layer in named if not isinstance(layer, Dropout)]
+    layers, features = engine_layers(recipe), feature_set(recipe.input)
+    bucket = Bucket(buckets=1, rule="features")
+    if len(layers) > 2 and isinstance(layers[-1][1], Bucket):
+        bucket, layers = layers[-1][1], layers[:-1]
     (first, table), (last, output) = layers[0], layers[-1]
-    if not (feature_set(recipe.input) and isinstance(table, Sparse)):
+    if not (features and isinstance(table, Sparse)):
         raise refuse(f"the layer {first} does not read chess positions")
     if len(layers) > 2:
         raise refuse(f"there is no place for the layer {layers[1][0]}")
     if table.activation not in ("screlu", "crelu"):
         raise refuse(f"the layer {first} has the activation {table.activation}")
-    if not (isinstance(output, Dense) and output.units == 1 and output.activation == "identity"):
-        raise refuse(f"the layer {last} is not one dense unit without an activation")
+    if not (isinstance(output, Dense) and output.units == bucket.buckets and output.activation == "identity"):
+        raise refuse(f"the layer {last} is not one dense unit a bucket, without an activation")
     if not isinstance(recipe.loss, ScoreResult):
         raise refuse("the loss is not score-result")
-    return first, last, table.activation == "screlu", round(recipe.loss.scale)
-
-
-def _read(path: Path, shapes: list[tuple[int, ...]]) -> list[np.ndarray]:
-    with path.open("rb") as file:
-        tensors = [np.fromfile(file, "<i2", math.prod(shape)).reshape(shape) for shape in shapes]
-    return [tensor.astype(np.int64) for tensor in tensors]
-
-
-def _accumulators(recipe: Recipe, table: np.ndarray, bias: np.ndarray, records: np.ndarray) -> np.ndarray:
-    """Both views' sums side by side, the mover's first."""
-    # Imported here because it loads SciPy, which would slow the start of every training run.
-    from ranvier.backends.reference.executor import decode
-
-    features = feature_set(recipe.input)
-    assert features
-    return np.array([(table[decode(features, record)].sum(axis=0) + bias).ravel() for record in records])
-
-
-def _divided(values: np.ndarray, divisor: int) -> np.ndarray:
-    """Integer division toward zero, as in C."""
-    return np.asarray(np.sign(values) * (np.abs(values) // divisor))
+    return _Network(features, first, last, table.activation == "screlu", bucket, round(recipe.loss.scale))

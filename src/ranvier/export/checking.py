@@ -1,18 +1,22 @@
-"""What integer exports share: rounding that never clamps, and the comparison with the float network."""
+"""What the checks of exports share: an engine's integer arithmetic, and the comparison with the floats."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from ranvier.errors import InputError
+from ranvier.plan.operands import FeatureSet
+from ranvier.samples import Samples
 
 # Self-play positions in bulletformat, for an export that is given no data.
 PROBE_POSITIONS = Path(__file__).with_name("probe_positions.bf")
 
-# Gives the records to check an export on, and the float network's predictions for them.
-Probe = Callable[[], tuple[np.ndarray, np.ndarray]]
+Weights = Mapping[str, np.ndarray]
+# Gives the samples to check an export on, and the float network's raw outputs for them.
+Probe = Callable[[], tuple[Samples, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -25,23 +29,55 @@ class ExportReport:
 
     @classmethod
     def comparing(cls, exported: np.ndarray, predicted: np.ndarray) -> "ExportReport":
-        differences = np.abs(exported - predicted.astype(np.float64))
+        differences = np.abs(exported.reshape(predicted.shape) - predicted.astype(np.float64))
         return cls(len(differences), float(differences.mean()), float(differences.max()))
 
 
-def quantised(name: str, tensor: np.ndarray, multiplier: int, dtype: type) -> np.ndarray:
-    """`tensor * multiplier` in double precision, with halves rounded away from zero."""
-    scaled = tensor.astype(np.float64) * multiplier
-    rounded = np.trunc(scaled + np.copysign(0.5, scaled))
-    check_fit(f"{name} times {multiplier}", rounded, dtype)
-    return np.asarray(rounded.astype(dtype))
-
-
-def check_fit(what: str, values: np.ndarray, dtype: type) -> None:
-    limits: np.iinfo = np.iinfo(dtype)
-    for extreme in (values.min(), values.max()):
-        if not limits.min <= extreme <= limits.max:
+def check_fit(what: str, values: np.ndarray, dtype: DTypeLike) -> None:
+    name = np.dtype(dtype).name
+    limits = np.finfo(name) if name.startswith("float") else np.iinfo(name)
+    for extreme in (float(values.min()), float(values.max())):
+        if not float(limits.min) <= extreme <= float(limits.max):
             raise InputError(
-                f"cannot export: {what} reaches {extreme:,.0f}, which does not fit {limits.dtype}; "
+                f"cannot export: {what} reaches {extreme:,.0f}, which does not fit {name}; "
                 "use a smaller multiplier, or train with optimizer.clip_weights"
             )
+
+
+def active_features(feature_set: FeatureSet, samples: Samples) -> list[np.ndarray]:
+    """Each record's features, (entries, views)."""
+    # Imported here because it loads SciPy, which would slow the start of every training run.
+    from ranvier.backends.reference.executor import decode
+
+    return [decode(feature_set, record) for record in np.asarray(samples.inputs)]
+
+
+def accumulators(name: str, stored: Weights, active: list[np.ndarray]) -> np.ndarray:
+    """A sparse layer's sums, int64 (samples, views, units), which must fit the type of its table."""
+    table = stored[f"{name}.weights"]
+    sums = np.array([table[features].sum(axis=0, dtype=np.int64) for features in active])
+    sums += stored.get(f"{name}.bias", 0)
+    check_fit(f"an accumulator of {name}", sums, table.dtype)
+    return sums
+
+
+def integer_layer(name: str, stored: Weights, inputs: np.ndarray) -> np.ndarray:
+    """A dense layer's sums, which must fit int32."""
+    sums = product(inputs, stored[f"{name}.weights"]) + stored[f"{name}.bias"]
+    check_fit(f"the sum of {name}", sums, np.int32)
+    return np.asarray(sums)
+
+
+def product(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Of integers. float64 is exact far beyond int32, and has a fast matrix product."""
+    return (inputs.reshape(len(inputs), -1).astype(np.float64) @ weights).astype(np.int64)
+
+
+def in_bucket(values: np.ndarray, buckets: np.ndarray, count: int) -> np.ndarray:
+    """Each row's own run of columns, of `count` equal ones."""
+    return np.asarray(values.reshape(len(values), count, -1)[np.arange(len(values)), buckets])
+
+
+def divided(values: np.ndarray, divisor: int) -> np.ndarray:
+    """Integer division toward zero, as in C."""
+    return np.asarray(np.sign(values) * (np.abs(values) // divisor))

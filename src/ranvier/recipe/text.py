@@ -21,6 +21,10 @@ MAX_RECIPE_BYTES = 2**20
 
 
 def read(path: Path) -> Recipe:
+    return convert(read_table(path), Recipe, str(path))
+
+
+def read_table(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
             raise InputError(f"{path}: a recipe is at most {MAX_RECIPE_BYTES:,} bytes; is this a data file?")
@@ -29,15 +33,18 @@ def read(path: Path) -> Recipe:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not UTF-8; save the recipe as UTF-8 text") from None
-    return from_toml(text, str(path))
+    return _parsed(text, str(path))
 
 
 def from_toml(text: str, origin: str = "recipe") -> Recipe:
+    return convert(_parsed(text, origin), Recipe, origin)
+
+
+def _parsed(text: str, origin: str) -> dict[str, Any]:
     try:
-        data = tomllib.loads(text)
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{origin}: not valid TOML: {error}{_quote(text, error)}") from None
-    return convert(data, Recipe, origin)
 
 
 def _quote(text: str, error: Exception) -> str:
@@ -55,10 +62,10 @@ def to_toml(recipe: Recipe) -> str:
 
 def to_data(recipe: Recipe) -> dict[str, Any]:
     """The recipe as dictionaries and lists, without the values that are None."""
-    return dict(_plain(recipe))
+    return dict(plain(recipe))
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     def prune(data: Any) -> Any:
         if isinstance(data, dict):
             return {key: prune(item) for key, item in data.items() if item is not None}
@@ -112,7 +119,7 @@ def changed(recipe: Recipe, changes: Mapping[str, Any]) -> Recipe:
             for stale in table.keys() - kept:
                 del table[stale]
         if value is not None:
-            table[place] = _plain(value)
+            table[place] = plain(value)
         elif isinstance(table, list) or place in table:
             del table[place]
         else:
@@ -169,8 +176,8 @@ def _check_words(data: Any, kind: inspect.Type, origin: str, place: str) -> None
                 _check_words(value, fields[key], origin, f"{place}.{key}".strip("."))
             elif key != "type" or tag is None:
                 raise refuse("key", key, fields)
-    elif isinstance(data, list | tuple) and isinstance(kind, inspect.VarTupleType):
+    elif isinstance(data, list | tuple) and isinstance(options[0], inspect.VarTupleType):
         for position, item in enumerate(data):
-            _check_words(item, kind.item_type, origin, f"{place}.{position}")
+            _check_words(item, options[0].item_type, origin, f"{place}.{position}")
     elif isinstance(kind, inspect.LiteralType) and data not in kind.values:
-        raise refuse("value", data, kind.values)
+        raise refuse("value", data, map(str, kind.values))

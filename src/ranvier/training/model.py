@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.engine import Hardware, folded, weights_of
+from ranvier.backends.engine import Hardware, weights_of
 from ranvier.data import Data
 from ranvier.errors import InputError
-from ranvier.export import ExportReport, exporter
+from ranvier.export import ExportReport, format_named
 from ranvier.export.checking import PROBE_POSITIONS
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
+from ranvier.recipe.inputs import ChessInput
+from ranvier.samples import Samples
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
 from ranvier.training.checkpoint import Checkpoint
@@ -82,13 +84,18 @@ class Model:
     ) -> ExportReport:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
 
-        def probe() -> tuple[np.ndarray, np.ndarray]:
+        def probe() -> tuple[Samples, np.ndarray]:
+            if data is None and not isinstance(self.recipe.input, ChessInput):
+                raise InputError(
+                    "only chess has built-in samples to check an export on; give some with --data"
+                )
             source = inputs_for(self.recipe, PROBE_POSITIONS if data is None else data)
-            samples, outputs = next(self._inference.blocks(source))
-            return np.asarray(samples.inputs), predictions(self.recipe, outputs)
+            return next(self._inference.blocks(source))
 
-        weights = folded(plan_of(self.recipe, training=False), self.weights)
-        return exporter(format)(_writable(path), self.recipe, weights, settings or {}, probe)
+        known = format_named(format)
+        return known.write(
+            _writable(path), self.recipe, self.weights, known.settings_from(settings or {}), probe
+        )
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe and the weights and nothing else."""

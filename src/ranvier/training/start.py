@@ -12,6 +12,7 @@ from typing import Any
 from ranvier.backends.engine import Hardware, Learner, weights_of
 from ranvier.data import Data, Source, Stream, split
 from ranvier.errors import InputError
+from ranvier.export.custom import packing_for
 from ranvier.recipe import Recipe, builtin, text
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
@@ -69,6 +70,8 @@ def train(
         recipe = resolved(known or text.changed(picked_recipe(source), changes or {}), source, earlier)
         plan = plan_of(recipe, training=True)
         check_memory(plan)
+        if recipe.export:
+            packing_for(recipe, recipe.export)  # a mistake in it should not wait for the run's end
         source, valid_source = _sources(source, valid, valid_target, recipe, plan.outputs.width)
         run = RunState(
             source.fingerprint, valid_source.fingerprint if valid_source else None, hardware.partials

@@ -1,0 +1,35 @@
+"""What a format needs to know of a recipe's network."""
+
+from ranvier.backends.engine import folded
+from ranvier.backends.executor import Tensors
+from ranvier.chess.features import feature_set
+from ranvier.export.checking import Weights
+from ranvier.plan.operations import Plan
+from ranvier.recipe import Dropout, Recipe
+from ranvier.recipe.layers import Layer
+from ranvier.recipe.lowering import lower
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def prediction_plan(recipe: Recipe) -> Plan:
+    return lower(recipe, feature_set(recipe.input), training=False)
+
+
+def engine_layers(recipe: Recipe) -> list[tuple[str, Layer]]:
+    """The layers that prediction runs, with their names."""
+    named = zip(recipe.layer_names, recipe.layers, strict=True)
+    return [(name, layer) for name, layer in named if not isinstance(layer, Dropout)]
+
+
+def shapes_of(recipe: Recipe) -> Shapes:
+    """With factorisers folded, and a bias for every layer, since fixed layouts have a place for one."""
+    shapes: Shapes = {}
+    for parameter in prediction_plan(recipe).parameters:
+        shapes[parameter.name] = parameter.shape
+        shapes[f"{parameter.name.rpartition('.')[0]}.bias"] = (parameter.units,)
+    return shapes
+
+
+def without_factorisers(recipe: Recipe, weights: Weights) -> Tensors:
+    return folded(prediction_plan(recipe), weights)

@@ -1,0 +1,137 @@
+"""bullet's layout with buckets, the C example that reads it, and bullet's three files as imports."""
+
+import shutil
+import struct
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ranvier
+from ranvier import InputError
+from ranvier.export import bullet, checking
+from ranvier.export.architecture import shapes_of
+from ranvier.export.packing import Packing
+from ranvier.samples import Samples
+from tests.export.networks import fen, random_model, records_of
+
+NARROW = {"layers.0.units": 8}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("chess-buckets", NARROW, layer1=1.9)
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.parametrize(("recipe", "options"), [("chess768", []), ("chess-buckets", ["-DBUCKETED"])])
+def test_the_c_example_equals_our_integers(recipe, options, positions, tmp_path):
+    model, records = random_model(recipe, {"layers.0.units": 24}, layer1=1.5), records_of(positions)
+    report = model.export(tmp_path / "net.bin", "bullet", data=positions)
+    source = Path(__file__).parents[2] / "examples/evaluate.c"
+    options = [*options, "-DUNITS=24", "-std=c99", "-Wall", "-Wextra", "-Werror"]
+    subprocess.run(["cc", *options, "-o", tmp_path / "evaluate", source], check=True)
+    fens = "".join(fen(record, row % 2) + "\n" for row, record in enumerate(records))
+    printed = subprocess.check_output([tmp_path / "evaluate", tmp_path / "net.bin"], input=fens, text=True)
+    scores = np.array(printed.split(), int)
+
+    network = bullet._network(model.recipe)
+    stored = Packing(network.layout(bullet.Settings()), shapes_of(model.recipe)).stored(tmp_path / "net.bin")
+    active = checking.active_features(network.features, Samples(records))
+    assert scores.tolist() == network.scores(stored, active, bullet.Settings()).tolist()
+    assert report.mean_difference == pytest.approx(np.abs(scores - model.predict(positions)).mean(), rel=1e-4)
+    assert report.mean_difference < 0.02 * scores.std()
+
+
+@pytest.mark.parametrize("filled", [True, False])
+def test_an_import_exports_the_same_bytes(model, tmp_path, filled):
+    model.export(tmp_path / "net.bin", "bullet", settings={"qb": 32})
+    content = (tmp_path / "net.bin").read_bytes()
+    (tmp_path / "given.bin").write_bytes(content if filled else content[: 2 * (7681 * 8 + 17 * 8)])
+    imported = ranvier.import_model(
+        tmp_path / "given.bin", "bullet", "chess-buckets", changes=NARROW | {"qb": 32}, device="reference"
+    )
+    imported.export(tmp_path / "again.bin", "bullet", settings={"qb": 32})
+    assert (tmp_path / "again.bin").read_bytes() == content
+
+
+def test_an_import_can_be_trained_from_where_it_stands(positions, tmp_path):
+    wide = random_model("chess-buckets", NARROW, layer0=0.99)
+    wide.export(tmp_path / "net.bin", "bullet")
+    imported = ranvier.import_model(
+        tmp_path / "net.bin", "bullet", "chess-buckets", changes=NARROW, device="reference"
+    )
+    assert not imported.recipe.layers[0].factorize
+    imported.save(tmp_path / "model")
+    tuned = ranvier.train(None, positions, init=tmp_path / "model", changes={"epochs": 1}, device="reference")
+    assert tuned.history[0].loss == pytest.approx(wide.evaluate(positions)["loss"], rel=1e-2)
+
+
+def named(**tensors: np.ndarray) -> bytes:
+    return b"".join(
+        name.encode() + b"\n" + struct.pack("<Q", each.size) + each.tobytes()
+        for name, each in tensors.items()
+    )
+
+
+def bullets_tensors(model) -> dict[str, np.ndarray]:
+    table, bias, output, output_bias = model.weights.values()
+    return {"l1w": output, "l0f": table[7680:], "l0w": table[:7680], "l0b": bias, "l1b": output_bias}
+
+
+@pytest.mark.parametrize("older_style", [False, True])
+def test_weights_bin(model, tmp_path, older_style):
+    tensors = bullets_tensors(model)
+    if older_style:
+        tensors["l0w"] = np.vstack([tensors.pop("l0f"), tensors["l0w"]])
+    (tmp_path / "weights.bin").write_bytes(named(**tensors))
+    imported = ranvier.import_model(tmp_path / "weights.bin", "bullet", "chess-buckets", changes=NARROW)
+    assert imported.recipe == model.recipe
+    np.testing.assert_equal(dict(imported.weights), dict(model.weights))
+
+
+def test_raw_bin(tmp_path):
+    model = random_model("chess768", NARROW)
+    (tmp_path / "raw.bin").write_bytes(b"".join(each.tobytes() for each in model.weights.values()))
+    imported = ranvier.import_model(tmp_path / "raw.bin", "bullet", changes=NARROW)
+    np.testing.assert_equal(dict(imported.weights), dict(model.weights))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda tensors: named(**tensors)[:-1], "the file ends within the 8 values of l1b"),
+        (lambda tensors: named(**tensors) + b"?", r"byte \d+: expected a new tensor's name"),
+        (lambda tensors: named(**tensors, l2w=tensors["l1b"]), "no place for l2w"),
+        (lambda tensors: named(l0w=tensors["l0w"]), "has no tensor l0b"),
+        (lambda tensors: named(**tensors | {"l1w": tensors["l1b"]}), "l1w has 8 values, .* needs 16 × 8"),
+        (lambda tensors: named(**tensors | {"l1b": tensors["l1b"] * np.nan}), "layer1.bias .* not finite"),
+        (lambda _: bytes(2 * (7681 * 16 + 33 * 8)), "--set layers.0.units=16 would fit"),
+        (lambda _: bytes(1000), "has 1,000 bytes, but this network takes 123,168 as quantised.bin"),
+    ],
+)
+def test_a_bad_file_is_named(model, tmp_path, change, message):
+    (tmp_path / "bad.bin").write_bytes(change(bullets_tensors(model)))
+    with pytest.raises(InputError, match=f"bad.bin.*{message}"):
+        ranvier.import_model(tmp_path / "bad.bin", "bullet", "chess-buckets", changes=NARROW)
+
+
+@settings(max_examples=60)
+@given(st.sampled_from([*range(12), *range(3084, 3140)]), st.integers(1, 255), st.booleans())
+def test_a_damaged_weights_bin_is_refused_or_differs_in_one_value(tmp_path_factory, at, flipped, is_cut):
+    sizes = {"l0w": 768, "l0b": 1, "l1w": 2, "l1b": 1}
+    content = bytearray(named(**{name: np.zeros(size, np.float32) for name, size in sizes.items()}))
+    at = min(at, len(content) - 1)
+    content[at] ^= flipped
+    path = tmp_path_factory.getbasetemp() / "damaged.bin"
+    path.write_bytes(content[:at] if is_cut else content)
+    try:
+        imported = ranvier.import_model(path, "bullet", changes={"layers.0.units": 1})
+    except InputError as error:
+        assert "damaged.bin" in str(error)
+    else:
+        assert not is_cut
+        assert sum(np.count_nonzero(each.view(np.uint32)) for each in imported.weights.values()) == 1

@@ -1,0 +1,120 @@
+"""A layout that the user lists."""
+
+import struct
+
+import numpy as np
+import pytest
+import tomli_w
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ranvier
+from ranvier import InputError, StoredTensor
+from ranvier.export.packing import Packing
+from tests.export.networks import random_model, with_weights
+from tests.training.problems import SPARSE, sparse_numbers
+
+LAYOUT = [
+    {"name": "layer0.weights", "type": "int16", "scale": 255},
+    {"name": "layer0.bias", "type": "int16", "scale": 255},
+    {"name": "layer1.weights", "type": "int16", "scale": 64, "transpose": True},
+    {"name": "layer1.bias", "type": "int16", "scale": 255 * 64, "align": 64},
+]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("chess-buckets", {"layers.0.units": 8}, layer1=1.9)
+
+
+def test_the_list_may_come_from_the_recipe_a_setting_or_a_file(model, tmp_path):
+    expected = model.export(tmp_path / "bullet", "bullet")
+    (tmp_path / "layout.toml").write_text(tomli_w.dumps({"export": LAYOUT}))
+    listed = random_model("chess-buckets", {"layers.0.units": 8, "export": LAYOUT}, layer1=1.9)
+    for each, given_settings in [
+        (listed, {}),
+        (model, {"export": [StoredTensor(**entry) for entry in LAYOUT]}),
+        (model, {"layout": str(tmp_path / "layout.toml")}),
+    ]:
+        report = each.export(tmp_path / "custom", "custom", settings=given_settings)
+        content = (tmp_path / "custom").read_bytes()
+        assert content == (tmp_path / "bullet").read_bytes()[:123_168] + bytes(32)
+        assert report.mean_difference == pytest.approx(expected.mean_difference, abs=0.5)
+    imported = ranvier.import_model(tmp_path / "custom", "custom", listed.recipe, device="reference")
+    assert imported.export(tmp_path / "again", "custom").max_difference < 1e-3
+    assert (tmp_path / "again").read_bytes() == content
+
+
+def test_every_key(tmp_path):
+    layout = [
+        StoredTensor(name="a.weights", type="int8", scale=2, transpose=True, start=1, pad_rows=3, align=8),
+        StoredTensor(name="a.weights", type="float16", stop=1),
+        StoredTensor(name="a.bias", type="int32", transpose=True, pad_rows=4),
+    ]
+    weights = {"a.weights": np.array([[1.5, 2, 3], [4, 5, -6.25]]), "a.bias": np.array([7, 8, 9])}
+    content = Packing(layout, {"a.weights": (2, 3), "a.bias": (3,)}).pack(weights)
+    assert content == struct.pack("<2bx2b3x2e4i", 4, 10, 6, -13, 1.5, 4, 7, 8, 9, 0)
+
+
+KEYS = st.fixed_dictionaries(
+    {
+        "type": st.sampled_from(["int8", "int16", "int32", "float16", "float32"]),
+        "scale": st.sampled_from([1, 2, 3]),
+        "transpose": st.booleans(),
+        "pad_rows": st.integers(1, 9),
+        "align": st.integers(1, 9),
+    }
+)
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(1, 5), st.integers(2, 6), st.lists(KEYS, min_size=3, max_size=3), st.permutations(range(3))
+)
+def test_any_layout_reads_back(tmp_path_factory, inputs, units, keys, order):
+    parts = [{"name": "a.weights", "stop": 1}, {"name": "a.weights", "start": 1}, {"name": "a.bias"}]
+    weights = {"a.weights": np.arange(inputs * units).reshape(inputs, -1) - 9, "a.bias": np.arange(units)}
+    layout = [StoredTensor(**parts[at], **keys[at]) for at in order]
+    packing = Packing(layout, {name: each.shape for name, each in weights.items()})
+    path = tmp_path_factory.getbasetemp() / "packed"
+    path.write_bytes(packing.pack(weights))
+    np.testing.assert_equal(packing.weights(path), weights)
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        (None, "needs a list of tensors.*layer0.weights, layer0.bias"),
+        (LAYOUT[:3], "leaves out all or part of layer1.bias"),
+        ([*LAYOUT, {"name": "layer1.weight"}], "did you mean 'layer1.weights'"),
+        ([*LAYOUT, {"name": "layer1.bias", "stop": 9}], "units 0 to 9 are not among the 8"),
+        ([*LAYOUT, {"name": "layer1.bias", "typ": "int8"}], "did you mean 'type'"),
+        ([*LAYOUT, {"name": "layer1.weights", "type": "int8", "scale": 100}], "does not fit int8"),
+        ([*LAYOUT, {"name": "layer1.bias", "type": "float16", "scale": 1e9}], "does not fit float16"),
+    ],
+)
+def test_a_bad_list_leaves_no_file(model, tmp_path, layout, message):
+    with pytest.raises(InputError, match=message):
+        model.export(tmp_path / "net", "custom", settings={"export": layout})
+    assert not list(tmp_path.iterdir())
+
+
+def test_an_accumulator_must_fit(model, tmp_path):
+    with pytest.raises(InputError, match="an accumulator of layer0"):
+        with_weights(model, {"layer0.weights": 9}).export(
+            tmp_path / "x", "custom", settings={"export": LAYOUT}
+        )
+
+
+def test_a_recipes_list_is_checked_before_training(positions):
+    with pytest.raises(InputError, match="export: the list leaves out"):
+        ranvier.train("chess768", positions, changes={"export": LAYOUT[1:]})
+
+
+def test_a_network_that_is_not_for_chess(tmp_path):
+    inputs, target = sparse_numbers()
+    model = ranvier.train(SPARSE, inputs, target=target, device="reference")
+    halves = {"export": [{"name": name, "type": "float16"} for name in model.weights]}
+    with pytest.raises(InputError, match="give some with --data"):
+        model.export(tmp_path / "net", "custom", settings=halves)
+    assert 0 < model.export(tmp_path / "net", "custom", data=inputs, settings=halves).max_difference < 0.01

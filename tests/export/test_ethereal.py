@@ -1,0 +1,72 @@
+"""Ethereal's two files, read here field by field."""
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier import InputError
+from ranvier.backends.reference.executor import decode
+from ranvier.chess.features import feature_set
+from ranvier.export.checking import PROBE_POSITIONS
+from tests.export.networks import random_model, records_of, with_weights
+
+NARROW = {"layers.0.units": 16}
+FIELDS = [("<i2", 16), ("<i2", (20480, 16)), ("<i4", 8), ("i1", (32, 8))]
+FIELDS += [("<f4", 32), ("<f4", (8, 32)), ("<f4", 1), ("<f4", (32, 1))]
+
+
+@pytest.fixture(scope="module")
+def model():
+    return random_model("ethereal", NARROW, spread=1, layer0=2)
+
+
+@pytest.mark.parametrize(("gain", "tolerance"), [(1, 0.5), (8, 0.06)])
+def test_an_engine_evaluates_as_reported(model, tmp_path, gain, tolerance):
+    report = model.export(tmp_path / "net.nn", "ethereal", settings={"gain": gain})
+    (network,) = np.frombuffer((tmp_path / "net.nn").read_bytes(), [("", *field) for field in FIELDS])
+    b0, w0, b1, w1, b2, w2, b3, w3 = network
+    scores = []
+    for record in records_of(PROBE_POSITIONS):
+        sums = b0 + w0[decode(feature_set(model.recipe.input), record)].sum(axis=0)
+        hidden = np.maximum(b1 + (sums.ravel() >> 6).clip(0, 255) @ w1, 0)
+        scores.append(int((32 * b3 + np.maximum(32 * b2 + hidden @ w2, 0) @ w3)[0]) >> 5)
+    differences = np.abs(scores - model.predict(PROBE_POSITIONS))
+    assert report.mean_difference == pytest.approx(differences.mean(), abs=0.01)
+    assert report.mean_difference < tolerance * np.std(scores)
+    assert w3.tolist() == model.weights["layer3.weights"].tolist()
+
+
+def test_an_import_exports_the_same_bytes(model, tmp_path):
+    model.export(tmp_path / "net.nn", "ethereal")
+    imported = ranvier.import_model(tmp_path / "net.nn", "ethereal", changes=NARROW, device="reference")
+    imported.export(tmp_path / "again.nn", "ethereal")
+    assert (tmp_path / "again.nn").read_bytes() == (tmp_path / "net.nn").read_bytes()
+
+
+def test_the_checkpoint_keeps_every_float_and_the_factoriser(model, tmp_path):
+    report = model.export(tmp_path / "epoch.nn", "ethereal", settings={"checkpoint": True})
+    tensors = [model.weights[f"layer{layer}.{part}"] for layer in range(4) for part in ("bias", "weights")]
+    assert (tmp_path / "epoch.nn").read_bytes() == b"".join(each.tobytes() for each in tensors)
+    assert report.max_difference < 1e-3
+    imported = ranvier.import_model(tmp_path / "epoch.nn", "ethereal", changes=NARROW)
+    np.testing.assert_equal(dict(imported.weights), dict(model.weights))
+    with pytest.raises(InputError, match="takes 31,472,420 as an export and 64,934,180 as a checkpoint"):
+        ranvier.import_model(tmp_path / "epoch.nn", "ethereal")
+
+
+def test_an_output_in_other_units_becomes_centipawns(tmp_path):
+    model = random_model("ethereal", NARROW | {"layers.4": None}, spread=1, layer0=2)
+    report = model.export(tmp_path / "net.nn", "ethereal", settings={"gain": 8})
+    assert report.mean_difference < 0.06 * model.predict(PROBE_POSITIONS).std()
+
+
+def test_overflows(model, tmp_path, caplog):
+    with pytest.raises(InputError, match=r"layer1\.weights times 32 reaches 128"):
+        with_weights(model, {"layer1.weights": 4}).export(tmp_path / "net.nn", "ethereal")
+    with pytest.raises(InputError, match="the input is chess768"):
+        random_model("chess768").export(tmp_path / "net.nn", "ethereal")
+    assert not list(tmp_path.iterdir()) and not caplog.text
+    with_weights(model, {"layer0.weights": 0, "layer0.bias": 3}).export(tmp_path / "net.nn", "ethereal")
+    assert "--set gain=8 would" in caplog.text and "eight products" not in caplog.text
+    with_weights(model, {"layer1.weights": 3.9, "layer0.bias": 40}).export(tmp_path / "net.nn", "ethereal")
+    assert "eight products in layer1" in caplog.text
