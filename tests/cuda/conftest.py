@@ -1,15 +1,15 @@
 """The CUDA tests run on a GPU where there is one, and otherwise on the host's stand-in."""
 
-import itertools
 import os
 import shutil
+import sys
 
 import pytest
 
-from ranvier.backends.cuda import device
+from ranvier.backends.cuda import cublas, device
 from ranvier.backends.engine import Hardware
 from ranvier.errors import InputError
-from tests.cuda.host_device import Compiler, HostDevice
+from tests.cuda.host_gpu import Compiler, HostCublas, HostGpu
 
 
 @pytest.fixture(scope="session")
@@ -30,14 +30,25 @@ def compiler(tmp_path_factory):
     return Compiler(tmp_path_factory.mktemp("kernels"))
 
 
+def stand_in(patch, compiler):
+    host = HostGpu(compiler)
+    patch.setitem(sys.modules, "cupy", host.cupy)
+    patch.setattr(cublas, "load_library", lambda: HostCublas(host))
+    return host
+
+
 @pytest.fixture(scope="module")
 def cuda(request, has_gpu):
     with pytest.MonkeyPatch.context() as patch:
         if not has_gpu:
-            # Each executor gets another order of launches and threads.
-            compiler, seeds = request.getfixturevalue("compiler"), itertools.count()
-            patch.setattr(device, "open_device", lambda: HostDevice(compiler, next(seeds)))
+            stand_in(patch, request.getfixturevalue("compiler"))
         yield Hardware("cuda")
+
+
+@pytest.fixture
+def host_gpu(monkeypatch, compiler):
+    """The stand-in, even where there is a GPU."""
+    return stand_in(monkeypatch, compiler)
 
 
 @pytest.fixture

@@ -2,14 +2,12 @@
 
 import dataclasses
 import sys
-import types
 from contextlib import closing
 
 import numpy as np
 import pytest
 
 from ranvier.backends.cuda import device, executor, feed
-from ranvier.backends.cuda.device import open_device
 from ranvier.backends.engine import Hardware, Learner
 from ranvier.chess.features import feature_set
 from ranvier.errors import InputError, TrainingError
@@ -24,28 +22,26 @@ from tests.backends.cases import (
     sparse_network,
     trained,
 )
-from tests.cuda.host_device import HostDevice
+from tests.cuda.host_gpu import CudaError
 
 
 def one_step(learner, samples):
     return learner.train(samples, np.arange(learner.plan.batch_size), np.zeros(1), 1)[0]
 
 
-def test_samples_travel_once_and_leave_with_the_hosts_copy(compiler, monkeypatch):
-    host = HostDevice(compiler)
-    monkeypatch.setattr(device, "open_device", lambda: host)
-    recipe, idle = CASES["softmax"], host.free_bytes()
+def test_samples_travel_once_and_leave_with_the_hosts_copy(host_gpu):
+    recipe, idle = CASES["softmax"], host_gpu.free_bytes()
     with closing(Learner(plan_of(recipe), 0, Hardware("cuda"))) as learner:
         samples = random_samples(recipe, 10_000)
         learner.prefetch(samples)
-        uploaded, size = host.uploaded_bytes, samples.inputs.nbytes
+        uploaded, size = host_gpu.uploaded_bytes, samples.inputs.nbytes
         assert uploaded > size
         one_step(learner, samples)
-        assert host.uploaded_bytes - uploaded < size / 100
-        free = host.free_bytes()
+        assert host_gpu.uploaded_bytes - uploaded < size / 100
+        free = host_gpu.free_bytes()
         del samples
-        assert host.free_bytes() - free > size
-    assert host.free_bytes() == idle
+        assert host_gpu.free_bytes() - free > size
+    assert host_gpu.free_bytes() == idle
 
 
 @pytest.mark.parametrize("name", ["softmax", "sparse-adam"])
@@ -63,8 +59,17 @@ def test_a_recipe_too_large_for_the_device_is_refused_before_any_allocation(cuda
         Learner(plan, 0, cuda)
 
 
-def test_running_out_of_memory_later_names_a_remedy(gpu):
-    with closing(open_device()) as opened, pytest.raises(TrainingError, match="lower batch_size"):
+def test_an_array_longer_than_the_pinned_buffers_arrives_whole(cuda):
+    sent = np.arange(2**22 + 5, dtype=np.int32)
+    with closing(device.open_device()) as opened:
+        memory, received = opened.allocate(sent.nbytes), np.empty_like(sent)
+        opened.upload(memory.ptr, sent)
+        opened.download(received, memory.ptr)
+    np.testing.assert_array_equal(received, sent)
+
+
+def test_running_out_of_memory_later_names_a_remedy(cuda):
+    with closing(device.open_device()) as opened, pytest.raises(TrainingError, match="lower batch_size"):
         opened.allocate(2**42)
 
 
@@ -80,7 +85,7 @@ def test_a_decoder_that_gives_a_feature_out_of_range_stops_the_run(cuda):
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(InputError, match=r"CuPy, which is not installed; run `pip install '\.\[cuda\]'`"):
-        open_device()
+        device.open_device()
 
 
 @pytest.mark.parametrize(
@@ -91,20 +96,11 @@ def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
         (100, 13000, r"no NVIDIA GPU was found \(no device is detected\).*CUDA_VISIBLE_DEVICES"),
     ],
 )
-def test_without_a_usable_gpu_the_message_names_the_cause(status, driver, message, monkeypatch):
-    class CUDARuntimeError(Exception):
-        pass
-
+def test_without_a_usable_gpu_the_message_names_the_cause(status, driver, message, host_gpu):
     def fail():
-        error = CUDARuntimeError("no device is detected")
-        error.status = status
-        raise error
+        raise CudaError(status, "no device is detected")
 
-    runtime = types.SimpleNamespace(
-        CUDARuntimeError=CUDARuntimeError, getDeviceCount=fail, driverGetVersion=lambda: driver
-    )
-    monkeypatch.setitem(
-        sys.modules, "cupy", types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
-    )
+    runtime = host_gpu.cupy.cuda.runtime
+    runtime.getDeviceCount, runtime.driverGetVersion = fail, lambda: driver
     with pytest.raises(InputError, match=message):
-        open_device()
+        device.open_device()

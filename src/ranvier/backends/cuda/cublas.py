@@ -12,16 +12,18 @@ _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77
 _DEFAULT_ALGORITHM = -1
 
 
+def load_library() -> ctypes.CDLL:
+    from cuda import pathfinder  # comes with CuPy, and finds the library in a wheel or a toolkit
+
+    try:
+        return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+    except pathfinder.DynamicLibNotFoundError:
+        raise InputError("cuBLAS was not found; run `pip install '.[cuda]'` in Ranvier's folder") from None
+
+
 class Cublas:
     def __init__(self) -> None:
-        from cuda import pathfinder  # comes with CuPy, and finds the library in a wheel or a toolkit
-
-        try:
-            self._library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
-        except pathfinder.DynamicLibNotFoundError:
-            raise InputError(
-                "cuBLAS was not found; run `pip install '.[cuda]'` in Ranvier's folder"
-            ) from None
+        self._library = load_library()
         self._library.cublasGetStatusString.restype = ctypes.c_char_p
         self._handle = c_void_p()
         self._call("cublasCreate_v2", byref(self._handle))
