@@ -13,6 +13,7 @@ CPU_CASES = {
         f"tile-edge-{width}": dense_network(width, width + 64, width, 2) for width in (16, 17, 32, 33, 63, 65)
     },
     **{f"table-edge-{width}": sparse_network(Chess768(), width) for width in (15, 17, 33, 81, 97)},
+    "narrow-units": dense_network(270, 32, 261, 31, 70, 4, 50, 5, batch_size=75),
     "softmax-whole-tiles": dense_network(5, 9, 128, loss=SoftmaxCrossEntropy()),
     "uncached-rows": sparse_network(SparseInput(features=9001), 67, optimizer=OPTIMIZERS["adamw-dense"]),
     "uncached-pairs": sparse_network(MirroredHalfKP(), 128, batch_size=1100),

@@ -25,8 +25,10 @@ from ranvier.backends.cpu.kernels.simd import (
     ROWS,
     TILE,
     add_outer,
+    add_products,
     add_row_sums,
     first_half,
+    first_register,
     fma,
     list_nonzero_rows,
     load,
@@ -41,10 +43,11 @@ from ranvier.jit import inlined
 
 PANEL = 4096  # floats of the right operand that stay in L1 while a block's rows go by
 DEPTH = PANEL // TILE
-HALF = ROWS // 2
+UNITS = 4  # of a narrow layer at once, each with a register for each of ROWS rows
+DOTS = ROWS * UNITS
 PAIR = 2  # rows that skip together: the fewest that keep every multiplier busy
 MASK_ROWS = 64  # a bit for each in one word
-ADD = -1
+ADD = -1  # see `_add_columns`
 BUSY = 0.85  # with a larger share of steps to take, picking them out costs more than it saves
 
 
@@ -86,7 +89,7 @@ def _add_panel(
         if narrow:
             halves = first_half(load_rows(result, at, ROWS) if k else stack(start, ROWS))
             store(result, at, _along_rows(halves, inputs, at, stride, panel, depth))
-        elif depth < TILE or count_bits(nonzero_lanes(load_rows(inputs, at, PAIR))) > BUSY * TILE:
+        elif depth % TILE or count_bits(nonzero_lanes(load_rows(inputs, at, PAIR))) > BUSY * TILE:
             sums = load_rows(result, at, ROWS) if k else stack(start, ROWS)
             store(result, at, _along_rows(sums, inputs, at, stride, panel, depth))
         else:
@@ -125,28 +128,28 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
     """
     result, inputs, weights = block(out, work, 0), block(left, work, 0), whole(right, work, 0)
     start = load(whole(bias, work, 0), 0) if bias.size else splat(0.0)
-    tiles, grouped_units = (left.width + TILE - 1) // TILE, out.width // HALF * HALF
+    tiles, grouped_units = (left.width + TILE - 1) // TILE, out.width // UNITS * UNITS
     for first in range(0, (work.stop - work.start) * TILE, ROWS * TILE):
         store(result, first, stack(start, ROWS))
-        if left.row_stride:
+        # Inputs held for the whole batch come from memory, so each group of units fetches some later rows.
+        upcoming, unfetched = first + 2 * ROWS * TILE, ROWS if left.row_stride else 0
+        for unit in range(0, grouped_units, UNITS):
+            dots = first_register(stack(splat(0.0), DOTS))
+            share = min(unfetched, (DOTS + grouped_units - 1) // grouped_units)
             for tile in range(tiles):
-                for at in range(first + ROWS * TILE, first + 2 * ROWS * TILE, TILE):
-                    prefetch_row(inputs, tile * left.tile_stride + at)
-        for unit in range(0, grouped_units, HALF):
-            for at in range(first, first + ROWS * TILE, 2 * TILE):
-                upper = lower = stack(splat(0.0), HALF)
-                for tile in range(tiles):
-                    units = load_rows(weights, tile * right.tile_stride + unit * TILE, HALF)
-                    upper = fma(units, load(inputs, tile * left.tile_stride + at), upper)
-                    lower = fma(units, load(inputs, tile * left.tile_stride + at + TILE), lower)
-                add_row_sums(result, at + unit, 1, upper)
-                add_row_sums(result, at + TILE + unit, 1, lower)
+                at, weights_at = tile * left.tile_stride, tile * right.tile_stride + unit * TILE
+                for row in range(share):
+                    prefetch_row(inputs, at + upcoming + row * TILE)
+                for lane in range(0, TILE, LANES):
+                    dots = add_products(dots, inputs, at + first + lane, weights, weights_at + lane, UNITS)
+            upcoming, unfetched = upcoming + share * TILE, unfetched - share
+            add_row_sums(result, first + unit, UNITS, dots)
         for unit in range(grouped_units, out.width):
             sums = stack(splat(0.0), ROWS)
             for tile in range(tiles):
                 rows = load_rows(inputs, tile * left.tile_stride + first, ROWS)
                 sums = fma(rows, load(weights, tile * right.tile_stride + unit * TILE), sums)
-            add_row_sums(result, first + unit, TILE, sums)
+            add_row_sums(result, first + unit, 1, sums)
     return DONE
 
 

@@ -8,6 +8,7 @@ LLVM drops the loads of what is cut. Loads and stores check their bounds only wh
 import operator
 from collections.abc import Callable
 from functools import reduce
+from itertools import product
 from typing import Any
 
 from llvmlite import binding, ir
@@ -108,6 +109,11 @@ def first_half(typing: Any, block: Any) -> Any:
 
 
 @intrinsic
+def first_register(typing: Any, block: Any) -> Any:
+    return Block(block.rows, LANES)(block), _fit
+
+
+@intrinsic
 def as_wide_as(typing: Any, block: Any, other: Any) -> Any:
     return Block(block.rows, other.lanes)(block, other), _fit
 
@@ -178,6 +184,29 @@ def add_outer(typing: Any, block: Any, array: Any, at: Any, stride: Any, vector:
         return cgutils.pack_array(builder, sums)
 
     return block(block, array, types.int64, types.int64, vector), generate
+
+
+@intrinsic(prefer_literal=True)
+def add_products(typing: Any, block: Any, left: Any, left_at: Any, right: Any, right_at: Any, n: Any) -> Any:
+    """Add row `i` of `left` times row `j` of `right` to `block[i * n + j]`: one step of many dot products."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def rows(kind: Any, array: Any, at: Any, count: int) -> list[Any]:
+            vector = arguments[0].type.element
+            pointers = (
+                _pointer(context, builder, kind, array, at, row * TILE, vector) for row in range(count)
+            )
+            return [builder.load(pointer, align=4) for pointer in pointers]
+
+        lefts = rows(left, arguments[1], arguments[2], block.rows // n.literal_value)
+        factors = product(lefts, rows(right, arguments[3], arguments[4], n.literal_value))
+        steps = zip(factors, _split(builder, arguments[0]), strict=True)
+        return cgutils.pack_array(
+            builder, [call_math(builder, "fmuladd", *pair, sums) for pair, sums in steps]
+        )
+
+    signature = block(block, left, types.int64, right, types.int64, n)
+    return (signature, generate) if isinstance(n, types.Literal) else None
 
 
 @intrinsic
@@ -282,17 +311,17 @@ def largest_lane(typing: Any, vector: Any) -> Any:
     return types.float32(vector), generate
 
 
-@intrinsic
-def add_row_sums(typing: Any, array: Any, at: Any, stride: Any, block: Any) -> Any:
-    """`array[at + i * stride] += sum(block[i])` for each row `i`."""
+@intrinsic(prefer_literal=True)
+def add_row_sums(typing: Any, array: Any, at: Any, n: Any, block: Any) -> Any:
+    """Add the sum of `block[i * n + j]` to column `j` of row `i`, counted from `array[at]`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        for row, vector in enumerate(_split(builder, arguments[3])):
-            index = builder.add(arguments[1], builder.mul(arguments[2], _INT64(row)))
-            pointer = _pointer(context, builder, array, arguments[0], index, 0, _FLOAT)
+        for place, vector in enumerate(_split(builder, arguments[3])):
+            i, j = divmod(place, n.literal_value)
+            pointer = _pointer(context, builder, array, arguments[0], arguments[1], i * TILE + j, _FLOAT)
             builder.store(builder.fadd(builder.load(pointer), _fold(builder, builder.fadd, vector)), pointer)
 
-    return types.void(array, types.int64, types.int64, block), generate
+    return (types.void(array, types.int64, n, block), generate) if isinstance(n, types.Literal) else None
 
 
 @intrinsic
