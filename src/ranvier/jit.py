@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -20,8 +21,8 @@ _OPTIONS = {"error_model": "numpy", "nogil": True}
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    with _cache_for(function):
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    with _cache_for(function) as cached:
+        return cast(Function, numba.njit(cache=cached, **_OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
@@ -36,20 +37,37 @@ def native(function: Callable[..., Any], signature: Any) -> Any:
 
     An exception inside it is printed and makes it return 0.
     """
-    with _cache_for(function):
-        return numba.cfunc(signature, cache=True, _nrt=False, **_OPTIONS)(function)
+    with _cache_for(function) as cached:
+        return numba.cfunc(signature, cache=cached, _nrt=False, **_OPTIONS)(function)
 
 
 @contextmanager
-def _cache_for(function: Callable[..., Any]) -> Iterator[None]:
+def _cache_for(function: Callable[..., Any]) -> Iterator[bool]:
     """Numba watches only a function's own file, so name the cache after every source in its folder."""
     users_choice = config.CACHE_DIR
     root = Path(users_choice) if users_choice else platformdirs.user_cache_path("ranvier")
-    config.CACHE_DIR = str(root / _fingerprint(Path(function.__code__.co_filename).parent))
+    folder = root / _fingerprint(Path(function.__code__.co_filename).parent)
+    config.CACHE_DIR = str(folder)
     try:
-        yield
+        yield _is_writable(folder)
     finally:
         config.CACHE_DIR = users_choice
+
+
+@cache
+def _is_writable(folder: Path) -> bool:
+    """Otherwise Numba would pick a folder that ignores the fingerprint, or fail."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        logging.getLogger("ranvier").warning(
+            "Kernels cannot be kept in %s (%s); set NUMBA_CACHE_DIR to a writable folder.",
+            folder,
+            error.strerror,
+        )
+        return False
+    return True
 
 
 @cache

@@ -48,13 +48,16 @@ def has_avx2():
     return set(AVX2) <= set(codegen.get_host_cpu_features().split(","))
 
 
-# Each of these two costs a whole compile, so a host runs only one.
 @pytest.mark.skipif(not has_avx2(), reason="this processor lacks AVX2 or FMA")
 def test_with_avx512_off_and_bounds_checked():
     assert checked_run(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=",".join(AVX2)) == "passed with 8 lanes"
 
 
-@pytest.mark.skipif(has_avx2(), reason="the run with AVX2 checks the bounds")
+@pytest.mark.skipif(not has_avx2(), reason="the run for this processor has four lanes already")
+def test_with_the_lanes_and_tiles_of_neon():
+    assert checked_run(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse,+sse2") == "passed with 4 lanes"
+
+
 def test_with_bounds_checked():
     assert checked_run().startswith("passed")
 
@@ -64,3 +67,11 @@ def test_a_second_process_compiles_nothing():
     for name in names:
         assert_matches_reference(CASES[name], Hardware("cpu"), steps=2)
     assert python("-c", SECOND_PROCESS, *names).stdout.strip() == "[]"
+
+
+def test_without_a_writable_cache_kernels_still_run(tmp_path):
+    (tmp_path / "file").touch()
+    script = "from ranvier.data.permutation import shuffled; print(sorted(shuffled(3, 0, 0, 3).tolist()))"
+    done = python("-c", script, NUMBA_CACHE_DIR=str(tmp_path / "file" / "cache"))
+    assert done.stdout.strip() == "[0, 1, 2]"
+    assert "set NUMBA_CACHE_DIR" in done.stderr
