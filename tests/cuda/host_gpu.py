@@ -29,6 +29,10 @@ class CudaError(Exception):
         self.status = status
 
 
+class CompileError(Exception):
+    pass
+
+
 class Compiler:
     def __init__(self, folder):
         self._folder = folder
@@ -49,7 +53,8 @@ class Compiler:
             flags = ["-std=c++17", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic-functions", "-w"]
             command = ["g++", *flags, optimization, "-x", "c++", "-", "-o", path]
             result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
-            assert result.returncode == 0, result.stderr[:4000]
+            if result.returncode:
+                raise CompileError(result.stderr)
         return ctypes.CDLL(path, mode)
 
 
@@ -129,6 +134,7 @@ class HostGpu:
         cuda = SimpleNamespace(
             runtime=runtime,
             driver=SimpleNamespace(CUDADriverError=CudaError),
+            compiler=SimpleNamespace(CompileException=CompileError),
             Memory=self._allocate,
             Stream=partial(Stream, self),
             alloc_pinned_memory=bytearray,

@@ -1,10 +1,13 @@
-// Runs a kernel's threads as fibers, one at a time. A thread runs on until it shuffles, meets a barrier or ends.
+// Runs a kernel's threads as fibers, one at a time. A thread runs on until it shuffles, meets a barrier or
+// ends.
 
 #undef _FORTIFY_SOURCE  // it forbids jumps between stacks
 #include <setjmp.h>
 #include <ucontext.h>
 
-struct Dimension { unsigned x; };
+struct Dimension {
+    unsigned x;
+};
 Dimension threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
@@ -55,7 +58,8 @@ void start_fiber(unsigned thread) {
 int run_warp(unsigned warp, bool backwards) {
     for (;;) {
         int counts[3] = {};
-        for (int lane = 0; lane < WARP; lane++) counts[resume(warp * WARP + (backwards ? WARP - 1 - lane : lane))]++;
+        for (int lane = 0; lane < WARP; lane++)
+            counts[resume(warp * WARP + (backwards ? WARP - 1 - lane : lane))]++;
         if (counts[SHUFFLE] < WARP) return counts[SHUFFLE] ? -1 : counts[BARRIER];
     }
 }
@@ -84,7 +88,8 @@ unsigned shuffle_bits(unsigned bits, unsigned lane) {
 }
 
 // False if threads disagreed about a shuffle or a barrier, which a GPU leaves undefined.
-extern "C" bool launch(void (*entry)(void**, int), void** buffers, int batch_rows, int blocks, int threads, bool backwards) {
+extern "C" bool
+launch(void (*entry)(void**, int), void** buffers, int batch_rows, int blocks, int threads, bool backwards) {
     kernel = entry, arguments = buffers, rows = batch_rows, gridDim.x = blocks, blockDim.x = threads;
     static bool ready = false;
     for (int thread = 0; thread < MOST_THREADS && !ready; thread++) start_fiber(thread);

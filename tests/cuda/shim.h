@@ -6,7 +6,9 @@
 #define __launch_bounds__(threads)
 #define __shared__ static
 
-struct Dimension { unsigned x; };
+struct Dimension {
+    unsigned x;
+};
 extern Dimension threadIdx, blockIdx, blockDim, gridDim;
 void __syncthreads();
 unsigned shuffle_bits(unsigned bits, unsigned lane);

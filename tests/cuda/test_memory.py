@@ -82,6 +82,16 @@ def test_a_decoder_that_gives_a_feature_out_of_range_stops_the_run(cuda):
         assert np.isfinite(learner.weights()["layer0.weights"]).all()
 
 
+@pytest.mark.parametrize(
+    ("source", "message"), [("", "'chess768' are a Python function"), ("oops x;", "does not compile: .*oops")]
+)
+def test_features_without_sound_cuda_source_are_refused(source, message, cuda):
+    recipe = sparse_network(Chess768(), 8)
+    plan = lower(recipe, dataclasses.replace(feature_set(Chess768()), cuda_source=source), training=True)
+    with pytest.raises(InputError, match=message), closing(Learner(plan, 0, cuda)) as learner:
+        one_step(learner, random_samples(recipe, 50))
+
+
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(InputError, match=r"CuPy, which is not installed; run `pip install '\.\[cuda\]'`"):

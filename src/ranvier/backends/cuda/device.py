@@ -49,6 +49,11 @@ def _first_line(error: Exception) -> str:
     return next((line.strip() for line in str(error).splitlines() if line.strip(" =")), type(error).__name__)
 
 
+def _first_error(log: str) -> str:
+    """A compiler's log may start with warnings, and its line numbers are those of the generated module."""
+    return log.partition("error: ")[2].partition("\n")[0] or log
+
+
 class Device:
     """One executor's streams. Only `allocate` and `upload` may be called from a second thread."""
 
@@ -172,6 +177,8 @@ class Device:
     def _reporting(self) -> Iterator[None]:
         try:
             yield
+        except self._cupy.cuda.compiler.CompileException as error:
+            raise InputError(f"the CUDA source does not compile: {_first_error(str(error))}") from None
         except (self._runtime.CUDARuntimeError, self._cupy.cuda.driver.CUDADriverError) as error:
             if error.status == _OUT_OF_MEMORY:
                 raise TrainingError(

@@ -31,6 +31,7 @@ READ_AHEAD = 8
 MOST_ENTRIES = 2**31
 _MOST_SEGMENTS = 2**26
 _LEAST_TILE_BLOCKS = 128
+_SHARED_WORDS = 2**13
 
 
 class SparseInput:
@@ -162,17 +163,15 @@ class SparseInput:
 
     def _load(self, census: bool) -> None:
         rows, feature_set = self._values.batch_size, self._features.feature_set
-        kernel = Kernel("load_features", blocks_for(rows, WARP) if feature_set else blocks_for(rows * WARP))
+        kernel = Kernel("load_features", blocks_for(rows * WARP))
         lists = kernel.writes(self._entries), kernel.writes(self._spans)
         batch = kernel.reads(self._values.feed), "rows"
         count = self._census(kernel) if census else "NoCensus{}"
         if feature_set and self.fault:
-            shape = [
-                feature_set.features,
-                feature_set.views,
-                feature_set.max_active,
-                feature_set.record_bytes,
-            ]
+            views, most = feature_set.views, feature_set.max_active
+            block_rows = min(_SHARED_WORDS // (most * views + 2), WARP)
+            kernel.blocks = blocks_for(rows, block_rows)
+            shape = [feature_set.features, views, most, feature_set.record_bytes, block_rows]
             decode = "[](const unsigned char* record, unsigned* indices) { return decode(record, indices); }"
             kernel.call("expand_records", shape, *lists, kernel.writes(self.fault), *batch, decode, count)
         else:

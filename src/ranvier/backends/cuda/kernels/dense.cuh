@@ -9,7 +9,7 @@ INLINE void walk_columns(int rows, Visit visit, Finish finish) {
     Pack<N> sums[SUMS + 1];
     UNROLL for (int i = 0; i < SUMS; i++) sums[i] = splat<N>(0);
     if (column < WIDTH) {
-        _Pragma("unroll 4")
+        UNROLL_BY(4)
         for (int row = strip * ROW_LANES + threadIdx.x / LANES; row < rows; row += STRIPS * ROW_LANES)
             visit(row, column, sums);
     }
@@ -17,7 +17,7 @@ INLINE void walk_columns(int rows, Visit visit, Finish finish) {
     if (column < WIDTH && threadIdx.x < LANES) finish(strip, column, sums);
 }
 
-// inputs @ weights + bias for a few UNITS, with weights stored as (UNITS, WIDTH). LANES threads share ROWS rows.
+// inputs @ weights + bias, for weights stored as (a few UNITS, WIDTH). LANES threads share ROWS rows.
 template <int N, int WIDTH, int UNITS, int LANES, int ROWS, class Inputs>
 INLINE void narrow_product(float* out, const float* weights, const float* bias, int rows, Inputs inputs) {
     Index first = thread_number() / LANES * ROWS;
@@ -26,13 +26,14 @@ INLINE void narrow_product(float* out, const float* weights, const float* bias, 
     UNROLL for (int r = 0; r < ROWS; r++)
         UNROLL for (int unit = 0; unit < UNITS; unit++) sums[r][unit] = bias && lane == 0 ? bias[unit] : 0;
     if (first < rows) {
-        _Pragma("unroll 4") for (int column = lane * N; column < WIDTH; column += LANES * N) {
+        UNROLL_BY(4) for (int column = lane * N; column < WIDTH; column += LANES * N) {
             Pack<N> x[ROWS];
             UNROLL for (int r = 0; r < ROWS; r++) x[r] = inputs(first + r < rows ? first + r : first, column);
             UNROLL for (int unit = 0; unit < UNITS; unit++) {
                 Pack<N> w = load<N>(weights + (Index)unit * WIDTH + column);
                 UNROLL for (int r = 0; r < ROWS; r++)
-                    UNROLL for (int i = 0; i < N; i++) sums[r][unit] = fmaf(x[r].at[i], w.at[i], sums[r][unit]);
+                    UNROLL for (int i = 0; i < N; i++)
+                        sums[r][unit] = fmaf(x[r].at[i], w.at[i], sums[r][unit]);
             }
         }
     }
@@ -42,8 +43,9 @@ INLINE void narrow_product(float* out, const float* weights, const float* bias, 
     }
 }
 
-// One pack of deltas @ weights.T for the same layout, given a row's deltas and the weights from that column on.
-template <int N, int WIDTH, int UNITS> INLINE Pack<N> narrow_input_gradient(const float* deltas, const float* weights) {
+// One pack of deltas @ weights.T in that layout, given a row's deltas and the weights from the column on.
+template <int N, int WIDTH, int UNITS>
+INLINE Pack<N> narrow_input_gradient(const float* deltas, const float* weights) {
     Pack<N> sum = splat<N>(0);
     UNROLL for (int unit = 0; unit < UNITS; unit++)
         sum = add_scaled(sum, load<N>(weights + (Index)unit * WIDTH), deltas[unit]);

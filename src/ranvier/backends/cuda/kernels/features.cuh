@@ -2,7 +2,9 @@
 //
 // Atomic operations decide where a list lies, but never the order within it, so every sum is repeatable.
 
-struct alignas(8) Span { unsigned start, stop; };
+struct alignas(8) Span {
+    unsigned start, stop;
+};
 
 // An entry's index is a feature in a line's list, and a line in a feature's list.
 struct BinaryEntry {
@@ -23,7 +25,9 @@ struct Touched {
     const unsigned *count, *rows, *places;
 
     // Places are never cleared, so one counts only if the list points back at its row.
-    INLINE bool has(unsigned row) const { return places[row] < *count && rows[places[row]] == row; }
+    INLINE bool has(unsigned row) const {
+        return places[row] < *count && rows[places[row]] == row;
+    }
 };
 
 // Counts the entries of each feature in each chunk of CHUNK_LINES lines, and lists the touched rows.
@@ -40,20 +44,24 @@ template <int FEATURES, int VIRTUAL_EACH, int CHUNKS, int CHUNK_LINES> struct Ce
 
     INLINE void operator()(unsigned feature, unsigned line) const {
         if (atomicAdd(counts + (Index)feature * CHUNKS + line / CHUNK_LINES, 1) == 0 && claim(feature))
-            for (int i = 0; i < VIRTUAL_EACH; i++) claim(FEATURES + virtual_rows[(Index)feature * VIRTUAL_EACH + i]);
+            for (int i = 0; i < VIRTUAL_EACH; i++)
+                claim(FEATURES + virtual_rows[(Index)feature * VIRTUAL_EACH + i]);
     }
 };
 
-struct NoCensus { INLINE void operator()(unsigned, unsigned) const {} };
+struct NoCensus {
+    INLINE void operator()(unsigned, unsigned) const {}
+};
 
-// A block's first warp decodes a record a thread, and then all its threads write the entries out.
-template <int FEATURES, int VIEWS, int MOST, int RECORD_BYTES, class Decode, class Count>
+// A block's first threads decode a record each, and then all its threads write the entries out.
+template <int FEATURES, int VIEWS, int MOST, int RECORD_BYTES, int BLOCK_ROWS, class Decode, class Count>
 INLINE void expand_records(
     BinaryEntry* entries, Span* lines, unsigned* fault, const Feed* feed, int rows, Decode decode, Count count
 ) {
     const int ROOM = (MOST + 3) / 4 * 4;
-    __shared__ unsigned decoded[WARP][MOST * VIEWS | 1], lengths[WARP];  // an odd stride avoids bank conflicts
-    int first = blockIdx.x * WARP, own_rows = rows - first < WARP ? rows - first : WARP;
+    __shared__ unsigned decoded[BLOCK_ROWS][MOST * VIEWS | 1];  // an odd stride avoids bank conflicts
+    __shared__ unsigned lengths[BLOCK_ROWS];
+    int first = blockIdx.x * BLOCK_ROWS, own_rows = rows - first < BLOCK_ROWS ? rows - first : BLOCK_ROWS;
     if ((int)threadIdx.x < own_rows) {
         auto record = (const unsigned char*)feed->inputs + feed->sample(first + threadIdx.x) * RECORD_BYTES;
         unsigned length = decode(record, decoded[threadIdx.x]);
@@ -75,7 +83,9 @@ INLINE void expand_records(
 
 // A warp copies a row.
 template <class Count>
-INLINE void copy_sparse_rows(ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count) {
+INLINE void copy_sparse_rows(
+    ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count
+) {
     Index row = thread_number() / WARP;
     if (row >= rows) return;
     Index sample = feed->sample(row), first = feed->starts[sample];
@@ -92,8 +102,9 @@ INLINE void copy_sparse_rows(ValuedEntry* entries, Span* lines, unsigned* used, 
 enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // the places in `tallies`
 
 // Gives each touched feature its list, with a segment for each chunk, and cuts the list into pieces: the work
-// of one group of threads. A piece is whole segments, as few as make LEAST_PIECE entries, so a common feature's
-// piece reads one chunk's lines. It joins the queue of a chunk that it reads. A warp takes a feature.
+// of one group of threads. A piece is whole segments, as few as make LEAST_PIECE entries, so a common
+// feature's piece reads one chunk's lines. It joins the queue of a chunk that it reads. A warp takes a
+// feature.
 template <int FEATURES, int CHUNKS, int LEAST_PIECE>
 INLINE void plan_pieces(
     unsigned* segments, Span* pieces, Span* pieces_of, unsigned* queues, unsigned* tallies, unsigned* claimed,
@@ -113,7 +124,8 @@ INLINE void plan_pieces(
             if (chunk == lane) before = total;
             total += __shfl_sync(WHOLE_WARP, own, chunk);
             if (total - open_start < (chunk < CHUNKS - 1 ? LEAST_PIECE : 1)) continue;
-            if (piece_count++ == lane) piece = {open_start, total}, first_chunk = open_chunk, last_chunk = chunk;
+            if (piece_count++ == lane)
+                piece = {open_start, total}, first_chunk = open_chunk, last_chunk = chunk;
             open_start = total, open_chunk = chunk + 1;
         }
         if (lane < 2) all = atomicAdd(tallies + lane, lane == LISTED_ENTRIES ? total : piece_count);
@@ -153,12 +165,13 @@ INLINE void fill_segments(
 // Sorts each segment by counting the entries that go before each one. Neighbours read the same words.
 template <class Entry>
 INLINE void sort_segments(
-    Entry* sorted, const Entry* unsorted, const unsigned* segment_of, const unsigned* segments, const unsigned* tallies
+    Entry* sorted, const Entry* unsorted, const unsigned* segment_of, const unsigned* segments,
+    const unsigned* tallies
 ) {
     for (Index place = thread_number(); place < tallies[LISTED_ENTRIES]; place += thread_count()) {
         unsigned start = segments[segment_of[place]], stop = segments[segment_of[place] + 1], rank = start;
         Entry own = unsorted[place];
-        _Pragma("unroll 8") for (unsigned i = start; i < stop; i++)
+    UNROLL_BY(8) for (unsigned i = start; i < stop; i++)
             rank += unsorted[i].key() < own.key() + (i < (unsigned)place);
         sorted[rank] = own;
     }

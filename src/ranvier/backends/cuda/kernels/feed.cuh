@@ -30,7 +30,9 @@ INLINE unsigned mix(unsigned bits) {
 
 template <int N> INLINE Pack<N> noise(const Feed* feed, unsigned key, Index row, int column) {
     unsigned row_key = mix(mix(key + (unsigned)(Index)__ldg(feed->exact_settings + STEP)) ^ (unsigned)row);
-    return each<N>([&](int i) { return (mix(row_key + (column + i) * 0x9E3779B9) >> 8) * (1.0f / (1 << 24)); });
+    return each<N>([&](int i) {
+        return (mix(row_key + (column + i) * 0x9E3779B9) >> 8) * (1.0f / (1 << 24));
+    });
 }
 
 INLINE void clear(unsigned* counters, int count) {

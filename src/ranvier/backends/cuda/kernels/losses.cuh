@@ -1,6 +1,8 @@
 // Losses. LANES threads share a row, and write its gradient and its weighted loss.
 
-struct LossAndSlope { float loss, slope; };
+struct LossAndSlope {
+    float loss, slope;
+};
 
 // rule(row, column, targets) reads that output's targets, which lie WIDTH apart.
 template <int WIDTH, int LANES, class Rule>
@@ -29,11 +31,14 @@ INLINE void softmax_loss(float* gradient, float* row_losses, const Feed* feed, i
     int lane = threadIdx.x % LANES;
     const float* targets = feed->targets + sample * feed->target_columns;
     auto output = [&](int column) { return outputs(row, column).at[0]; };
-    auto wanted = [&](int column) { return feed->target_columns == 1 ? targets[0] == column : targets[column]; };
+    auto wanted = [&](int column) {
+        return feed->target_columns == 1 ? targets[0] == column : targets[column];
+    };
 
     float highest = output(0), exponentials = 0, mass = 0, loss = 0;
     for (int column = lane; column < WIDTH; column += LANES) highest = fmaxf(highest, output(column));
-    UNROLL for (int gap = 1; gap < LANES; gap *= 2) highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, gap));
+    UNROLL for (int gap = 1; gap < LANES; gap *= 2)
+        highest = fmaxf(highest, __shfl_xor_sync(WHOLE_WARP, highest, gap));
     for (int column = lane; column < WIDTH; column += LANES)
         exponentials += expf(output(column) - highest), mass += wanted(column);
     float log_sum = logf(sum_over_lanes<LANES>(exponentials)), weight = feed->weight(sample);

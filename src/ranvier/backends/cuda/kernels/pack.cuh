@@ -2,11 +2,17 @@
 
 typedef long long Index;
 #define INLINE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL PRAGMA(unroll)
+#define UNROLL_BY(count) PRAGMA(unroll count)
 
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Several { T at[N]; };
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Several {
+    T at[N];
+};
 template <int N> using Pack = Several<float, N>;
-struct Bfloat16 { unsigned short bits; };
+struct Bfloat16 {
+    unsigned short bits;
+};
 
 template <int N, class Element> INLINE Pack<N> each(Element element) {
     Pack<N> pack;
@@ -72,7 +78,7 @@ template <int N> INLINE Pack<N> add_scaled(Pack<N> sum, Pack<N> x, float scale) 
 // The sum of `count` packs that lie `stride` floats apart, in order.
 template <int N> INLINE Pack<N> sum_parts(const float* first, int count, Index stride) {
     Pack<N> sum = splat<N>(0);
-    _Pragma("unroll 8") for (int part = 0; part < count; part++) sum = add(sum, load<N>(first + part * stride));
+    UNROLL_BY(8) for (int part = 0; part < count; part++) sum = add(sum, load<N>(first + part * stride));
     return sum;
 }
 

@@ -3,7 +3,7 @@
 // LANES threads cover a tile of columns one cache line wide, and a large block stays on one tile, so the rows
 // that it reads again and again stay in its multiprocessor's L1 cache.
 
-// Left alone, the compiler adds up an address's parts again for every row, which takes four instructions for one.
+// Left alone, the compiler adds up an address's parts again for every row: four instructions for one.
 INLINE const float* computed_once(const float* address) {
 #ifdef __CUDA_ARCH__
     asm("" : "+l"(address));
@@ -22,7 +22,9 @@ template <int N, int UNITS, int LANES, int PACKS> struct Tile {
 
     // Stores `bias` plus the listed rows. It reads entries four at a time, up to READ_AHEAD past the span.
     template <class Entry>
-    INLINE void sum_rows(float* out, const float* matrix, const float* bias, const Entry* entries, Span span) const {
+    INLINE void sum_rows(
+        float* out, const float* matrix, const float* bias, const Entry* entries, Span span
+    ) const {
         typedef Several<Entry, 4> Four;
         const float* own = computed_once(matrix + column);
         Pack<N> sums[PACKS] = {};
@@ -36,7 +38,8 @@ template <int N, int UNITS, int LANES, int PACKS> struct Tile {
                 UNROLL for (int p = 0; p < PACKS; p++) rows[i][p] = load<N>(row + p * GAP);
             }
             UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length)
-                UNROLL for (int p = 0; p < PACKS; p++) sums[p] = add_scaled(sums[p], rows[i][p], four.at[i].value());
+                UNROLL for (int p = 0; p < PACKS; p++)
+                    sums[p] = add_scaled(sums[p], rows[i][p], four.at[i].value());
         }
         UNROLL for (int p = 0; p < PACKS; p++)
             store(out + column + p * GAP, bias ? add(sums[p], load<N>(bias + column + p * GAP)) : sums[p]);
@@ -50,7 +53,7 @@ INLINE void sparse_product(
     Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / BLOCKS_A_TILE);
     if (tile.column >= UNITS) return;
     int line = blockIdx.x % BLOCKS_A_TILE * tile.GROUPS + tile.group();
-    _Pragma("unroll 1") for (; line < line_count; line += BLOCKS_A_TILE * tile.GROUPS)
+    UNROLL_BY(1) for (; line < line_count; line += BLOCKS_A_TILE * tile.GROUPS)
         tile.sum_rows(out + (Index)line * UNITS, table, bias, entries, lines[line]);
 }
 
@@ -63,7 +66,7 @@ INLINE void sum_pieces(
     Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / (SHARES * CHUNKS));
     if (tile.column >= UNITS) return;
     unsigned chunk = blockIdx.x / SHARES % CHUNKS, place = blockIdx.x % SHARES * tile.GROUPS + tile.group();
-    _Pragma("unroll 1") for (; place < tallies[QUEUE_LENGTHS + chunk]; place += SHARES * tile.GROUPS) {
+    UNROLL_BY(1) for (; place < tallies[QUEUE_LENGTHS + chunk]; place += SHARES * tile.GROUPS) {
         Index piece = queues[chunk * queue_room + place];
         tile.sum_rows(sums + piece * UNITS, deltas, nullptr, sorted, pieces[piece]);
     }
@@ -129,8 +132,10 @@ template <int N, int UNITS, int FEATURES, int VIRTUAL_EACH>
 INLINE void fold(float* folded, const float* table, const unsigned* virtual_rows, Touched touched) {
     walk_touched<N, UNITS, FEATURES>(touched, [&](Index row, int column) {
         Pack<N> sum = load<N>(table + row * UNITS + column);
-        for (int i = 0; i < VIRTUAL_EACH; i++)
-            sum = add(sum, load<N>(table + (Index)(FEATURES + virtual_rows[row * VIRTUAL_EACH + i]) * UNITS + column));
+        for (int i = 0; i < VIRTUAL_EACH; i++) {
+            Index shared_row = FEATURES + virtual_rows[row * VIRTUAL_EACH + i];
+            sum = add(sum, load<N>(table + shared_row * UNITS + column));
+        }
         store(folded + row * UNITS + column, sum);
     });
 }
