@@ -66,7 +66,9 @@ def test_overflows(model, tmp_path, caplog):
     with pytest.raises(InputError, match="the input is chess768"):
         random_model("chess768").export(tmp_path / "net.nn", "ethereal")
     assert not list(tmp_path.iterdir()) and not caplog.text
-    with_weights(model, {"layer0.weights": 0, "layer0.bias": 3}).export(tmp_path / "net.nn", "ethereal")
-    assert "--set gain=8 would" in caplog.text and "eight products" not in caplog.text
+    with_weights(model, {"layer0.weights": 0, "layer0.bias": 3, "layer1.weights": 1}).export(
+        tmp_path / "net.nn", "ethereal"
+    )
+    assert "--set gain=21 would" in caplog.text and "eight products" not in caplog.text
     with_weights(model, {"layer1.weights": 3.9, "layer0.bias": 40}).export(tmp_path / "net.nn", "ethereal")
     assert "eight products in layer1" in caplog.text

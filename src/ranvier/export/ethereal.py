@@ -24,7 +24,8 @@ from ranvier.recipe.table import Table
 _TABLE_SHIFT, _HIDDEN_SHIFT = 6, 5
 _VIRTUAL_ROWS = 640
 _PRODUCTS_IN_16_BITS = 8
-_SAFE_INPUT = 2**15 // (128 * _PRODUCTS_IN_16_BITS)  # below it, no weights can overflow those bits
+_LARGEST_INPUT = 255
+_LARGEST_GAIN = 256
 
 log = logging.getLogger("ranvier")
 
@@ -37,7 +38,7 @@ class Settings(Table, frozen=True, kw_only=True):
     """
 
     checkpoint: bool = False
-    gain: Annotated[float, Meta(ge=1, le=256)] = 1
+    gain: Annotated[float, Meta(ge=1, le=_LARGEST_GAIN)] = 1
 
 
 def write(path: Path, recipe: Recipe, weights: Weights, settings: Settings, probe: Probe) -> ExportReport:
@@ -98,13 +99,9 @@ def _checkpoint(recipe: Recipe) -> Packing:
 def _scores(names: list[str], stored: Weights, active: list[np.ndarray], gain: float) -> np.ndarray:
     """The engine's evaluations, before it weighs them by the game's phase."""
     table, hidden, floats, output = names
-    inputs = (checking.accumulators(table, stored, active) >> _TABLE_SHIFT).clip(0, 255)
-    if (room := _SAFE_INPUT // (inputs.max() + 1)) >= 2:
-        log.warning(
-            f"warning: the activations of {table} reach only {inputs.max()}, and Ethereal drops their "
-            f"fractions; --set gain={gain * room:g} would bring it nearer to the model."
-        )
-    _warn_of_overflow(hidden, inputs.reshape(len(inputs), -1), stored[f"{hidden}.weights"])
+    sums = checking.accumulators(table, stored, active).reshape(len(active), -1)
+    _advise(names, sums, stored[f"{hidden}.weights"], gain)
+    inputs = (sums >> _TABLE_SHIFT).clip(0, _LARGEST_INPUT)
     values = checking.integer_layer(hidden, stored, inputs).astype(np.float32)
     for name in (floats, output):
         values = np.maximum(values, 0) @ stored[f"{name}.weights"] + 2**_HIDDEN_SHIFT * stored[f"{name}.bias"]
@@ -112,16 +109,23 @@ def _scores(names: list[str], stored: Weights, active: list[np.ndarray], gain: f
     return np.asarray(values.astype(np.int64) >> _HIDDEN_SHIFT)
 
 
-def _warn_of_overflow(name: str, inputs: np.ndarray, weights: np.ndarray) -> None:
+def _advise(names: list[str], sums: np.ndarray, weights: np.ndarray, gain: float) -> None:
     """Which products the engine adds in 16 bits depends on its build, so this takes the largest."""
-    count = min(_PRODUCTS_IN_16_BITS, len(weights))
-    if inputs.max() < _SAFE_INPUT:
-        return
+    activations = (sums / 2**_TABLE_SHIFT).astype(np.float32).clip(0, _LARGEST_INPUT)
+    count, largest_sum = min(_PRODUCTS_IN_16_BITS, len(weights)), 1.0
     for column in weights.T:
-        products = np.sort(inputs.astype(np.int16) * column, axis=1)
-        if max(-products[:, :count].sum(axis=1).min(), products[:, -count:].sum(axis=1).max()) >= 2**15:
-            log.warning(f"warning: eight products in {name} can pass the 16 bits that Ethereal adds them in.")
-            return
+        products = np.sort(activations * column, axis=1)
+        extremes = -products[:, :count].sum(axis=1).min(), products[:, -count:].sum(axis=1).max()
+        largest_sum = max(largest_sum, *extremes)
+    if largest_sum >= 2**15:
+        log.warning(f"warning: eight products in {names[1]} can pass the 16 bits that Ethereal adds them in.")
+    # Half of the range is left for positions that were not checked.
+    room = int(min(_LARGEST_INPUT / max(activations.max(), 1), 2**15 / largest_sum) / 2)
+    if room >= 2 and gain * room <= _LARGEST_GAIN:
+        log.warning(
+            f"warning: the activations of {names[0]} reach only {activations.max():.3g}, and Ethereal drops "
+            f"their fractions; --set gain={gain * room:g} would bring it nearer to the model."
+        )
 
 
 def _network(recipe: Recipe) -> tuple[list[str], float]:
