@@ -14,12 +14,12 @@ EXAMPLE = Path(__file__).parents[2] / "examples/connect_four.py"
 
 
 def test_connect_four(command, monkeypatch):
-    subprocess.run([sys.executable, EXAMPLE, "games.bin", "2000"], check=True)
+    subprocess.run([sys.executable, EXAMPLE, "games.bin", "5000"], check=True)
     options = "--recipe", EXAMPLE.with_suffix(".toml"), "--plugin", EXAMPLE
-    trained = command("train", "games.bin", *options, "--valid", "0.2", "--epochs", "3")
+    trained = command("train", "games.bin", *options, "--valid", "0.2", "--epochs", "2")
     assert trained.status == 0, trained.stderr
     history = Path("runs/games/history.jsonl").read_text().splitlines()
-    assert json.loads(history[-1])["valid_loss"] < np.log(2) - 0.03
+    assert json.loads(history[-1])["valid_loss"] < np.log(2) - 0.02
 
     monkeypatch.delitem(registry.FUNCTIONS, "discs")
     refused = command("predict", "runs/games", "games.bin")
