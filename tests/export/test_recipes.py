@@ -10,7 +10,7 @@ import ranvier
 from ranvier import InputError
 from ranvier.export.custom import packing_for
 from ranvier.plan.operands import Clock
-from ranvier.recipe import builtin
+from ranvier.recipe import builtin, text
 from ranvier.training.suiting import plan_of
 from tests.export.networks import random_model
 
@@ -72,6 +72,12 @@ def test_weights_at_their_clips_fit_the_exports_integers(name, format, tmp_path)
                 weights[key] = rng.choice(np.float32([-clip, clip]), weights[key].shape)
     at_the_clips = ranvier.Model(model.recipe, weights, [], model._hardware)
     assert at_the_clips.export(tmp_path / "net", format).samples == 256
+
+
+def test_a_linear_result_weight():
+    loss = ranvier.ScoreResult(result_weight=ranvier.Linear(start=0.2, end=0.6, epochs=4))
+    schedule = text.changed(builtin.find("chess768"), {"loss": loss}).loss.result_weight
+    assert schedule(Clock(np.arange(1, 5), np.array([0, 1, 4, 9]), 10)) == pytest.approx([0.2, 0.3, 0.6, 0.6])
 
 
 def test_a_second_stage_starts_at_the_first_ones_loss_and_never_cuts_weights(positions, tmp_path):

@@ -27,7 +27,7 @@ from ranvier.recipe.layers import (
 from ranvier.recipe.losses import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, SquaredError
 from ranvier.recipe.optimizers import SGD, Adam
 from ranvier.recipe.recipe import Checkpoints, Recipe
-from ranvier.recipe.schedules import Constant, Cosine, Exponential, StepDecay
+from ranvier.recipe.schedules import Constant, Cosine, Exponential, Linear, StepDecay
 
 __all__ = [
     "SGD",
@@ -47,6 +47,7 @@ __all__ = [
     "HalfKAv2Hm",
     "HalfKP",
     "KingBuckets",
+    "Linear",
     "MirroredHalfKP",
     "Multiply",
     "Pairwise",

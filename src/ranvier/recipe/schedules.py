@@ -49,22 +49,39 @@ class Exponential(BaseSchedule, frozen=True, kw_only=True, tag="exponential"):
         return self.start * self.factor ** np.floor(clock.epoch)
 
 
-class Cosine(BaseSchedule, frozen=True, kw_only=True, tag="cosine"):
-    """Half a cosine wave from `start` to `end`, step by step, over `epochs` or else the whole run."""
+class _Transition(BaseSchedule, frozen=True, kw_only=True):
+    """From `start` to `end`, step by step, over `epochs` or else the whole run."""
 
     end: NonNegative = 0
     epochs: Positive | None = None
 
     def _curve(self, clock: Clock) -> np.ndarray:
         done = np.minimum(clock.epoch / (self.epochs or clock.total_epochs), 1)
-        return self.end + (self.start - self.end) * (1 + np.cos(np.pi * done)) / 2
+        return self.end + (self.start - self.end) * self._share_left(done)
+
+    def _share_left(self, done: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
 
     @property
     def highest(self) -> float:
         return max(self.start, self.end)
 
 
-Schedule = Constant | StepDecay | Exponential | Cosine
+class Cosine(_Transition, frozen=True, kw_only=True, tag="cosine"):
+    """Half a cosine wave from `start` to `end`, step by step, over `epochs` or else the whole run."""
+
+    def _share_left(self, done: np.ndarray) -> np.ndarray:
+        return np.asarray((1 + np.cos(np.pi * done)) / 2)
+
+
+class Linear(_Transition, frozen=True, kw_only=True, tag="linear"):
+    """A straight line from `start` to `end`, step by step, over `epochs` or else the whole run."""
+
+    def _share_left(self, done: np.ndarray) -> np.ndarray:
+        return 1 - done
+
+
+Schedule = Constant | StepDecay | Exponential | Cosine | Linear
 
 
 def setting(value: float | Schedule) -> Setting:
