@@ -34,7 +34,7 @@ def test_the_list_may_come_from_the_recipe_a_setting_or_a_file(model, tmp_path):
     for each, given_settings in [
         (listed, {}),
         (model, {"export": [StoredTensor(**entry) for entry in LAYOUT]}),
-        (model, {"layout": str(tmp_path / "layout.toml")}),
+        (model, {"layout": tmp_path / "layout.toml"}),
     ]:
         report = each.export(tmp_path / "custom", "custom", settings=given_settings)
         content = (tmp_path / "custom").read_bytes()

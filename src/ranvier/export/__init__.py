@@ -25,8 +25,8 @@ class NetworkFormat:
     usual_recipe: str | None
 
     def settings_from(self, values: Mapping[str, Any]) -> Table:
-        plain = {key.lower(): text.plain(value) for key, value in values.items() if value is not None}
-        return text.convert(plain, self.settings, "--set")
+        given = {key.lower(): str(each) if isinstance(each, Path) else each for key, each in values.items()}
+        return text.convert(text.plain(given), self.settings, "--set")
 
 
 _FORMATS = {
