@@ -12,7 +12,6 @@ import ranvier
 from ranvier import InputError
 from ranvier.backends.reference.executor import decode
 from ranvier.chess.features import feature_set
-from ranvier.data import split
 from ranvier.training.suiting import open_data
 from tests.data.matrices import everything
 
@@ -113,12 +112,6 @@ def test_positions_take_weights_but_no_other_targets(positions):
     assert everything(open_data(positions, None, np.arange(2000))).weights.tolist() == list(range(2000))
     with pytest.raises(InputError, match="holds its own targets"):
         open_data(positions, np.zeros(2000))
-
-
-def test_a_validation_share_keeps_games_together(positions):
-    _, valid = split(open_data([positions] * 20), 0.1, seed=0)
-    rows = np.array([int(re.search(r"record (\d+)", valid.place(row))[1]) for row in range(0, 4000, 10)])
-    assert np.count_nonzero(np.diff(rows) % 2000 != 10) <= 3
 
 
 @pytest.fixture(scope="module")

@@ -18,7 +18,9 @@ LEFT_OUT = ("pip ", "apt", "cd /", "python -m benchmarks")
 
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
-@pytest.mark.parametrize("page", ["README", "docs/commands", "docs/data", "docs/python", "docs/runs"])
+@pytest.mark.parametrize(
+    "page", ["README", "docs/chess-data", "docs/commands", "docs/data", "docs/python", "docs/runs"]
+)
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
@@ -35,7 +37,8 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_options():
-    commands = typer.main.get_command(app).commands.values()
+    commands = typer.main.get_command(app).commands
+    commands = [*commands.values(), *commands["data"].commands.values()]
     words = {word for command in commands for parameter in command.params for word in parameter.opts}
     documented = re.findall(r"(?<=[ `])--[a-z-]+", (ROOT / "docs/commands.md").read_text(encoding="utf-8"))
     assert set(documented) == {word for word in words if word.startswith("--")}

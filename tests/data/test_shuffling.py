@@ -99,7 +99,7 @@ def test_a_cursor_goes_on_with_the_same_rows(source, buffer_bytes, batch_size, b
 
 
 def test_a_cursor_beyond_the_data_is_refused(source):
-    stream = Stream(source, batch_size=1, seed=0, shuffle=True, buffer_bytes=2**20, cursor=Cursor(0, ROWS))
+    stream = Stream(source, batch_size=1, seed=0, shuffle=True, buffer_bytes=2**20, cursor=Cursor(row=ROWS))
     with stream, pytest.raises(InputError, match="not a position"):
         stream.take(1)
 

@@ -1,8 +1,5 @@
 """Chess: training-data formats and feature sets."""
 
-from ranvier.chess.bulletformat import BULLETFORMAT
-
-# For `ranvier.data.open_source`, in the order in which files are tested against them.
-FORMATS = (BULLETFORMAT,)
+from ranvier.chess.formats import FORMATS
 
 __all__ = ["FORMATS"]

@@ -5,9 +5,11 @@ import gc
 import logging
 import sys
 
-from ranvier.cli import display, stopping
+from ranvier.cli import data_commands, display, stopping
 from ranvier.cli.commands import app
 from ranvier.errors import InputError, RanvierError
+
+app.add_typer(data_commands.app, name="data")
 
 
 def main() -> None:

@@ -1,8 +1,9 @@
 """From arrays and files to checked, shuffled samples."""
 
 from ranvier.data.adapting import TargetCheck, adapted
-from ranvier.data.opening import Data, Format, open_inputs, open_source
+from ranvier.data.opening import Data, Format, format_name, open_inputs, open_source
 from ranvier.data.reading import TargetSummary, cached, read_in_order, target_summary
+from ranvier.data.skipping import thinned
 from ranvier.data.source import Kind, Layout, Source
 from ranvier.data.splitting import split
 from ranvier.data.stream import Cursor, Stream
@@ -19,9 +20,11 @@ __all__ = [
     "TargetSummary",
     "adapted",
     "cached",
+    "format_name",
     "open_inputs",
     "open_source",
     "read_in_order",
     "split",
     "target_summary",
+    "thinned",
 ]

@@ -9,8 +9,9 @@ import numpy as np
 
 from ranvier.data.adapting import adapted
 from ranvier.data.rows import joined
-from ranvier.data.source import DerivedSource, Source, digest
+from ranvier.data.source import BLOCK_BYTES, Blocks, DerivedSource, Source, digest
 from ranvier.errors import InputError
+from ranvier.recipe import Filter
 from ranvier.recipe.table import MAX_UNITS
 from ranvier.samples import Samples
 
@@ -22,10 +23,23 @@ class Labelled(DerivedSource):
         super().__init__(inputs)
         if targets and inputs.layout.target_columns:
             raise InputError(f"{inputs.name} holds its own targets, so {targets.name} cannot be used with it")
+        if not inputs.counted:
+            raise self._cannot_be_matched()
         self._targets = targets and self._beside(targets, "target", MAX_UNITS)
         self._weights = weights and self._beside(weights, "weight", 1)
         columns = targets.layout.features if targets else inputs.layout.target_columns
         self.layout = replace(inputs.layout, target_columns=columns, weighted=weights is not None)
+
+    def _cannot_be_matched(self) -> InputError:
+        return InputError(
+            f"{self.name}: weights need a file of fixed-size records and no filter; "
+            "make one with `ranvier data convert`"
+        )
+
+    def filtered(self, rules: Filter) -> Source:
+        if not self.inner.filtered(rules).counted:
+            raise self._cannot_be_matched()
+        return self
 
     def _beside(self, matrix: Source, role: str, most_columns: int) -> Source:
         if matrix.rows != self.rows:
@@ -69,7 +83,11 @@ def _values(dense: Source, start: int, stop: int) -> np.ndarray:
     return np.asarray(dense.read(start, stop).inputs)
 
 
-class Chained(Source):
+def chained(parts: Sequence[Source]) -> Source:
+    return parts[0] if len(parts) == 1 else _Chained(parts)
+
+
+class _Chained(Source):
     """The rows of several sources with one layout."""
 
     def __init__(self, parts: Sequence[Source]) -> None:
@@ -81,14 +99,33 @@ class Chained(Source):
                     "files that are read together must be alike"
                 )
         self._parts = parts
-        self._starts = [0, *accumulate(part.rows for part in parts)]
+        self._starts = [0, *accumulate(part.slots for part in parts)]
         self.name = f"{first.name} and {len(parts) - 1} more"
-        self.rows, self.layout = self._starts[-1], first.layout
-        self.row_bytes = sum(part.rows * part.row_bytes for part in parts) / self.rows
+        self.rows, self.layout = sum(part.rows for part in parts), first.layout
+        self.row_bytes = sum(part.size for part in parts) / self.rows
+        self.counted = all(part.counted for part in parts)
         self.least_block_rows = max(part.least_block_rows for part in parts)
 
+    @property
+    def slots(self) -> int:
+        return self._starts[-1]
+
+    @property
+    def parts(self) -> Sequence[Source]:
+        return self._parts
+
+    def blocks(self, size: float = BLOCK_BYTES) -> Blocks:
+        each = [part.blocks(size) for part in self._parts]
+        firsts = [start + blocks.edges[:-1] for start, blocks in zip(self._starts, each, strict=False)]
+        return Blocks(
+            np.concatenate([*firsts, [self.slots]]), np.concatenate([blocks.sizes for blocks in each])
+        )
+
+    def filtered(self, rules: Filter) -> Source:
+        return _Chained([part.filtered(rules) for part in self._parts])
+
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[Source, int, int]]:
-        """Each part that holds some of these rows, with their range in it."""
+        """Each part that holds some of these slots, with their range in it."""
         while start < stop:
             index = bisect_right(self._starts, start) - 1
             first, end = self._starts[index], min(stop, self._starts[index + 1])
@@ -108,7 +145,7 @@ class Chained(Source):
         return np.concatenate(present) if present else None
 
     def place(self, row: int, *, of_target: bool = False) -> str:
-        part, row_in_part, _ = next(self._overlaps(row, row + 1))
+        part, row_in_part, _ = next(self._overlaps(min(row, self.slots - 1), self.slots))
         return part.place(row_in_part, of_target=of_target)
 
     @property

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ranvier.data.bundles import Bundle, Role
-from ranvier.data.combining import Chained, Labelled
+from ranvier.data.combining import Labelled, chained
 from ranvier.data.hdf5 import HDF5_MAGIC, open_hdf5
 from ranvier.data.idx import GZIP_MAGIC, IDX_MAGICS, open_gzipped_idx, open_idx
 from ranvier.data.matrices import DenseMatrix, from_scipy
@@ -48,16 +48,16 @@ def open_source(
     inputs = _listed(data)
     targets = _one_each(target, len(inputs), "targets")
     weights = _one_each(sample_weight, len(inputs), "weights")
-    return _chained([_labelled(*each, formats) for each in zip(inputs, targets, weights, strict=True)])
+    return chained([_labelled(*each, formats) for each in zip(inputs, targets, weights, strict=True)])
 
 
 def open_inputs(data: Data, formats: Sequence[Format] = ()) -> Source:
     """For prediction, which has no use for the labels in a file: they may be missing or unknown."""
-    return _chained([_inputs(part, formats)[0] for part in _listed(data)])
+    return chained([_inputs(part, formats)[0] for part in _listed(data)])
 
 
-def _chained(parts: list[Source]) -> Source:
-    return parts[0] if len(parts) == 1 else Chained(parts)
+def format_name(path: Path, formats: Sequence[Format] = ()) -> str:
+    return _recognised(DataFile(path), formats)[0]
 
 
 def _is_path(data: Data) -> bool:
@@ -110,7 +110,8 @@ def _labels(given: Data | None, role: Role, array_name: str, beside_inputs: Bund
 
 def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
     if _is_path(data):
-        return _open_file(DataFile(Path(data)), formats)
+        file = DataFile(Path(data))
+        return _recognised(file, formats)[1](file)
     # Whoever holds a sparse matrix has imported SciPy already, and nobody else should wait for that.
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data):
         return {"inputs": lambda: from_scipy(array_name, data)}
@@ -120,20 +121,24 @@ def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
     return {"inputs": lambda: DenseMatrix(array_name, array)}
 
 
-def _open_file(file: DataFile, formats: Sequence[Format]) -> Bundle:
+def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callable[[DataFile], Bundle]]:
+    """The name of a file's format, and how to open it."""
     head = file.head(HEAD_BYTES)
     if head.startswith(NPY_MAGIC):
-        return open_npy(file)
+        return "npy", open_npy
     if head.startswith(HDF5_MAGIC):
-        return open_hdf5(file)
+        return "hdf5", open_hdf5
     if added := next((each for each in formats if each.matches(head)), None):
-        return {"inputs": lambda: added.open(file)}
+        return added.name, lambda file: {"inputs": lambda: added.open(file)}
     # These signatures are short enough to begin a file of raw records by chance, so they come last.
     if head.startswith(ZIP_MAGICS):
-        return open_npz(file)
+        return "npz", open_npz
     if head.startswith(GZIP_MAGIC):
-        return open_gzipped_idx(file)
+        return "idx", open_gzipped_idx
     if head.startswith(IDX_MAGICS):
-        return open_idx(file)
+        return "idx", open_idx
     known = ", ".join([".npy", ".npz", "HDF5", "IDX", *(each.name for each in formats)])
-    raise InputError(f"{file.name} is corrupt, or in none of the formats that can be read here: {known}")
+    raise InputError(
+        f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
+        "Unpack an archive first, and save text as UTF-8"
+    )

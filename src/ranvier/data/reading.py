@@ -14,7 +14,7 @@ from typing import TypeVar
 import numpy as np
 
 from ranvier.data.rows import joined, own_pages, sliced
-from ranvier.data.source import DerivedSource, Layout, Source
+from ranvier.data.source import Layout, Source, Wrapper
 from ranvier.errors import InputError
 from ranvier.samples import Samples
 
@@ -25,19 +25,29 @@ PIECE_BYTES = 2**23
 # A network's outputs can be far wider than its inputs, and callers hold them for a whole piece.
 _MOST_PIECE_ROWS = 2**16
 _MOST_READERS = 4
+# For rows that are only estimated. Room costs nothing until it is written to.
+_SPARE_ROOM = 2
 
 
 def read_in_order(source: Source) -> Iterator[Samples]:
     """All rows, in pieces of about `PIECE_BYTES` at most. The next piece is read while this one is used."""
-    step = min(source.blocks(PIECE_BYTES).step, _MOST_PIECE_ROWS)
-    starts = range(0, source.rows, step)
-    return _ahead(lambda start: source.read(start, min(start + step, source.rows)), starts, threads=1)
+    threads = 1 if source.counted else reader_count()
+    for piece in ahead(
+        lambda block: source.read(block.start, block.stop), source.blocks(PIECE_BYTES), threads
+    ):
+        for start in range(0, len(piece), _MOST_PIECE_ROWS):
+            yield sliced(piece, start, min(start + _MOST_PIECE_ROWS, len(piece)))
 
 
-def read_blocks(source: Source, blocks: list[range], stopping: threading.Event) -> Samples:
-    """The rows of the blocks as one piece. Raises `CancelledError` soon after `stopping` is set."""
+def reader_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MOST_READERS)
+
+
+def read_blocks(source: Source, blocks: list[range], size: float, stopping: threading.Event) -> Samples:
+    """The rows of the blocks, of about `size` bytes. Raises `CancelledError` soon after `stopping` is set."""
     ends = list(accumulate(map(len, blocks)))
-    whole = None if source.layout.kind == "sparse" else _allocate(source.layout, ends[-1])
+    whole = _allocate(source.layout, ends[-1]) if source.counted and source.layout.kind != "sparse" else None
 
     def read(index: int) -> Samples:
         if stopping.is_set():
@@ -52,19 +62,17 @@ def read_blocks(source: Source, blocks: list[range], stopping: threading.Event) 
                 room[...] = values
         return out
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with closing(_ahead(read, range(len(blocks)), min(cores, _MOST_READERS))) as pieces:
+    with closing(ahead(read, range(len(blocks)), reader_count())) as pieces:
         if whole is None:
-            return joined(pieces, room=math.ceil(ends[-1] * source.row_bytes))
+            return joined(pieces, room=math.ceil(size if source.counted else _SPARE_ROOM * size))
         deque(pieces, maxlen=0)
         return whole
 
 
 def read_all(source: Source, stopping: threading.Event) -> Samples:
     if source.in_memory:
-        return source.read(0, source.rows)
-    starts = source.blocks()
-    return read_blocks(source, [range(at, min(at + starts.step, source.rows)) for at in starts], stopping)
+        return source.read(0, source.slots)
+    return read_blocks(source, list(source.blocks()), source.size, stopping)
 
 
 def _allocate(layout: Layout, rows: int) -> Samples:
@@ -79,7 +87,7 @@ def _empty(shape: tuple[int, ...], dtype: type) -> np.ndarray:
     return np.frombuffer(own_pages(math.prod(shape) * np.dtype(dtype).itemsize), dtype).reshape(shape)
 
 
-def _ahead(
+def ahead(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
     """`map`, on threads that keep a little ahead. Results and errors come in order, whatever the timing."""
@@ -97,22 +105,36 @@ def _ahead(
 
 
 def cached(source: Source, most_bytes: float) -> Source:
-    """The source, kept in memory from its first reading on if it takes at most `most_bytes`."""
-    return _Cached(source) if source.rows * source.row_bytes <= most_bytes else source
+    """The source, kept in memory from its first reading on if it takes at most `most_bytes`.
+
+    Such a source is counted, so one that was not is read now.
+    """
+    return _Cached(source) if source.size <= most_bytes else source
 
 
-class _Cached(DerivedSource):
+class _Cached(Wrapper):
     def __init__(self, inner: Source) -> None:
         super().__init__(inner)
-        self.in_memory = True
+        self.in_memory = self.counted = True
         self._samples: Samples | None = None
         self._lock = threading.Lock()
+        if not inner.counted:
+            self.rows = len(self._all())
+            if not self.rows:
+                raise nothing_left(inner)
 
-    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+    def _all(self) -> Samples:
         with self._lock:
             if self._samples is None:
                 self._samples = read_all(self.inner, threading.Event())
-        return self._samples if stop - start == self.rows else sliced(self._samples, start, stop)
+            return self._samples
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        return self._all() if stop - start == self.rows else sliced(self._all(), start, stop)
+
+
+def nothing_left(source: Source) -> InputError:
+    return InputError(f"{source.name}: no samples are left; relax the filter, or change the validation share")
 
 
 @dataclass(frozen=True)
@@ -126,10 +148,10 @@ def target_summary(source: Source) -> TargetSummary:
     """Reads every target, and no input that is stored apart from them."""
     low, high, whole = np.inf, -np.inf, True
     step = max(1, PIECE_BYTES // (32 + 4 * source.layout.target_columns))
-    for start in range(0, source.rows, step):
-        targets = source.read_targets(start, min(start + step, source.rows))
+    for start in range(0, source.slots, step):
+        targets = source.read_targets(start, min(start + step, source.slots))
         if targets is None:
             raise InputError(f"{source.name} has no targets")
-        low, high = min(low, float(targets.min())), max(high, float(targets.max()))
+        low, high = float(targets.min(initial=low)), float(targets.max(initial=high))
         whole = whole and bool((targets == np.rint(targets)).all())
     return TargetSummary(low, high, whole)

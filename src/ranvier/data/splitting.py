@@ -1,47 +1,126 @@
-"""Holding out a share of a source for validation, without a table of which rows went where.
+"""Holding out a share of a source for validation.
 
-The source is cut into equal stretches. Each gives the smaller side one run of rows, from a random place.
-So both sides cover the whole source evenly, even when it is sorted by class.
+The source is cut into equal stretches. Each gives one side one run of rows, from a random place. So both
+sides cover the whole source evenly, even when it is sorted by class.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from ranvier.data.combining import chained
 from ranvier.data.permutation import key_for, random_bits
 from ranvier.data.reading import cached
 from ranvier.data.rows import joined
-from ranvier.data.source import BLOCK_BYTES, DerivedSource, Source, digest
+from ranvier.data.source import BLOCK_BYTES, Blocks, Source, Wrapper, digest
 from ranvier.errors import InputError
 from ranvier.samples import Samples, ranges, selected
 
-# Neighbouring records come from one game, so a run must be many games long to keep most games on one side.
-_RECORD_RUN_ROWS = (2**10, 2**16)
+# Neighbouring records come from one game, so their runs are few and long.
+_MOST_RECORD_RUNS = 32
+_LEAST_RECORD_RUN_ROWS = 2**10
 # Collecting scattered rows means reading the whole source, which is too slow to repeat every epoch.
 _MOST_CACHED_BYTES = 2**25
 
 
-def split(source: Source, fraction: float, seed: int) -> tuple[Source, Source]:
-    """The training side, and a validation side of `round(fraction * rows)` rows. Both keep their order."""
+def split(source: Source, fraction: float, seed: int, *, by_file: bool = False) -> tuple[Source, Source]:
+    """The training side and the validation side, both in their order.
+
+    The latter has `round(fraction * rows)` rows or, for records, about as many in whole games. With `by_file`
+    each file is split on its own, and is one of the training side's parts.
+    """
     if not 0 < fraction < 1:
         raise InputError(f"the validation fraction must be above 0 and below 1, not {fraction}")
-    valid_rows = round(fraction * source.rows)
-    if not 0 < valid_rows < source.rows:
+    if source.layout.kind == "records":
+        runs = max(1, _MOST_RECORD_RUNS // len(source.parts))
+        sides = [
+            _split_records(part, fraction, key_for(seed, "split", number), runs)
+            for number, part in enumerate(source.parts)
+        ]
+    else:
+        sides = [_split_rows(part, fraction, seed) for part in (source.parts if by_file else [source])]
+    train, valid = ([side for side in column if side.slots] for column in zip(*sides, strict=True))
+    if not (train and valid):
         raise InputError(
             f"a validation fraction of {fraction} of the {source.rows} rows of {source.name} leaves "
-            f"none to {'train' if valid_rows else 'validate'} on"
+            f"none to {'validate' if train else 'train'} on"
         )
+    return chained(train), cached(chained(valid), _MOST_CACHED_BYTES)
+
+
+def _split_rows(source: Source, fraction: float, seed: int) -> tuple[Source, Source]:
+    valid_rows = round(fraction * source.rows)
     smaller = min(valid_rows, source.rows - valid_rows)
-    run_rows = int(np.clip(smaller // 64, *_RECORD_RUN_ROWS)) if source.layout.kind == "records" else 1
-    stretches = min(-(-smaller // run_rows), 2**62 // source.rows)  # the second keeps products within int64
+    stretches = max(1, min(smaller, 2**62 // source.rows))  # the last keeps products within int64
     key = key_for(seed, "split")
     runs, rest = (_Side(source, smaller, stretches, key, in_runs=in_runs) for in_runs in (True, False))
-    train, valid = (rest, runs) if valid_rows == smaller else (runs, rest)
-    return train, cached(valid, _MOST_CACHED_BYTES)
+    return (rest, runs) if valid_rows == smaller else (runs, rest)
 
 
-class _Side(DerivedSource):
-    """The runs, which have `run_total` rows in all, or the rest."""
+def _split_records(source: Source, fraction: float, key: int, most_runs: int) -> tuple[Source, Source]:
+    runs = int(np.clip(fraction * source.rows // _LEAST_RECORD_RUN_ROWS, 1, most_runs))
+    held = round(fraction * source.slots)
+    held_before, rest_before = (np.arange(runs + 1) * total // runs for total in (held, source.slots - held))
+    chances = (random_bits(np.uint64(key), np.arange(runs, dtype=np.uint64)) >> np.uint64(1)).astype(np.int64)
+    starts = held_before[:-1] + rest_before[:-1] + chances % (np.diff(rest_before) + 1)
+    cuts = [0]
+    for wanted, length in zip(starts.tolist(), np.diff(held_before).tolist(), strict=True):
+        start = max(source.group_start(wanted), cuts[-1])
+        if start == source.slots and len(cuts) == 1:
+            start = 0  # the only run fell within the last game
+        cuts += [start, source.group_start(min(start + length, source.slots)) if length else start]
+    spans = np.array([cuts, [*cuts[1:], source.slots]]).T
+    return _Spans(source, spans[::2]), _Spans(source, spans[1::2])
+
+
+class _Spans(Wrapper):
+    """Some ranges of a source's slots, given as (ranges, 2)."""
+
+    def __init__(self, inner: Source, spans: np.ndarray) -> None:
+        super().__init__(inner)
+        self._starts, self._stops = spans[spans[:, 0] < spans[:, 1]].T
+        self._before = np.append(0, np.cumsum(self._stops - self._starts))
+        self.rows = -(-inner.rows * self.slots // inner.slots)
+
+    @property
+    def slots(self) -> int:
+        return int(self._before[-1])
+
+    def blocks(self, size: float = BLOCK_BYTES) -> Blocks:
+        """The inner source's, less what is left out, for those are the cheapest to read."""
+        edges = self.inner.blocks(size).edges
+        span = np.maximum(np.searchsorted(self._starts, edges, side="right") - 1, 0)
+        starts = self._starts[span]
+        edges = np.union1d(self._before[span] + edges.clip(starts, self._stops[span]) - starts, self._before)
+        return Blocks(edges, np.diff(edges) * (self.size / self.slots))
+
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
+        while start < stop:
+            span = int(np.searchsorted(self._before, start, side="right")) - 1
+            distance, end = (
+                int(self._starts[span] - self._before[span]),
+                min(stop, int(self._before[span + 1])),
+            )
+            yield start + distance, end + distance
+            start = end
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        overlaps = list(self._overlaps(start, stop))
+        if len(overlaps) == 1:
+            return self.inner.read(*overlaps[0], out)
+        return joined(self.inner.read(*overlap) for overlap in overlaps)
+
+    def place(self, row: int, *, of_target: bool = False) -> str:
+        slot, _ = next(self._overlaps(min(row, self.slots - 1), self.slots))
+        return self.inner.place(slot, of_target=of_target)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint, self._starts.tolist(), self._stops.tolist())
+
+
+class _Side(Wrapper):
+    """The runs, which have `run_total` rows in all, or the rest. They are too many to list."""
 
     def __init__(self, inner: Source, run_total: int, stretches: int, key: int, *, in_runs: bool) -> None:
         super().__init__(inner)

@@ -1,10 +1,9 @@
 """An endless series of reshuffled passes over a source, in bounded memory.
 
 A pass deals the source's blocks to windows, and shuffles the rows within each. Data that fits the buffer
-has one window a pass, which is read only once.
+has one window a pass, which is read only once. Nothing here needs to know beforehand how many rows there are.
 """
 
-import math
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -13,22 +12,21 @@ from typing import Self
 
 import numpy as np
 
+from ranvier.data.passes import Pass
 from ranvier.data.permutation import key_for, shuffled
-from ranvier.data.reading import read_all, read_blocks
+from ranvier.data.reading import nothing_left, read_all
 from ranvier.data.rows import joined
-from ranvier.data.source import BLOCK_BYTES, Source
+from ranvier.data.skipping import thinned
+from ranvier.data.source import Source
 from ranvier.errors import InputError
 from ranvier.samples import Order, Samples, selected
 
-# A window should sample many places of a file that is sorted, unless that makes the reads tiny.
-_BLOCKS_A_WINDOW = 256
-_LEAST_BLOCK_BYTES = 2**14
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cursor:
-    """A position in a stream: the windows finished since its start, and the rows taken from the next."""
+    """A position in a stream: the passes finished, then windows of the next, then rows of the next."""
 
+    passes: int = 0
     window: int = 0
     row: int = 0
 
@@ -36,9 +34,25 @@ class Cursor:
 _START = Cursor()
 
 
-class Stream:
-    """The sequence of rows depends only on the source, `seed`, `shuffle` and `buffer_bytes`.
+@dataclass(frozen=True)
+class _Window:
+    """Samples, of which there are some, and where they lie in the stream."""
 
+    samples: Samples
+    start: Cursor
+    windows: int  # in its pass
+
+    @property
+    def end(self) -> Cursor:
+        passes, window = divmod(self.start.window + 1, self.windows)
+        return Cursor(passes=self.start.passes + passes, window=window)
+
+
+class Stream:
+    """The sequence of rows depends only on the source, `seed`, `shuffle`, `buffer_bytes` and these:
+
+    Each pass drops a share `skip` of the rows. Without `interleave`, passes take the source's files in turn.
+    With `whole_passes`, no batch holds rows of two passes.
     A background thread reads each window while the one before is in use, and then passes it to `announce`.
     """
 
@@ -50,82 +64,111 @@ class Stream:
         seed: int,
         shuffle: bool,
         buffer_bytes: float,
+        skip: float = 0,
+        interleave: bool = True,
+        whole_passes: bool = False,
         cursor: Cursor = _START,
         announce: Callable[[Samples], None] | None = None,
     ) -> None:
         if batch_size < 1 or not buffer_bytes > 0:
             raise ValueError(f"the batch size {batch_size} and the buffer {buffer_bytes} must be positive")
-        if cursor.window < 0 or cursor.row < 0:
+        if min(cursor.passes, cursor.window, cursor.row) < 0:
             raise InputError(f"{cursor} is not a position in the data")
-        self._source, self._batch_size, self._seed, self._shuffle = source, batch_size, seed, shuffle
+        self._batch_size, self._seed, self._shuffle = batch_size, seed, shuffle
+        self._buffer_bytes, self._skip, self._whole_passes = buffer_bytes, skip, whole_passes
+        self._turns = [source] if interleave else source.parts
         self._announce = announce
-        self._window, self._row = cursor.window, cursor.row
+        self.cursor = cursor  # the position after the last `take`
 
-        size = source.rows * source.row_bytes
-        self._resident = source.in_memory or size <= buffer_bytes
-        block_bytes = max(buffer_bytes / _BLOCKS_A_WINDOW, min(_LEAST_BLOCK_BYTES, buffer_bytes / 8))
-        self._blocks = source.blocks(min(block_bytes, BLOCK_BYTES))
-        self._windows_a_pass = min(math.ceil(size / buffer_bytes), len(self._blocks))
-
+        fits = source.counted and (source.in_memory or source.size <= buffer_bytes)
+        self._resident = fits and not skip and len(self._turns) == 1
+        self._pass: Pass | None = None  # the loader's
         self._stopping = threading.Event()
         self._loader = ThreadPoolExecutor(1, "ranvier-window")
-        self._current: Samples | None = None
-        self._coming: Future[Samples] | None = self._loader.submit(self._load, self._window)
-
-    @property
-    def cursor(self) -> Cursor:
-        """The position after the last `take`."""
-        return Cursor(self._window, self._row)
+        self._current: _Window | None = None
+        self._coming: Future[_Window] | None = self._loader.submit(self._load, cursor)
+        self._windows = 1  # in the pass of the last window
 
     def ready(self, within: float) -> bool:
         """Wait some seconds for the window that the next batch reaches into, and tell whether it has come."""
-        left = 0 if self._current is None else len(self._current) - self._row
+        left = 0 if self._current is None else len(self._current.samples) - self.cursor.row
         return left >= self._batch_size or self._coming is None or bool(wait([self._coming], within).done)
 
+    def pass_rows(self) -> int | None:
+        """The length of this pass, if it is known."""
+        source = self._turns[self.cursor.passes % len(self._turns)]
+        return source.rows if source.counted and not self._skip else None
+
+    def share_done(self) -> float:
+        """How much of this pass has been taken, counting its windows as equal."""
+        within = self.cursor.row / len(self._current.samples) if self._current else 0
+        return (self.cursor.window + within) / self._windows
+
+    def shares_ahead(self, rows: np.ndarray) -> np.ndarray:
+        """What `share_done` will be after more rows, for as far as the next `take` goes."""
+        window = self._window()
+        return (window.start.window + (self.cursor.row + rows) / len(window.samples)) / window.windows
+
     def take(self, rows: int) -> tuple[Samples, Order]:
-        """Samples, and which of their rows come next: exactly `rows`, or else some whole batches."""
+        """Samples, and which of their rows come next: exactly `rows`, or else some whole batches.
+
+        With `whole_passes` it stops at the end of a pass, which may turn out to be here.
+        """
         if rows < 1:
             raise ValueError(f"cannot take {rows} rows")
-        samples = self._samples()
-        left = len(samples) - self._row
-        if self._resident or rows <= left:
+        passes, window = self.cursor.passes, self._window()
+        if self._whole_passes and window.start.passes > passes:
+            self.cursor = window.start
+            return window.samples, Order(0, np.arange)
+        samples, left = window.samples, len(window.samples) - self.cursor.row
+        if rows <= left or (self._resident and not self._whole_passes):
             return samples, self._advance(rows)
+        if self._whole_passes and not window.end.window:
+            return samples, self._advance(left)
         if left >= self._batch_size:
             return samples, self._advance(left - left % self._batch_size)
-        del samples  # so that it is freed before the window after next is allocated
-        rows = min(rows, self._batch_size)
-        return joined(self._pieces(rows)), Order(rows, np.arange)
+        del samples, window  # so that it is freed before the window after next is allocated
+        samples = joined(self._pieces(min(rows, self._batch_size), passes))
+        return samples, Order(len(samples), np.arange)
 
-    def _pieces(self, rows: int) -> Iterator[Samples]:
+    def _pieces(self, rows: int, passes: int) -> Iterator[Samples]:
         """Copies of the next rows, from as many windows as they take."""
-        while rows:
-            count = min(rows, len(self._samples()) - self._row)
-            yield selected(self._samples(), self._advance(count)[:])
+        while rows and not (self._whole_passes and self.cursor.passes > passes):
+            if self._whole_passes and self._window().start.passes > passes:
+                self.cursor = self._window().start
+                return
+            count = min(rows, len(self._window().samples) - self.cursor.row)
+            yield selected(self._window().samples, self._advance(count)[:])
             rows -= count
 
-    def _samples(self) -> Samples:
+    def _window(self) -> _Window:
         """The current window. The first call for each waits for it, and has the next one started."""
         if self._current is None:
             if self._coming is None:
                 raise ValueError("the stream is closed")
-            samples = self._coming.result()
-            if self._row >= len(samples):
-                raise InputError(f"{self.cursor} is not a position in {self._source.name}")
-            self._current = samples
+            window = self._coming.result()
+            if self.cursor.row >= len(window.samples):
+                raise InputError(f"{self.cursor} is not a position in {self._turns[0].name}")
+            self._current, self._windows = window, window.windows
             if not self._resident:
-                self._coming = self._loader.submit(self._load, self._window + 1)
+                self._coming = self._loader.submit(self._load, window.end)
         return self._current
 
     def _advance(self, rows: int) -> Order:
         """Move past the next rows of the current window, and list them."""
-        size = len(self._samples())
-        # The passes over resident data are one series, so that a single call can span many of them.
-        series, turn = (0, self._window) if self._resident else (self._window, 0)
-        first, key = turn * size + self._row, key_for(self._seed, "rows", series)
-        finished, self._row = divmod(self._row + int(rows), size)
-        self._window += finished
-        if finished and not self._resident:
-            self._current = None
+        window = self._window()
+        size, first, start = len(window.samples), self.cursor.row, window.start
+        finished, row = divmod(first + int(rows), size)
+        if self._resident:
+            # Its passes are one series, so that a single call can span many of them.
+            first, key = self.cursor.passes * size + first, key_for(self._seed, "rows", 0)
+            self.cursor = Cursor(passes=self.cursor.passes + finished, row=row)
+        else:
+            key = key_for(self._seed, "rows", start.passes, start.window)
+            self.cursor = (
+                window.end if finished else Cursor(passes=start.passes, window=start.window, row=row)
+            )
+            self._current = None if finished else window
         return Order(int(rows), lambda start, stop: self._order(size, key, first + start, first + stop))
 
     def _order(self, size: int, key: int, start: int, stop: int) -> np.ndarray:
@@ -135,21 +178,25 @@ class Stream:
         order = np.arange(first, first + stop - start, dtype=np.int64)
         return order if order[-1] < size else order % size
 
-    def _load(self, window: int) -> Samples:
+    def _load(self, start: Cursor) -> _Window:
         if self._resident:
-            samples = read_all(self._source, self._stopping)
+            window = _Window(read_all(self._turns[0], self._stopping), _START, 1)
         else:
-            samples = read_blocks(self._source, self._blocks_of(window), self._stopping)
+            window = self._first_with_rows(start.passes, start.window)
         if self._announce and not self._stopping.is_set():
-            self._announce(samples)
-        return samples
+            self._announce(window.samples)
+        return window
 
-    def _blocks_of(self, window: int) -> list[range]:
-        count, length = len(self._blocks), self._blocks.step
-        start, stop = (edge * count // self._windows_a_pass for edge in (window, window + 1))
-        # Sorted, because disks prefer to go forwards and the rows are shuffled anyway.
-        blocks = np.sort(self._order(count, key_for(self._seed, "blocks"), start, stop)).tolist()
-        return [range(block * length, min((block + 1) * length, self._source.rows)) for block in blocks]
+    def _first_with_rows(self, passes: int, first: int) -> _Window:
+        if self._pass is None or self._pass.number != passes:
+            source = thinned(self._turns[passes % len(self._turns)], self._skip, self._seed, passes)
+            self._pass = Pass(source, passes, self._seed if self._shuffle else None, self._buffer_bytes)
+        for window in range(first, self._pass.windows):
+            if samples := self._pass.read(window, self._stopping):
+                return _Window(samples, Cursor(passes=passes, window=window), self._pass.windows)
+        if not first:
+            raise nothing_left(self._pass.source)
+        return self._first_with_rows(passes + 1, 0)
 
     def close(self) -> None:
         """Stop reading, within the time that a block takes. `announce` is not called after this returns."""

@@ -1,6 +1,7 @@
 """Recipes: networks and their training as frozen values, and their lowering to a plan."""
 
 from ranvier.recipe.file_layout import StoredTensor
+from ranvier.recipe.filters import Filter
 from ranvier.recipe.inputs import (
     Chess768,
     DenseInput,
@@ -44,6 +45,7 @@ __all__ = [
     "DenseInput",
     "Dropout",
     "Exponential",
+    "Filter",
     "HalfKAv2Hm",
     "HalfKP",
     "KingBuckets",

@@ -6,6 +6,7 @@ from msgspec import Meta
 
 from ranvier.plan.operations import Precision
 from ranvier.recipe.file_layout import FileLayout
+from ranvier.recipe.filters import Filter
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.layers import Layer
 from ranvier.recipe.losses import Loss
@@ -25,6 +26,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     """A network and how to train it.
 
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
+    Without `interleave`, a pass is over one file, and the files take turns.
     Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
     A lower `precision` lets a GPU round the operands of dense products in training.
     """
@@ -37,6 +39,8 @@ class Recipe(Table, frozen=True, kw_only=True):
     epochs: Count = 10
     samples_per_epoch: Count | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    filter: Filter = Filter()
+    interleave: bool = True
     shuffle: bool = True
     shuffle_buffer_mb: Annotated[float, Meta(gt=0, le=2**24)] = 256
     precision: Precision = "float32"

@@ -19,7 +19,10 @@ class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
 
 @dataclass(frozen=True)
 class Progress:
-    """A run within an epoch. `samples`, `seconds` and the mean `loss` are of this epoch so far."""
+    """A run within an epoch. `samples`, `seconds` and the mean `loss` are of this epoch so far.
+
+    `samples_per_epoch` is an estimate until the end of a pass whose length only decoding tells.
+    """
 
     epoch: int
     epochs: int

@@ -22,6 +22,7 @@ class EpochTotals(msgspec.Struct):
     seconds: float = 0
     loss: float = 0
     weight: float = 0
+    epochs_done: float = 0  # no sum: the time that schedules had at the last step
 
     @property
     def mean_loss(self) -> float:

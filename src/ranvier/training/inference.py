@@ -8,7 +8,8 @@ import numpy as np
 
 from ranvier.backends.engine import Hardware, Predictor
 from ranvier.backends.executor import Tensors
-from ranvier.data import Source, cached, read_in_order
+from ranvier.data import Source, read_in_order
+from ranvier.data.reading import nothing_left
 from ranvier.data.rows import sliced
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
@@ -33,13 +34,15 @@ class Inference:
 
     def blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
         """Successive samples, each with the last layer's raw outputs."""
-        rows = self.predictor.plan.batch_size
+        rows, piece = self.predictor.plan.batch_size, None
         for piece in read_in_order(source):
             for start in range(0, len(piece), rows):
                 samples = sliced(piece, start, min(start + rows, len(piece)))
                 with self._lock:
                     outputs = self.predictor.outputs(samples)
                 yield samples, outputs
+        if piece is None:
+            raise nothing_left(source)
 
     def close(self) -> None:
         self.predictor.close()
@@ -58,7 +61,7 @@ class Validation:
 
     def __init__(self, recipe: Recipe, source: Source, weights: Tensors, hardware: Hardware) -> None:
         self._loss = recipe.loss
-        self._source = cached(source, recipe.shuffle_buffer_mb * 2**20)
+        self._source = source
         self._inference = Inference(recipe, weights, hardware)
 
     def rehearse(self) -> None:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
-from ranvier.data import Stream
 from ranvier.errors import TrainingError
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe
 from ranvier.training.callbacks import Callback, Epoch, Progress
 from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
+from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Validation
 from ranvier.training.model import Model
@@ -34,14 +34,13 @@ class Loop:
         run: RunState,
         learner: Learner,
         hardware: Hardware,
-        stream: Stream,
-        epoch_samples: int,
+        epochs: Epochs,
         validation: Validation | None,
         folder: RunFolder | None,
         callbacks: Sequence[Callback],
     ) -> None:
-        self._recipe, self._run, self._learner, self._stream = recipe, run, learner, stream
-        self._epoch_samples, self._validation = epoch_samples, validation
+        self._recipe, self._run, self._learner = recipe, run, learner
+        self._epochs, self._validation = epochs, validation
         self._hardware, self._folder, self._callbacks = hardware, folder, callbacks
         self._burst_steps = 1
         self._saved_at = time.monotonic()
@@ -52,14 +51,14 @@ class Loop:
             callback.on_start(self._recipe, list(history))
         # The first burst may compile and has nothing to lose, so a signal ends it at once. If it fails,
         # the folder is as it was.
-        if self._run.totals.samples < self._epoch_samples:
+        if not self._epochs.at_end:
             self._burst(stopping=lambda: False)
         with deferring_stop_signals() as stopping:
             if self._folder:
                 self._folder.begin(self._recipe, history)
             while len(history) < self._recipe.epochs and not stopping():
                 self._report_progress()
-                ended = self._run.totals.samples == self._epoch_samples and self._end_epoch(stopping)
+                ended = self._epochs.at_end and self._end_epoch(stopping)
                 if len(history) < self._recipe.epochs and not stopping():
                     if self._checkpoint_is_due(ended):
                         self._save()
@@ -71,20 +70,20 @@ class Loop:
 
     def _burst(self, stopping: Callable[[], bool]) -> None:
         started = time.perf_counter()
-        while not self._stream.ready(within=BURST_SECONDS):  # a slow disk must not hold up a stop
+        while not self._epochs.stream.ready(within=BURST_SECONDS):  # a slow disk must not hold up a stop
             if stopping():
                 return
-        totals, batch_size = self._run.totals, self._recipe.batch_size
-        wanted = min(self._burst_steps * batch_size, self._epoch_samples - totals.samples)
-        samples, order = self._stream.take(wanted)
+        totals = self._run.totals
+        samples, order, epochs_done = self._epochs.take(self._burst_steps)
+        if not order:
+            return
         taken = time.perf_counter()
-        positions = totals.samples + np.arange(0, len(order), batch_size)
-        epochs_done = len(self._run.history) + positions / self._epoch_samples
         losses, weights = self._learner.train(samples, order, epochs_done, self._recipe.epochs)
         totals.loss, totals.weight = _sum_in_order(totals.loss, losses), _sum_in_order(totals.weight, weights)
         if not math.isfinite(totals.loss):
             raise self._diverged("the loss is")
         totals.samples += len(order)
+        totals.epochs_done = float(epochs_done[-1])
         ended = time.perf_counter()
         totals.seconds += ended - started
         fitting_steps = int(BURST_SECONDS * len(losses) / max(ended - taken, 1e-6))
@@ -93,7 +92,7 @@ class Loop:
     def _report_progress(self) -> None:
         totals, epoch = self._run.totals, len(self._run.history) + 1
         progress = Progress(
-            epoch, self._recipe.epochs, totals.samples, self._epoch_samples, totals.seconds, totals.mean_loss
+            epoch, self._recipe.epochs, totals.samples, self._epochs.length, totals.seconds, totals.mean_loss
         )
         for callback in self._callbacks:
             callback.on_progress(progress)
@@ -103,9 +102,9 @@ class Loop:
         totals, number = self._run.totals, len(self._run.history) + 1
         valid_loss = None
         if self._validation:
-            last_position = (self._epoch_samples - 1) // self._recipe.batch_size * self._recipe.batch_size
-            epochs_done = number - 1 + last_position / self._epoch_samples
-            clock = Clock(np.array([self._learner.steps]), np.array([epochs_done]), self._recipe.epochs)
+            clock = Clock(
+                np.array([self._learner.steps]), np.array([totals.epochs_done]), self._recipe.epochs
+            )
             valid_loss = self._validation.loss(self._learner.weights(), clock, stopping)
             if valid_loss is None:
                 return False
@@ -133,7 +132,7 @@ class Loop:
                 raise self._diverged(f"{name} is")
         model = Model(self._recipe, weights_of(self._learner.plan, state), self._run.history, self._hardware)
         if self._folder:
-            self._run.cursor = self._stream.cursor
+            self._run.cursor = self._epochs.stream.cursor
             self._folder.add(Checkpoint(self._recipe, self._run, state))
             model.save(self._folder.model_path)
         self._saved_at = time.monotonic()

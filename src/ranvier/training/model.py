@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.engine import Hardware, weights_of
-from ranvier.data import Data
+from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, format_named
 from ranvier.export.checking import PROBE_POSITIONS
@@ -26,7 +26,7 @@ from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions
 from ranvier.training.metrics import Metrics
-from ranvier.training.suiting import as_examples, inputs_for, open_data, plan_of
+from ranvier.training.suiting import as_examples, filtered, inputs_for, open_data, plan_of
 
 PathLike = str | os.PathLike[str]
 
@@ -67,6 +67,7 @@ class Model:
         """`samples`, `loss`, and those of `accuracy`, `rmse` and `mae` that suit the loss."""
         source = open_data(data, target, sample_weight, self.recipe.input)
         source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
+        source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
         # Just before the end, so that a scheduled loss has the value of the last epoch.
         end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)
         metrics = Metrics(self.recipe.loss, end)

@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
-from ranvier.data import Data, Source, Stream, split
+from ranvier.data import Data, Source, cached, split, thinned
 from ranvier.errors import InputError
 from ranvier.export.custom import packing_for
 from ranvier.recipe import Recipe, builtin, text
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
+from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Validation
 from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
 from ranvier.training.model import Model, PathLike, blaming, read_model
-from ranvier.training.suiting import as_examples, open_data, picked_recipe, plan_of, resolved
+from ranvier.training.suiting import as_examples, filtered, open_data, picked_recipe, plan_of, resolved
 
 log = logging.getLogger("ranvier")
 
@@ -84,12 +85,18 @@ def train(
                     folder, Model(recipe, weights_of(plan, checkpoint.tensors), run.history, hardware)
                 )
             log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
-        held_out = f", validating on {valid_source.rows:,}" if valid_source else ""
+        buffer_bytes = recipe.shuffle_buffer_mb * 2**20
+        if not source.counted and (recipe.interleave or len(source.parts) == 1):
+            source = cached(source, buffer_bytes)  # or it would be decoded anew for each pass
+        if valid_source:
+            valid_source = cached(thinned(valid_source, recipe.filter.skip, recipe.seed), buffer_bytes)
+        held_out = f", validating on {_count(valid_source)}" if valid_source else ""
         size = sum(math.prod(parameter.shape) for parameter in plan.parameters)
-        log.info("Training %s", f"{size:,} weights on {source.rows:,} samples{held_out}.")
+        samples = _count(thinned(source, recipe.filter.skip, recipe.seed))
+        log.info("Training %s", f"{size:,} weights on {samples} samples{held_out}.")
 
         learner = stack.enter_context(closing(Learner(plan, recipe.seed, hardware)))
-        stream = stack.enter_context(_stream(source, recipe, run, learner))
+        epochs = stack.enter_context(closing(Epochs(source, recipe, run, learner.prefetch)))
         if checkpoint:
             learner.set_state(checkpoint.tensors)
         elif initial:
@@ -102,35 +109,26 @@ def train(
                 closing(Validation(recipe, valid_source, learner.weights(), hardware))
             )
             validation.rehearse()
-        epoch_samples = recipe.samples_per_epoch or source.rows
-        return Loop(
-            recipe, run, learner, hardware, stream, epoch_samples, validation, folder, callbacks
-        ).finish()
+        return Loop(recipe, run, learner, hardware, epochs, validation, folder, callbacks).finish()
 
 
 def _sources(
     source: Source, valid: Data | float | None, valid_target: Data | None, recipe: Recipe, outputs: int
 ) -> tuple[Source, Source | None]:
     """What to train on, and what to validate on."""
-    source = as_examples(source, recipe, outputs)
+    source = filtered(as_examples(source, recipe, outputs), recipe)
     if valid is not None and not isinstance(valid, numbers.Real):
         held_out = open_data(valid, valid_target, input=recipe.input)
-        return source, as_examples(held_out, recipe, outputs, "--valid-target")
+        return source, filtered(as_examples(held_out, recipe, outputs, "--valid-target"), recipe)
     if valid_target is not None:
         raise InputError("--valid-target needs the validation data that it belongs to, in --valid")
-    return (source, None) if valid is None else split(source, float(valid), recipe.seed)
+    if valid is None:
+        return source, None
+    return split(source, float(valid), recipe.seed, by_file=not recipe.interleave)
 
 
-def _stream(source: Source, recipe: Recipe, run: RunState, learner: Learner) -> Stream:
-    return Stream(
-        source,
-        batch_size=recipe.batch_size,
-        seed=recipe.seed,
-        shuffle=recipe.shuffle,
-        buffer_bytes=recipe.shuffle_buffer_mb * 2**20,
-        cursor=run.cursor,
-        announce=learner.prefetch,
-    )
+def _count(source: Source) -> str:
+    return f"{source.rows:,}" if source.counted else f"about {float(f'{source.rows:.2g}'):,.0f}"
 
 
 def _finished(folder: RunFolder, model: Model) -> Model:

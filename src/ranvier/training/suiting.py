@@ -52,7 +52,7 @@ def picked_recipe(source: Source) -> Recipe:
     recipe = builtin.find(name)
     changes: dict[str, float] = {}
     if source.layout.kind == "dense" and source.layout.byte_valued:
-        first_block = np.asarray(source.read(0, min(source.blocks().step, source.rows)).inputs)
+        first_block = np.asarray(source.read(0, int(source.blocks().edges[1])).inputs)
         if first_block.max() > 127:  # pixels, and not flags or small counts
             changes["input.scale"] = 1 / 255
     batch_size = recipe.batch_size
@@ -127,6 +127,15 @@ def as_examples(source: Source, recipe: Recipe, outputs: int, option: str = "--t
             f"{loss_name} on {outputs} output(s) needs {' or '.join(map(str, wanted))}"
         )
     return adapted(source, source.layout.kind, None, partial(_first_bad_target, recipe.loss, outputs))
+
+
+def filtered(source: Source, recipe: Recipe) -> Source:
+    """Without what the recipe's rules drop. Whoever reads it does the random skipping."""
+    kept = source.filtered(recipe.filter)
+    if kept.rows != source.rows or recipe.filter.skip:
+        share = min(kept.rows / source.rows, 1) * (1 - recipe.filter.skip)
+        log.info("The filter keeps about %.3g%% of %s.", 100 * share, source.name)
+    return kept
 
 
 def _require_targets(source: Source, option: str = "--target") -> None:

@@ -1,0 +1,130 @@
+"""What the readers of all formats share: driving a decoder, and finding a way into the middle of a file."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+import numpy as np
+
+from ranvier.chess.board import RECORD_BYTES
+from ranvier.chess.formats import faults
+from ranvier.chess.formats.positions import BATCH, MAX_GAME_POSITIONS, POSITION
+from ranvier.data.stored import DataFile
+from ranvier.errors import InputError
+from ranvier.recipe import Filter
+
+# `decode(out, data, at, end)` fills `out` with a batch from `data[at:end]`, which `PADDING` bytes follow.
+# It returns how many positions it gave, where it stopped, and a fault, which is then at that place.
+Decoder = Callable[[np.ndarray, np.ndarray, int, int], tuple[int, int, int]]
+PADDING = 8
+
+_LONGEST_GAME_BYTES = 2**17
+_FIRST_SEARCH_BYTES = 2**14
+
+
+class Reader(ABC):
+    """A file of positions. Its slots are its records, or else its bytes."""
+
+    decode: ClassVar[Decoder]
+    usual_filter: ClassVar[Filter] = Filter()
+    unknown: ClassVar[tuple[str, ...]] = ()  # the filter's rules that need something which is not recorded
+    slot_bytes: ClassVar[int] = 1
+    grain: ClassVar[int] = 1  # a read is cheapest from one multiple of this many slots to another
+
+    def __init__(self, file: DataFile) -> None:
+        self.file, self.slots = file, file.size // self.slot_bytes
+
+    @abstractmethod
+    def positions(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        """Batches of the positions of some slots. The next batch overwrites this one."""
+
+    def place(self, offset: int) -> str:
+        return f"{self.file.name}, byte {offset}"
+
+    def error(self, offset: int, fault: int) -> InputError:
+        return InputError(f"{self.place(offset)}: {faults.CAUSES[fault]}")
+
+    def game_start(self, slot: int) -> int:
+        """A game never gains a piece, so a new one has begun where the count rises."""
+        stop = min(slot + _LONGEST_GAME_BYTES // self.slot_bytes, self.slots)
+        for batch in self.positions(slot, stop):
+            pieces = np.bitwise_count(batch["occupied"].view(np.uint64))
+            if len(rises := np.flatnonzero(pieces[1:] > pieces[:-1])):
+                return int(batch["offset"][rises[0] + 1]) // self.slot_bytes
+        return stop if stop == self.slots else slot
+
+    def _bytes(self, start: int, stop: int) -> np.ndarray:
+        data = np.empty(stop - start + PADDING, np.uint8)
+        self.file.read_into(data[:-PADDING], start)
+        data[-PADDING:] = 0
+        return data
+
+    def _decoded(self, data: np.ndarray, offset: int, at: int, end: int) -> Iterator[np.ndarray]:
+        """The batches in `data[at:end]`, where `data` is the file's from `offset` on."""
+        out = np.empty(BATCH + MAX_GAME_POSITIONS, POSITION)
+        while at < end:
+            count, at, fault = type(self).decode(out, data, at, end)
+            if fault:
+                raise self.error(offset + at, fault)
+            out["offset"][:count] += offset
+            yield out[:count]
+
+
+class RecordReader(Reader):
+    """For a file of 32-byte records."""
+
+    slot_bytes = RECORD_BYTES
+
+    def __init__(self, file: DataFile) -> None:
+        super().__init__(file)
+        if extra := file.size % RECORD_BYTES:
+            raise InputError(
+                f"{self.place(file.size - extra)}: the file is truncated, with {extra} of this record's "
+                f"{RECORD_BYTES} bytes"
+            )
+
+    def positions(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        start, stop = start * RECORD_BYTES, stop * RECORD_BYTES
+        return self._decoded(self._bytes(start, stop), start, 0, stop - start)
+
+    def place(self, offset: int) -> str:
+        return f"{self.file.name}, record {offset // RECORD_BYTES} at byte {offset}"
+
+
+class SeekingReader(Reader):
+    """For a file of units (lines, games or chunks) of any length. A unit belongs to its first byte.
+
+    Units are found by their looks, so no index is needed. A read decodes every byte from one unit that it
+    finds to another, so damage that hides a unit is still met, by the read before.
+    """
+
+    unit: ClassVar[str]
+    longest_unit: ClassVar[int]
+    lead: ClassVar[int] = 0  # how many bytes before a unit help to recognise it
+
+    @abstractmethod
+    def _find(self, data: np.ndarray, offset: int, first: int) -> int | None:
+        """Where in `data`, from `first` on, the first unit begins. None if that takes more data to tell."""
+
+    def _unit_start(self, offset: int) -> int:
+        """The first at or after a byte, or the end of the file."""
+        if not 0 < offset < self.file.size:
+            return offset
+        start, length = max(offset - self.lead, 0), _FIRST_SEARCH_BYTES
+        while True:
+            stop = min(offset + length, self.file.size)
+            if (found := self._find(self._bytes(start, stop), start, offset - start)) is not None:
+                return start + found
+            if stop == self.file.size:
+                return stop
+            if length > self.longest_unit:
+                raise InputError(
+                    f"{self.place(offset)}: the file is corrupt, for no {self.unit} begins "
+                    f"in the next {self.longest_unit:,} bytes"
+                )
+            length *= 4
+
+    def positions(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        start = self._unit_start(start)
+        stop = max(start, self._unit_start(stop))
+        return self._decoded(self._bytes(start, stop), start, 0, stop - start)

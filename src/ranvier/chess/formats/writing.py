@@ -1,0 +1,66 @@
+"""Writing positions. Each format is first made as 32-byte records, which are what gets mixed."""
+
+import os
+from collections.abc import Iterable, Iterator
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from ranvier.chess.board import RECORD_BYTES
+from ranvier.chess.formats.positions import BATCH, POSITION
+from ranvier.chess.formats.reader import PADDING
+from ranvier.errors import InputError
+from ranvier.files import replacing
+from ranvier.recipe.table import suggestion
+
+_ENCODERS = {
+    "bullet": "bulletformat",
+    "marlin": "marlinformat",
+    "ethereal": "ethereal",
+    "text": "marlinformat",
+}
+
+
+class Writer:
+    def __init__(self, path: Path, format: str, *, overwrite: bool) -> None:
+        if format not in _ENCODERS:
+            raise InputError(f"--to {format}: unknown format; {suggestion(format, _ENCODERS)}")
+        if path.exists() and not path.is_file():
+            raise InputError(f"{path}: is a folder or a device; name a file to write")
+        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+            raise InputError(f"{path}: its folder does not exist, or cannot be written to")
+        # Or `convert *.bin` with no name for the output would destroy the last input.
+        if path.exists() and path.stat().st_size and not overwrite:
+            raise InputError(f"{path} exists; name another file to write, or replace it with --overwrite")
+        self.path, self._format = path, format
+        self._encode = import_module(f"{__package__}.{_ENCODERS[format]}").encode
+
+    def records(self, positions: np.ndarray) -> np.ndarray:
+        """int64 (positions, 4)."""
+        words = np.empty((len(positions), RECORD_BYTES // 8), np.int64)
+        self._encode(words, positions)
+        return words
+
+    def write(self, pieces: Iterable[np.ndarray]) -> int:
+        """Write the whole file from pieces of `records`, and count its positions."""
+        count = 0
+        with replacing(self.path) as temporary, temporary.open("wb") as file:
+            for piece in pieces:
+                file.writelines(_lines(piece) if self._format == "text" else [piece.data])
+                count += len(piece)
+            if not count:
+                raise InputError(f"{self.path} is not written, for the filter keeps no position")
+        return count
+
+
+def _lines(marlin_records: np.ndarray) -> Iterator[memoryview]:
+    from ranvier.chess.formats import marlinformat, text
+
+    positions, room = np.empty(BATCH, POSITION), np.empty(BATCH * text.MAX_LINE_BYTES, np.uint8)
+    for start in range(0, len(marlin_records), BATCH):
+        data = np.append(marlin_records[start : start + BATCH], np.zeros(PADDING // 8, np.int64)).view(
+            np.uint8
+        )
+        count, _, _ = marlinformat.decode(positions, data, 0, len(data) - PADDING)
+        yield room[: text.write(room, positions[:count])].data

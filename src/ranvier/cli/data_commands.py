@@ -1,0 +1,148 @@
+"""`ranvier data`: looking at, converting and making data. Each command imports what it computes with."""
+
+import json
+import logging
+import time
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+from typer import Argument, Option
+
+from ranvier.cli import display
+from ranvier.errors import InputError
+from ranvier.recipe import Filter, text
+
+Piece = TypeVar("Piece", bound=Sized)
+
+app = typer.Typer(help="Look at, convert and make data.", no_args_is_help=True)
+log = logging.getLogger("ranvier")
+
+_SECONDS_BETWEEN_LINES = 10
+_DEFAULT_NODES = 5000
+
+DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
+NewFile = Annotated[Path, Argument(metavar="FILE", help="The file to write.")]
+To = Annotated[str, Option(metavar="bullet|marlin|ethereal|text", help="The format to write.")]
+Seed = Annotated[int, Option(metavar="N", min=0, help="Decides everything random.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")]
+
+
+@app.command()
+def info(
+    data: DataPaths, as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+) -> None:
+    """Print the format, the number of samples, and statistics."""
+    from ranvier.chess import FORMATS
+    from ranvier.chess.statistics import position_statistics
+    from ranvier.data import format_name, open_source, read_in_order
+    from ranvier.data.statistics import matrix_statistics
+
+    source = open_source(data, formats=FORMATS)
+    facts: dict[str, Any] = {"format": ", ".join(dict.fromkeys(format_name(path, FORMATS) for path in data))}
+    pieces = _reporting(read_in_order(source), source.rows)
+    is_chess = source.layout.kind == "records"
+    facts |= position_statistics(pieces) if is_chess else matrix_statistics(source.layout, pieces)
+    display.output(json.dumps(facts) + "\n" if as_json else _table(facts))
+
+
+@app.command()
+def convert(
+    data: DataPaths,
+    file: NewFile,
+    to: To,
+    filtering: Annotated[
+        bool, Option("--filter", help="Drop what each format's usual filter drops.")
+    ] = False,
+    assignments: Annotated[
+        list[str] | None,
+        Option("--set", metavar="filter.KEY=VALUE", help="Add or change a rule; may be repeated."),
+    ] = None,
+    shuffle: Annotated[bool, Option("--shuffle", help="Shuffle all positions, on disk.")] = False,
+    interleave: Annotated[bool, Option("--interleave", help="Mix the files, each in its order.")] = False,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write chess positions in another format, or filtered, shuffled or interleaved."""
+    from ranvier.chess import converting
+    from ranvier.chess.formats.writing import Writer
+
+    rules: dict[str, Any] = {"defaults": filtering}
+    rules |= {
+        key.removeprefix("filter."): value for key, value in map(text.parse_assignment, assignments or [])
+    }
+    writer, checked = Writer(file, to, overwrite=overwrite), text.convert(rules, Filter, "--set", "filter")
+    written, read = converting.convert(
+        data, writer, checked, shuffle=shuffle, interleave=interleave, seed=seed, watch=_reporting
+    )
+    share = f", {written / read:.1%} of {read:,}," if written != read else ""
+    log.info("%s", f"Wrote {written:,} positions{share} to {file}.")
+
+
+@app.command()
+def generate(
+    file: NewFile,
+    engine: Annotated[str, Option(metavar="PROGRAM", help="A UCI engine.")],
+    samples: Annotated[int, Option(metavar="N", min=1, help="How many positions to write.")],
+    to: To = "bullet",
+    nodes: Annotated[
+        int | None, Option(metavar="N", min=1, help=f"Nodes for each move. Default: {_DEFAULT_NODES}.")
+    ] = None,
+    depth: Annotated[int | None, Option(metavar="N", min=1, help="A depth for each move instead.")] = None,
+    opening_plies: Annotated[
+        int, Option(metavar="N", min=2, max=100, help="Random plies that begin a game.")
+    ] = 8,
+    options: Annotated[
+        list[str] | None, Option("--option", metavar="NAME=VALUE", help="Set a UCI option; may be repeated.")
+    ] = None,
+    threads: Annotated[
+        int | None, Option(metavar="N", min=1, max=1024, help="Games to play at once. Default: every core.")
+    ] = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write the quiet positions of an engine's games against itself."""
+    if find_spec("chess") is None:
+        raise InputError(
+            "`data generate` needs python-chess; install it with pip install 'ranvier[generate]'"
+        )
+    from ranvier.backends.engine import available_cores
+    from ranvier.chess import generating
+    from ranvier.chess.formats.writing import Writer
+
+    if malformed := [option for option in options or [] if "=" not in option]:
+        raise InputError(f"--option {malformed[0]}: expected NAME=VALUE, such as Hash=16")
+    settings = {name.strip(): value.strip() for name, value in (each.split("=", 1) for each in options or [])}
+    writer = Writer(file, to, overwrite=overwrite)
+    play = generating.SelfPlay(
+        engine, settings, nodes or (None if depth else _DEFAULT_NODES), depth, opening_plies, seed
+    )
+    with closing(generating.positions(play, samples, threads or available_cores())) as games:
+        written = writer.write(map(writer.records, _reporting(games, samples)))
+    log.info("%s", f"Wrote {written:,} positions to {file}.")
+
+
+def _reporting(pieces: Iterable[Piece], expected: int) -> Iterator[Piece]:
+    count, shown_at = 0, time.monotonic()
+    for piece in pieces:
+        count += len(piece)
+        if time.monotonic() - shown_at >= _SECONDS_BETWEEN_LINES:
+            log.info("%s", f"{count:,} samples, about {min(count / expected, 1):.0%}")
+            shown_at = time.monotonic()
+        yield piece
+
+
+def _table(facts: dict[str, Any]) -> str:
+    return "".join(f"{name:<16}{_shown(value)}\n" for name, value in facts.items() if value is not None)
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return "  ".join(f"{name} {_shown(each)}" for name, each in value.items())
+    if isinstance(value, list):
+        shares = [f"{count / sum(value):6.1%}" for count in value]
+        return f"\n{'':16}".join(" ".join(shares[at : at + 8]) for at in range(0, len(shares), 8))
+    return value if isinstance(value, str) else format(value, "," if isinstance(value, int) else ".6g")

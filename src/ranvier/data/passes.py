@@ -1,0 +1,39 @@
+"""What each pass over a source reads: which blocks go to each window."""
+
+import math
+import threading
+
+import numpy as np
+
+from ranvier.data.permutation import key_for, shuffled
+from ranvier.data.reading import read_blocks
+from ranvier.data.source import BLOCK_BYTES, Source
+from ranvier.samples import Samples
+
+# A window should sample many places of a file that is sorted, unless that makes the reads tiny.
+_BLOCKS_A_WINDOW = 256
+_LEAST_BLOCK_BYTES = 2**14
+
+
+class Pass:
+    """Deals a source's blocks to windows of about `buffer_bytes`: at random, or in order with no `seed`."""
+
+    def __init__(self, source: Source, number: int, seed: int | None, buffer_bytes: float) -> None:
+        self.source, self.number = source, number
+        block_bytes = max(buffer_bytes / _BLOCKS_A_WINDOW, min(_LEAST_BLOCK_BYTES, buffer_bytes / 8))
+        self._blocks = source.blocks(min(block_bytes, BLOCK_BYTES))
+        count = len(self._blocks.sizes)
+        self._order = np.arange(count)
+        if seed is not None:
+            self._order = shuffled(count, key_for(seed, "blocks", number), 0, count)
+        ends = np.cumsum(self._blocks.sizes[self._order])
+        windows = min(math.ceil(source.size / buffer_bytes), count)
+        cuts = np.searchsorted(ends, np.arange(1, windows) * ends[-1] / windows, side="right")
+        self._cuts = np.union1d(cuts, [0, count])
+        self.windows = len(self._cuts) - 1
+
+    def read(self, window: int, stopping: threading.Event) -> Samples:
+        # Sorted, because disks prefer to go forwards and the rows are shuffled anyway.
+        chosen, edges = np.sort(self._order[self._cuts[window] : self._cuts[window + 1]]), self._blocks.edges
+        blocks = list(map(range, edges[chosen].tolist(), edges[chosen + 1].tolist()))
+        return read_blocks(self.source, blocks, self._blocks.sizes[chosen].sum(), stopping)
