@@ -39,6 +39,7 @@ from ranvier.recipe import (
     SquaredError,
     StepDecay,
     StoredTensor,
+    TableInput,
 )
 from ranvier.records.registry import feature_function
 from ranvier.training.callbacks import Callback, Epoch, Progress
@@ -89,6 +90,7 @@ __all__ = [
     "SquaredError",
     "StepDecay",
     "StoredTensor",
+    "TableInput",
     "TrainingError",
     "feature_function",
     "import_model",

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from ranvier.backends.engine import Hardware
-from ranvier.recipe import Recipe, SoftmaxCrossEntropy
+from ranvier.recipe import SoftmaxCrossEntropy
 from ranvier.training.inference import Inference, predictions
 from ranvier.training.model import Model
 from ranvier.training.suiting import inputs_for
@@ -19,15 +19,16 @@ def csv_blocks(model: Model, data: list[Path], threads: int | None, device: str)
     source = inputs_for(model.recipe, data)
     with closing(Inference(model.recipe, model.weights, Hardware(device, threads))) as inference:
         for position, (_, outputs) in enumerate(inference.blocks(source)):
-            names, table = _table(model.recipe, outputs)
+            names, table = _table(model, outputs)
             block = io.StringIO()
             # Nine digits give a float32 back exactly.
             np.savetxt(block, table, "%.9g", ",", header="" if position else ",".join(names), comments="")
             yield block.getvalue()
 
 
-def _table(recipe: Recipe, outputs: np.ndarray) -> tuple[list[str], np.ndarray]:
-    predicted, units = predictions(recipe, outputs), range(outputs.shape[1])
+def _table(model: Model, outputs: np.ndarray) -> tuple[list[str], np.ndarray]:
+    recipe = model.recipe
+    predicted, units = predictions(recipe, model.fitted, outputs), range(outputs.shape[1])
     if isinstance(recipe.loss, SoftmaxCrossEntropy):
         names = ["prediction", *(f"probability_{unit}" for unit in units)]
         return names, np.column_stack([predicted, recipe.loss.predictions(outputs)])

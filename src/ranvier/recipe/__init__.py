@@ -12,6 +12,7 @@ from ranvier.recipe.inputs import (
     RecordField,
     Records,
     SparseInput,
+    TableInput,
 )
 from ranvier.recipe.layers import (
     Add,
@@ -65,4 +66,5 @@ __all__ = [
     "SquaredError",
     "StepDecay",
     "StoredTensor",
+    "TableInput",
 ]

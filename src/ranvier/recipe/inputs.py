@@ -22,6 +22,30 @@ class SparseInput(Table, frozen=True, kw_only=True, tag="sparse"):
     features: FeatureCount | None = None
 
 
+Role = Literal["number", "category", "text", "date", "weight", "id", "ignore"]
+
+
+class TableInput(Table, frozen=True, kw_only=True, tag="table"):
+    """Named columns, of which `target` is to be predicted. A column's role is in `roles`, or else guessed.
+
+    A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
+    `buckets` features. `separator`, `header`, `skip_rows`, `decimal` and `date_format` settle how files are
+    read where that cannot be told from them. `features` is always taken from the data.
+    """
+
+    target: str | None = None
+    roles: dict[str, Role] = {}
+    max_categories: Annotated[int, Meta(ge=1, le=2**20)] = 1000
+    buckets: FeatureCount = 2**18
+    ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
+    separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
+    header: bool | None = None
+    skip_rows: Annotated[int, Meta(ge=0, le=2**20)] | None = None
+    decimal: Literal[".", ","] | None = None
+    date_format: str | None = None
+    features: FeatureCount | None = None
+
+
 class Chess768(Table, frozen=True, kw_only=True, tag="chess768"):
     """Chess positions from both sides' views, with a feature for each colour, piece and square."""
 
@@ -85,4 +109,4 @@ class Records(Table, frozen=True, kw_only=True, tag="records"):
 
 
 ChessInput = Chess768 | KingBuckets | HalfKP | MirroredHalfKP | HalfKAv2Hm
-Input = DenseInput | SparseInput | ChessInput | Records
+Input = DenseInput | SparseInput | TableInput | ChessInput | Records

@@ -23,7 +23,7 @@ def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bo
     The recipe has been checked (`text.checked`), and what it leaves to the data has been filled in.
     """
     builder = Builder(training, recipe.seed)
-    inputs = _lower_input(builder, recipe.input, feature_set)
+    inputs = _lower_input(builder, recipe.network_input, feature_set)
     named: dict[str, Value | Features] = {"input": inputs}
     unread: dict[str, None] = {}
     owners: dict[Parameter, int] = {}

@@ -7,8 +7,8 @@ from msgspec import Meta
 from ranvier.plan.operations import Precision
 from ranvier.recipe.file_layout import FileLayout
 from ranvier.recipe.filters import Filter
-from ranvier.recipe.inputs import Input
-from ranvier.recipe.layers import Layer
+from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
+from ranvier.recipe.layers import Layer, Sparse
 from ranvier.recipe.losses import Loss
 from ranvier.recipe.optimizers import Adam, Optimizer
 from ranvier.recipe.table import MAX_BATCH_SIZE, MAX_LAYERS, Count, Positive, Table
@@ -46,6 +46,14 @@ class Recipe(Table, frozen=True, kw_only=True):
     precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
     export: FileLayout | None = None
+
+    @property
+    def network_input(self) -> Input:
+        """What the first layers read. A table's rows are sparse if a layer is, and otherwise dense."""
+        if not isinstance(self.input, TableInput):
+            return self.input
+        is_sparse = any(isinstance(layer, Sparse) for layer in self.layers)
+        return (SparseInput if is_sparse else DenseInput)(features=self.input.features)
 
     @property
     def layer_names(self) -> list[str]:

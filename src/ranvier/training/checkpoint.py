@@ -9,6 +9,7 @@ import numpy as np
 
 from ranvier.backends.executor import Tensors
 from ranvier.data import Cursor
+from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.recipe import Recipe, text
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
@@ -45,13 +46,14 @@ class Checkpoint:
     recipe: Recipe
     run: RunState
     tensors: Tensors  # a `Learner.state()`
+    fitted: Fitted = NOTHING_FITTED
 
     @property
     def steps(self) -> int:
         return int(self.tensors["steps"][0])
 
     def save(self, path: Path) -> None:
-        header = Header.of(self.recipe)
+        header = Header.of(self.recipe, self.fitted)
         header.run = msgspec.to_builtins(self.run)
         header.checksum = _checksum(header, self.tensors)
         tensor_file.write(path, header, self.tensors)
@@ -61,12 +63,13 @@ class Checkpoint:
         if header.checksum != _checksum(header, tensors):
             raise DamagedFileError(f"{path}: the checkpoint is damaged (its checksum does not match)")
         recipe = text.convert(header.recipe, Recipe, str(path))
-        return cls(recipe, text.convert(header.run, RunState, str(path)), tensors)
+        return cls(recipe, text.convert(header.run, RunState, str(path)), tensors, header.fitted)
 
 
 def _checksum(header: Header, tensors: Tensors) -> int:
     layouts = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
-    checksum = zlib.crc32(msgspec.json.encode([header.recipe, header.run, layouts], order="sorted"))
+    described = [header.recipe, header.run, layouts, *[header.fitted] * (header.fitted != NOTHING_FITTED)]
+    checksum = zlib.crc32(msgspec.json.encode(described, order="sorted"))
     for name in sorted(tensors):
         checksum = zlib.crc32(np.ascontiguousarray(tensors[name]).data, checksum)
     return checksum

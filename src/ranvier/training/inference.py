@@ -11,6 +11,7 @@ from ranvier.backends.executor import Tensors
 from ranvier.data import Source, read_in_order
 from ranvier.data.reading import nothing_left
 from ranvier.data.rows import sliced
+from ranvier.fitted import Classes, Fitted, Standardized
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
 from ranvier.samples import Samples
@@ -48,11 +49,25 @@ class Inference:
         self.predictor.close()
 
 
-def predictions(recipe: Recipe, outputs: np.ndarray) -> np.ndarray:
-    """A class number for softmax, or else the loss's reading of the outputs. One column is flattened."""
+def probabilities(recipe: Recipe, fitted: Fitted, outputs: np.ndarray) -> np.ndarray:
+    """A column for each class or label."""
+    values = recipe.loss.predictions(outputs)
+    if isinstance(fitted.target, Classes) and values.shape[1] < len(fitted.target.labels):
+        return np.column_stack([recipe.loss.predictions(-outputs), values])
+    return values
+
+
+def predictions(recipe: Recipe, fitted: Fitted, outputs: np.ndarray) -> np.ndarray:
+    """A class's label or number, or else the loss's reading of the outputs. One column is flattened."""
+    if isinstance(fitted.target, Classes):
+        return np.asarray(
+            np.array(fitted.target.labels)[probabilities(recipe, fitted, outputs).argmax(axis=1)]
+        )
     if isinstance(recipe.loss, SoftmaxCrossEntropy):
         return np.asarray(outputs.argmax(axis=1))
     values = recipe.loss.predictions(outputs)
+    if isinstance(fitted.target, Standardized):
+        values = values.astype(np.float64) * fitted.target.deviation + fitted.target.mean
     return values[:, 0] if values.shape[1] == 1 else values
 
 

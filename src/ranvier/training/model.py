@@ -16,6 +16,7 @@ from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, format_named
 from ranvier.export.checking import PROBE_POSITIONS
+from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.recipe.inputs import ChessInput
@@ -24,7 +25,7 @@ from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
 from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.folder import MODEL_FILE
-from ranvier.training.inference import Inference, predictions
+from ranvier.training.inference import Inference, predictions, probabilities
 from ranvier.training.metrics import Metrics
 from ranvier.training.suiting import as_examples, filtered, inputs_for, open_data, plan_of
 
@@ -39,9 +40,14 @@ class Model:
     """
 
     def __init__(
-        self, recipe: Recipe, weights: Mapping[str, np.ndarray], history: Iterable[Epoch], hardware: Hardware
+        self,
+        recipe: Recipe,
+        weights: Mapping[str, np.ndarray],
+        history: Iterable[Epoch],
+        hardware: Hardware,
+        fitted: Fitted = NOTHING_FITTED,
     ) -> None:
-        self.recipe = recipe
+        self.recipe, self.fitted = recipe, fitted
         self.weights = MappingProxyType({name: _read_only(tensor) for name, tensor in weights.items()})
         self.history = list(history)
         self._hardware = hardware
@@ -53,18 +59,18 @@ class Model:
 
         The shape is (samples,), or (samples, outputs) where there are several.
         """
-        return np.concatenate([predictions(self.recipe, outputs) for outputs in self._outputs(data)])
+        return np.concatenate([predictions(self.recipe, self.fitted, each) for each in self._outputs(data)])
 
     def predict_proba(self, data: Data) -> np.ndarray:
         """The probability of each class or label, (samples, outputs)."""
         if not isinstance(self.recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
             raise InputError("only a model trained on a cross-entropy gives probabilities; use predict")
-        return np.concatenate([self.recipe.loss.predictions(outputs) for outputs in self._outputs(data)])
+        return np.concatenate([probabilities(self.recipe, self.fitted, each) for each in self._outputs(data)])
 
     def evaluate(
         self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None
     ) -> dict[str, float]:
-        """`samples`, `loss`, and those of `accuracy`, `rmse` and `mae` that suit the loss."""
+        """`samples`, `loss`, and the metrics of a classifier or of a regressor."""
         source = open_data(data, target, sample_weight, self.recipe.input)
         source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
         source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
@@ -99,8 +105,8 @@ class Model:
         )
 
     def save(self, path: PathLike) -> None:
-        """Write a model file, which holds the recipe and the weights and nothing else."""
-        tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe), self.weights)
+        """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""
+        tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe, self.fitted), self.weights)
 
     def _outputs(self, data: Data) -> Iterator[np.ndarray]:
         source = inputs_for(self.recipe, data)
@@ -116,7 +122,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as for another process, opens an engine of its own."""
-        return Model, (self.recipe, dict(self.weights), self.history, self._hardware)
+        return Model, (self.recipe, dict(self.weights), self.history, self._hardware, self.fitted)
 
 
 def load(path: PathLike, *, threads: int | None = None, device: str = "cpu") -> Model:
@@ -134,7 +140,7 @@ def read_model(path: Path, hardware: Hardware) -> tuple[Model, Checkpoint | None
     with blaming(path), np.errstate(over="ignore"):
         plan = plan_of(recipe, training=True)
         weights = weights_of(plan, tensors) if checkpoint else tensors
-        model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware)
+        model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware, header.fitted)
         shapes = {parameter.name: parameter.shape for parameter in plan.parameters}
         for name in sorted({*shapes, *weights}):
             shape, wanted = weights[name].shape if name in weights else None, shapes.get(name)

@@ -11,6 +11,7 @@ import safetensors
 from ranvier.backends.executor import Tensors
 from ranvier.errors import InputError
 from ranvier.files import replacing
+from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.recipe import Recipe, text
 
 FORMAT_VERSION = 1
@@ -24,13 +25,14 @@ class DamagedFileError(InputError):
 class Header(msgspec.Struct, omit_defaults=True):
     format_version: int
     recipe: dict[str, Any]
+    fitted: Fitted = NOTHING_FITTED
     # Only a checkpoint has these.
     run: dict[str, Any] | None = None
     checksum: int | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Header":
-        return cls(FORMAT_VERSION, text.to_data(recipe))
+    def of(cls, recipe: Recipe, fitted: Fitted = NOTHING_FITTED) -> "Header":
+        return cls(FORMAT_VERSION, text.to_data(recipe), fitted)
 
 
 class _Version(msgspec.Struct):

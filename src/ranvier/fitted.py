@@ -1,0 +1,139 @@
+"""What a run learns from its data before the first step: plain values, kept in the header of its model.
+
+A recipe says what the user asks for. These say how raw values become the network's inputs, and what its
+outputs mean. Each docstring is the whole formula.
+"""
+
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+Label = str | bool | int | float
+Buckets = Annotated[int, Meta(ge=1, le=2**30)]
+
+CLIP = 3
+# A date's cycles, in days.
+PERIODS = {"year": 365.2425, "week": 7, "day": 1}
+
+
+class Step(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class BaseColumn(Step, frozen=True, kw_only=True):
+    """A column of a table, which becomes `width` features."""
+
+    name: str
+
+    @property
+    def width(self) -> int:
+        raise NotImplementedError
+
+
+class _Measured(BaseColumn, frozen=True, kw_only=True):
+    center: float
+    scale: float
+    knots: tuple[float, ...] = ()
+    flag_missing: bool = False
+
+    @property
+    def width(self) -> int:
+        return 1 + max(len(self.knots) - 1, 0) + self.flag_missing
+
+
+class NumberColumn(_Measured, frozen=True, kw_only=True, tag="number"):
+    """A missing value `v` is replaced by `center`. Then, in this order:
+
+    - `z / sqrt(1 + (z / CLIP)²)` with `z = (v - center) * scale`;
+    - `clip((v - a) / (b - a), 0, 1) - 0.5` for each two neighbours `a < b` of `knots`;
+    - with `flag_missing`, 1 if the value was missing and otherwise 0.
+    """
+
+
+class DateColumn(_Measured, frozen=True, kw_only=True, tag="date"):
+    """A `NumberColumn` of the days `d` since 1970, then `sin` and `cos` of `2π d / period` for each period.
+
+    Those are 0 where the date is missing.
+    """
+
+    periods: tuple[Annotated[float, Meta(gt=0)], ...] = ()
+
+    @property
+    def width(self) -> int:
+        return super().width + 2 * len(self.periods)
+
+
+class CategoryColumn(BaseColumn, frozen=True, kw_only=True, tag="category"):
+    """A feature for each of `values`: 1 for the one that the cell is, so all are 0 for any other.
+
+    Cells are trimmed and put in lower case first, `3.0` is `3`, and a missing one is the empty string.
+    """
+
+    values: tuple[str, ...]
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+
+class HashedColumn(BaseColumn, frozen=True, kw_only=True, tag="hashed"):
+    """A category of too many values to list: 1 for the feature that the cell's hash picks."""
+
+    buckets: Buckets
+
+    @property
+    def width(self) -> int:
+        return self.buckets
+
+
+class TextColumn(BaseColumn, frozen=True, kw_only=True, tag="text"):
+    """Each of a cell's `n` runs of up to `ngrams` words adds `1 / sqrt(n)` to the feature its hash picks."""
+
+    buckets: Buckets
+    ngrams: Annotated[int, Meta(ge=1, le=8)]
+
+    @property
+    def width(self) -> int:
+        return self.buckets
+
+
+Column = NumberColumn | DateColumn | CategoryColumn | HashedColumn | TextColumn
+
+
+class Columns(Step, frozen=True, kw_only=True, tag="columns"):
+    """A table's row as the features of `columns`, side by side in this order.
+
+    `names` lists every column of the training table, for reading files that have no header.
+    """
+
+    columns: tuple[Column, ...]
+    names: tuple[str, ...] = ()
+    weight: str | None = None
+
+    @property
+    def width(self) -> int:
+        return sum(column.width for column in self.columns)
+
+
+class Classes(Step, frozen=True, kw_only=True, tag="classes"):
+    """Output `i` stands for `labels[i]`. A lone output under a binary cross-entropy is for the second."""
+
+    labels: Annotated[tuple[Label, ...], Meta(min_length=1)]
+
+
+class Standardized(Step, frozen=True, kw_only=True, tag="standardized"):
+    """The prediction is `output * deviation + mean`."""
+
+    mean: float
+    deviation: Annotated[float, Meta(gt=0)]
+
+
+class Fitted(Step, frozen=True, kw_only=True):
+    """Without `inputs` the network reads the data as it is; without `target` the loss reads its outputs."""
+
+    inputs: Columns | None = None
+    target: Classes | Standardized | None = None
+
+
+NOTHING_FITTED = Fitted()
