@@ -38,7 +38,8 @@ def test_metrics_are_weighted_means(model):
     log_loss = -np.log(model.predict_proba(X)[np.arange(len(X)), Y])
     accuracy = np.average(model.predict(X) == Y, weights=weights)
     expected = {"samples": len(X), "loss": np.average(log_loss, weights=weights), "accuracy": accuracy}
-    assert model.evaluate(X, Y, sample_weight=weights) == pytest.approx(expected, rel=1e-5)
+    metrics = model.evaluate(X, Y, sample_weight=weights)
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-5)
     assert accuracy > 0.95
 
 

@@ -137,7 +137,7 @@ def evaluate(
         display.output(json.dumps(metrics) + "\n")
         return
     for name, value in metrics.items():
-        display.output(f"{name:<12}{value:{'d' if isinstance(value, int) else '.6g'}}\n")
+        display.output(f"{name:<20}{value:{'d' if isinstance(value, int) else '.6g'}}\n")
 
 
 @app.command()
