@@ -158,6 +158,9 @@ class Network:
         match loss:
             case ranvier.SquaredError():
                 return functional.mse_loss(outputs, targets, reduction="none").sum(dim=1)
+            case ranvier.Poisson():
+                least = targets - torch.xlogy(targets, targets)
+                return (functional.poisson_nll_loss(outputs, targets, reduction="none") - least).sum(dim=1)
             case ranvier.BinaryCrossEntropy():
                 return functional.binary_cross_entropy_with_logits(outputs, targets, reduction="none").sum(1)
             case ranvier.SoftmaxCrossEntropy():
@@ -175,7 +178,12 @@ class Network:
         loss = losses @ weights / weights.sum()
         for tensor in self.tensors.values():
             tensor.grad = None
-        loss.backward()
+        squares = [
+            optimizer.settings.l2_penalty / 2 * self.tensors[name].square().sum()
+            for name, optimizer in self._optimizers.items()
+            if name.endswith(".weights")
+        ]
+        (loss + sum(squares) / weights.sum()).backward()
         lazy = self.recipe.optimizer.sparse_updates == "lazy"
         for name, optimizer in self._optimizers.items():
             optimizer.step(self.steps, self._used_rows.get(name) if lazy else None)
@@ -187,7 +195,7 @@ class Optimizer:
     """One of `torch.optim`'s for one tensor, and what Ranvier documents as different from it."""
 
     def __init__(self, tensor, settings, rates):
-        self._tensor, self._settings, self._rates = tensor, settings, rates
+        self._tensor, self.settings, self._rates = tensor, settings, rates
         decay = settings.weight_decay
         if isinstance(settings, ranvier.Adam):
             betas = (settings.beta1, settings.beta2)
@@ -203,7 +211,7 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, step, lazy_rows):
-        tensor, settings, rate = self._tensor, self._settings, self._rates[step]
+        tensor, settings, rate = self._tensor, self.settings, self._rates[step]
         decayed, gradient = tensor * (1 - rate * settings.weight_decay), tensor.grad
         self._torch.param_groups[0]["lr"] = rate
         if isinstance(settings, ranvier.SGD) and settings.momentum:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
-from ranvier.plan.operands import Clock, Parameter, Setting
+from ranvier.plan.operands import LOSS_SCALE, Clock, Parameter, Setting
 from ranvier.plan.operations import CatchUp, RunningLog, Update
 from ranvier.plan.rules import Number, Rule
 from ranvier.recipe.schedules import Schedule, highest, setting
@@ -27,12 +27,16 @@ class _Method:
 class BaseOptimizer(Table, frozen=True, kw_only=True):
     """A step multiplies the weights by `1 - learning_rate * weight_decay`, moves them, and clips them.
 
+    `l2_penalty` is scikit-learn's `alpha`: the gradient is that of a batch's summed loss plus half the
+    penalty times the squared weights, biases excepted. The reported loss leaves it out.
+
     With lazy `sparse_updates`, a table's row is stepped only in batches that use it, after catching up on
     the decay of its weights and moments. The moves it would have made on leftover momentum are dropped.
     """
 
     learning_rate: NonNegative | Schedule = 0.001
     weight_decay: NonNegative = 0
+    l2_penalty: NonNegative = 0
     clip_weights: Positive | None = None
     sparse_updates: Literal["lazy", "dense"] = "lazy"
 
@@ -46,7 +50,9 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
             return 1 - rate(clock) * self.weight_decay
 
         def step(gradient: Number, weights: Number, *others: Number) -> tuple[Number, ...]:
-            *arguments, kept_share = others
+            *arguments, kept_share, loss_scale = others
+            if self.l2_penalty and len(parameter.shape) == 2:
+                gradient = gradient + self.l2_penalty * loss_scale * weights
             move, *moments = method.move(gradient, *arguments)
             weights = (weights * kept_share if self.weight_decay else weights) + move
             if self.clip_weights:
@@ -54,7 +60,7 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
             return weights, *moments
 
         moments = {f"{parameter.name}.{name}": factor for name, factor in method.moments.items()}
-        settings = tuple(map(builder.setting, [*method.settings, kept]))
+        settings = (*map(builder.setting, [*method.settings, kept]), LOSS_SCALE)
         catch_up = None
         if is_table and self.sparse_updates == "lazy":
             factors = {parameter.name: kept, **moments}
