@@ -26,7 +26,7 @@ from ranvier.recipe.layers import (
     Slice,
     Sparse,
 )
-from ranvier.recipe.losses import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, SquaredError
+from ranvier.recipe.losses import BinaryCrossEntropy, Poisson, ScoreResult, SoftmaxCrossEntropy, SquaredError
 from ranvier.recipe.optimizers import SGD, Adam
 from ranvier.recipe.recipe import Checkpoints, Recipe
 from ranvier.recipe.schedules import Constant, Cosine, Exponential, Linear, StepDecay
@@ -54,6 +54,7 @@ __all__ = [
     "MirroredHalfKP",
     "Multiply",
     "Pairwise",
+    "Poisson",
     "Recipe",
     "RecordField",
     "Records",

@@ -39,6 +39,10 @@ _ACTIVATIONS = {
 Activation = Literal["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
 
 
+def activated(name: Activation, z: np.ndarray) -> np.ndarray:
+    return z if name == "identity" else _ACTIVATIONS[name].forward(z)
+
+
 def activate(builder: Builder, name: Activation, z: Value) -> Value:
     if name == "identity":
         return z

@@ -49,6 +49,20 @@ class SquaredError(BaseLoss, frozen=True, kw_only=True, tag="squared-error"):
         return Rule(lambda z, y: ((z - y) * (z - y), 2 * (z - y)), arrays=2), []
 
 
+class Poisson(BaseLoss, frozen=True, kw_only=True, tag="poisson"):
+    """For counts: half the deviance, `y log(y / mean) - y + mean` with `mean = exp(output)`, over outputs."""
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return np.asarray(np.exp(outputs))
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        def rule(z: Number, y: Number) -> tuple[Number, Number]:
+            excess = np.exp(z) - y
+            return y * (np.log(np.maximum(y, 1e-30)) - z) + excess, excess
+
+        return Rule(rule, arrays=2), []
+
+
 class BinaryCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="binary-cross-entropy"):
     """The sum over outputs of the cross-entropy between `sigmoid(output)` and a target in [0, 1]."""
 
@@ -130,4 +144,4 @@ def _power_and_slope(error: Number, exponent: float) -> tuple[Number, Number]:
     return lesser_power * np.abs(error), exponent * lesser_power * sign
 
 
-Loss = SquaredError | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult
+Loss = SquaredError | Poisson | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult

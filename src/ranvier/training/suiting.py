@@ -13,6 +13,7 @@ from ranvier.plan.operations import Plan
 from ranvier.recipe import (
     BinaryCrossEntropy,
     DenseInput,
+    Poisson,
     Recipe,
     ScoreResult,
     SoftmaxCrossEntropy,
@@ -151,6 +152,8 @@ def _first_bad_target(loss: Loss, outputs: int, targets: np.ndarray) -> tuple[in
     elif isinstance(loss, ScoreResult):
         wanted, most, whole = "a game's result from 0 to 1", 1, False
         targets = targets[:, 1:]
+    elif isinstance(loss, Poisson):
+        wanted, most, whole = "a count or a rate of 0 or more", 2**127, False
     else:
         return None
     bad = (targets < 0) | (targets > most)
