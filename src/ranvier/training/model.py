@@ -26,8 +26,9 @@ from ranvier.training.callbacks import Epoch
 from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions, probabilities
+from ranvier.training.labels import open_labelled
 from ranvier.training.metrics import Metrics
-from ranvier.training.suiting import as_examples, filtered, inputs_for, open_data, plan_of
+from ranvier.training.suiting import as_examples, filtered, inputs_for, plan_of
 
 PathLike = str | os.PathLike[str]
 
@@ -71,7 +72,7 @@ class Model:
         self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None
     ) -> dict[str, float]:
         """`samples`, `loss`, and the metrics of a classifier or of a regressor."""
-        source = open_data(data, target, sample_weight, self.recipe.input)
+        source = open_labelled(data, target, sample_weight, self.recipe.input, self.fitted)
         source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
         source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
         # Just before the end, so that a scheduled loss has the value of the last epoch.
