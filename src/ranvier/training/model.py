@@ -72,15 +72,21 @@ class Model:
         self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None
     ) -> dict[str, float]:
         """`samples`, `loss`, and the metrics of a classifier or of a regressor."""
-        source = open_labelled(data, target, sample_weight, self.recipe.input, self.fitted)
-        source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
-        source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
         # Just before the end, so that a scheduled loss has the value of the last epoch.
         end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)
         metrics = Metrics(self.recipe.loss, end)
-        for samples, outputs in self._inference.blocks(source):
+        for samples, outputs in self._labelled_outputs(data, target, sample_weight):
             metrics.add(samples, outputs)
         return metrics.result()
+
+    def _labelled_outputs(
+        self, data: Data, target: Data | None, sample_weight: Data | None = None
+    ) -> Iterator[tuple[Samples, np.ndarray]]:
+        """Samples with the targets that the loss reads, and their raw outputs. Reports use it too."""
+        source = open_labelled(data, target, sample_weight, self.recipe.input, self.fitted)
+        source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
+        source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
+        return self._inference.blocks(source)
 
     def export(
         self,
