@@ -5,10 +5,11 @@ import gc
 import logging
 import sys
 
-from ranvier.cli import data_commands, display, stopping
+from ranvier.cli import data_commands, display, report_command, stopping
 from ranvier.cli.commands import app
 from ranvier.errors import InputError, RanvierError
 
+app.command()(report_command.report)
 app.add_typer(data_commands.app, name="data")
 
 

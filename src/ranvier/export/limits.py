@@ -1,0 +1,55 @@
+"""How large a network's weights may grow before an export refuses them."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from ranvier.errors import InputError
+from ranvier.export import bullet, ethereal, stockfish
+from ranvier.export.packing import Packing
+from ranvier.recipe import Recipe, StoredTensor
+
+
+@dataclass(frozen=True)
+class Limit:
+    """Weights within ±`size` fit `type` once they are multiplied by `scale`."""
+
+    size: float
+    type: str
+    scale: float
+
+
+def _entries(packing: Packing) -> list[StoredTensor]:
+    return [slot.entry for slot in packing._slots]
+
+
+_LAYOUTS: dict[str, Callable[[Recipe], Iterable[StoredTensor]]] = {
+    "bullet": lambda recipe: bullet._network(recipe).layout(bullet.Settings()),
+    "ethereal": lambda recipe: _entries(ethereal._engines(recipe, ethereal.Settings().gain)),
+    "stockfish-15": lambda recipe: _entries(stockfish._packing(recipe, b"")),
+}
+
+
+def quantisation_limits(recipe: Recipe) -> tuple[str | None, dict[str, Limit]]:
+    """The format that holds the network, and at its default settings each quantised tensor's limit."""
+    if recipe.export:
+        return "custom", _tightest(recipe.export)
+    for name, layout in _LAYOUTS.items():
+        with suppress(InputError):
+            return name, _tightest(layout(recipe))
+    return None, {}
+
+
+def _tightest(layout: Iterable[StoredTensor]) -> dict[str, Limit]:
+    limits = [
+        (entry.name, Limit(_largest(entry.type) / entry.scale, entry.type, entry.scale))
+        for entry in layout
+        if entry.type != "float32"
+    ]
+    return dict(sorted(limits, key=lambda pair: -pair[1].size))
+
+
+def _largest(dtype: str) -> float:
+    return float((np.finfo(dtype) if dtype.startswith("float") else np.iinfo(dtype)).max)

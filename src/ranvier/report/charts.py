@@ -1,0 +1,109 @@
+"""The figures. No text of a user's reaches Matplotlib, which would read `$x$` as a formula."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib import style, ticker
+from matplotlib.figure import Figure
+
+from ranvier.report.markup import Html, tag
+from ranvier.report.runs import Run
+
+_MOST_MARKED_EPOCHS = 20
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "ranvier",
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "lines.markersize": 3,
+}
+
+
+def styled() -> Any:
+    """A context in which to draw, whatever the user's matplotlibrc says."""
+    return style.context(["default", _STYLE])
+
+
+def colours(count: int) -> list[str]:
+    maps = matplotlib.colormaps
+    chosen = maps["tab10"](range(count)) if count <= 10 else maps["turbo"](np.linspace(0, 1, count))
+    return [matplotlib.colors.to_hex(colour) for colour in chosen]
+
+
+def curves(runs: Sequence[Run]) -> Iterator[Html]:
+    """Loss by epoch and by time, rate and throughput. Runs have their `colours`."""
+    by_epoch, by_time = _axes("epoch", "loss"), _axes("seconds of training", "loss")
+    rate, speed = _axes("epoch", "rate"), _axes("epoch", "samples a second")
+    short = all(len(run.history) <= _MOST_MARKED_EPOCHS for run in runs)
+    for run, colour in zip(runs, colours(len(runs)), strict=True):
+        if not run.history:
+            continue
+        epochs, seconds = run.column("epoch"), run.column("seconds")
+        line = {"color": colour, "marker": "o" if short or len(epochs) == 1 else ""}
+        for axes, places in ((by_epoch, epochs), (by_time, seconds.cumsum())):
+            axes.plot(places, run.column("loss"), **line)
+            if best := run.best:
+                axes.plot(places, run.column("valid_loss"), linestyle="--", markerfacecolor="white", **line)
+                axes.plot(places[run.history.index(best)], best.valid_loss, "*", color=colour, markersize=10)
+        rate.plot(*run.rates(), color=colour)
+        speed.plot(epochs, run.column("samples") / np.where(seconds > 0, seconds, np.nan), **line)
+    for axes in (by_epoch, by_time):
+        _scale_losses(axes)
+        if any(run.best for run in runs):
+            for label, shape in (("training", "-"), ("validation", "--"), ("lowest", "*")):
+                axes.plot([], [], shape, color="#555555", markersize=8, label=label)
+            axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
+    for axes in (by_epoch, rate, speed):
+        axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    for axes in (rate, speed):
+        axes.set_ylim(0, 1.08 * axes.dataLim.ymax if 0 < axes.dataLim.ymax < np.inf else 1)
+    speed.yaxis.set_major_formatter(ticker.EngFormatter())
+    yield _figure(by_epoch, "Loss by epoch")
+    yield _figure(by_time, "Loss by time")
+    yield _figure(rate, "Learning rate")
+    yield _figure(speed, "Throughput")
+
+
+def _scale_losses(axes: Any) -> None:
+    """A logarithmic axis, where a linear one would flatten the later epochs."""
+    low, high = axes.dataLim.intervaly
+    if 0 < 10 * low < high:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5) if high < 1000 * low else (1,)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(ticker.NullFormatter())
+
+
+def residuals(predicted: np.ndarray, actual: np.ndarray) -> Iterator[Html]:
+    dots = {"s": 9, "alpha": np.clip(1000 / len(actual), 0.25, 0.8), "linewidths": 0, "rasterized": True}
+    errors, agreement = _axes("prediction", "target − prediction"), _axes("prediction", "target")
+    errors.scatter(predicted, actual - predicted, **dots)
+    errors.axhline(0, color="#333333", linewidth=1)
+    agreement.scatter(predicted, actual, **dots)
+    agreement.axline((predicted[0], predicted[0]), slope=1, color="#333333", linewidth=1)
+    for axes in (errors, agreement):
+        axes.locator_params(axis="x", nbins=6)
+    yield _figure(errors, "Residuals")
+    yield _figure(agreement, "Target against prediction")
+
+
+def _axes(across: str, up: str) -> Any:
+    return Figure((5.4, 3.2), layout="constrained").add_subplot(xlabel=across, ylabel=up)
+
+
+def _figure(axes: Any, caption: str) -> Html:
+    content = io.BytesIO()
+    axes.figure.savefig(content, format="svg", dpi=150, metadata={"Date": None})
+    address = f"data:image/svg+xml;base64,{base64.b64encode(content.getvalue()).decode()}"
+    return tag("figure", tag("figcaption", caption), tag("img", src=address, alt=caption))

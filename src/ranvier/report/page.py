@@ -1,0 +1,86 @@
+"""The page as a whole."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from importlib import resources
+from typing import Any
+
+from ranvier.backends.engine import Hardware
+from ranvier.recipe import text
+from ranvier.report import charts
+from ranvier.report.markup import Html, joined, number, table, tag
+from ranvier.report.runs import Run, differences
+from ranvier.report.weights import weight_ranges
+from ranvier.training.model import Model, blaming, read_model
+
+_POLICY = {"http-equiv": "Content-Security-Policy"}
+_NOTHING_FROM_OUTSIDE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def page(runs: Sequence[Run], hardware: Hardware, assess: Callable[[Model], Html] | None) -> str:
+    """`assess` tells how a run's model does on some data."""
+    title = f"Ranvier: {runs[0].name if len(runs) == 1 else f'{len(runs)} runs'}"
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", **_POLICY, content=_NOTHING_FROM_OUTSIDE),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", title),
+        tag("style", Html(resources.files(__package__).joinpath("page.css").read_text(encoding="utf-8"))),
+    )
+    names = [
+        tag("span", tag("span", class_="swatch", style=f"background: {colour}"), run.name)
+        for run, colour in zip(runs, charts.colours(len(runs)), strict=True)
+    ]
+    with charts.styled():
+        body = [tag("h1", title), *_overview(runs, names)]
+        for run, name in zip(runs, names, strict=True):
+            body += [tag("h2", name), *_details(run, hardware, assess)]
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', *body), lang='en')}\n"
+
+
+def _overview(runs: Sequence[Run], names: Sequence[Html]) -> Iterator[Html]:
+    header = ["Run", "Epochs", "Last loss", "Last validation", "Lowest validation", "Samples/s", "Time"]
+    yield table(header, ([name, *_summary(run)] for run, name in zip(runs, names, strict=True)))
+    if any(run.history for run in runs):
+        yield tag("h2", "Training")
+        if len(runs) > 1:
+            yield tag("div", *names, class_="legend")
+        yield tag("div", *charts.curves(runs), class_="figures")
+    if changed := differences(runs):
+        yield tag("h2", "Where the recipes differ")
+        yield table(["Key", *names], ([key, *map(_shown, values)] for key, values in changed.items()))
+
+
+def _summary(run: Run) -> list[str]:
+    epochs = f"{len(run.history):,} of {run.recipe.epochs:,}"
+    if not run.history:
+        return [epochs, *"–" * 5]
+    last, best, seconds = run.history[-1], run.best, float(run.column("seconds").sum())
+    return [
+        epochs,
+        number(last.loss),
+        number(last.valid_loss),
+        f"{number(best.valid_loss)} in epoch {best.epoch:,}" if best else "–",
+        number(run.column("samples").sum() / seconds if seconds > 0 else None),
+        str(timedelta(seconds=round(seconds))) if 100 <= seconds < 1e9 else f"{seconds:.3g} s",
+    ]
+
+
+def _shown(value: Any) -> str:
+    if value is None:
+        return "–"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _details(run: Run, hardware: Hardware, assess: Callable[[Model], Html] | None) -> Iterator[Html]:
+    if run.model_path is None:
+        yield tag("p", "This run has saved no model yet.", class_="note")
+    else:
+        model = read_model(run.model_path, hardware)[0]
+        if assess:
+            with blaming(run.name):
+                yield assess(model)
+        yield joined(tag("h3", "Weights"), weight_ranges(model))
+    yield tag("details", tag("summary", "Recipe"), tag("pre", text.to_toml(run.recipe)))

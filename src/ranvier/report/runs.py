@@ -1,0 +1,93 @@
+"""What a run's folder tells, whether the run has finished or not."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from ranvier.data.stored import blaming
+from ranvier.errors import InputError
+from ranvier.plan.operands import Clock
+from ranvier.recipe import Recipe, text
+from ranvier.recipe.schedules import setting
+from ranvier.training.callbacks import Epoch
+from ranvier.training.folder import MODEL_FILE
+
+MOST_RUNS = 100
+_RATE_POINTS = 2000
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    recipe: Recipe
+    history: list[Epoch]
+    model_path: Path | None  # None until the first checkpoint
+
+    def column(self, key: str) -> np.ndarray:
+        """One key of every epoch, with NaN where it is missing."""
+        return np.array([getattr(epoch, key) for epoch in self.history], np.float64)
+
+    @property
+    def best(self) -> Epoch | None:
+        validated = [epoch for epoch in self.history if epoch.valid_loss is not None]
+        return min(validated, key=lambda epoch: epoch.valid_loss or 0, default=None)
+
+    def rates(self) -> tuple[np.ndarray, np.ndarray]:
+        """Fractional epochs, and the rate that the recipe's schedule gives at each."""
+        steps_done = np.append(0, np.ceil(self.column("samples") / self.recipe.batch_size).cumsum())
+        steps = np.unique(np.linspace(1, steps_done[-1], _RATE_POINTS).round())
+        epochs = np.interp(steps - 1, steps_done, np.arange(len(steps_done)))
+        rates = setting(self.recipe.optimizer.learning_rate)(Clock(steps, epochs, self.recipe.epochs))
+        return epochs, np.broadcast_to(rates, epochs.shape)
+
+
+def read_runs(folders: Sequence[Path]) -> list[Run]:
+    """Each is named by as much of its path as tells it from the others."""
+    paths = {folder.resolve(): folder for folder in folders}
+    if len(paths) > MOST_RUNS:
+        raise InputError(f"{len(paths)} runs are too many for one page; give at most {MOST_RUNS}")
+    levels = zip(*(path.parent.parts for path in paths), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+    return [_read(folder, "/".join(path.parts[shared:])) for path, folder in paths.items()]
+
+
+def _read(folder: Path, name: str) -> Run:
+    history, model = folder / "history.jsonl", folder / MODEL_FILE
+    if not history.is_file():
+        cause = "it has no history.jsonl" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a run's folder, for {cause}; give the --out of `ranvier train`")
+    return Run(name, text.read(folder / "recipe.toml"), _history(history), model if model.exists() else None)
+
+
+def _history(path: Path) -> list[Epoch]:
+    with blaming(str(path)):
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    epochs = []
+    for number, line in enumerate(lines, 1):
+        try:
+            epochs += [msgspec.json.decode(line, type=Epoch)] if line.strip() else []
+        except msgspec.DecodeError as error:
+            if number < len(lines):  # the last may be one that the run is still writing
+                raise InputError(f"{path}, line {number}: not an epoch's record ({error})") from None
+    return epochs
+
+
+def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
+    """Each dotted key on which the recipes disagree, with every run's value or None."""
+    flat = [_flattened(text.to_data(run.recipe)) for run in runs]
+    values = {key: [each.get(key) for each in flat] for key in sorted(set().union(*flat))}
+    return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
+
+
+def _flattened(data: Any, key: str = "") -> dict[str, Any]:
+    if isinstance(data, list | tuple) and any(isinstance(each, dict) for each in data):
+        data = dict(enumerate(data))
+    if not isinstance(data, dict):
+        return {key: data}
+    parts = (_flattened(value, f"{key}.{name}" if key else name) for name, value in data.items())
+    return {name: value for part in parts for name, value in part.items()}

@@ -1,0 +1,56 @@
+"""Each tensor's range, beside what an export can hold."""
+
+import numpy as np
+
+from ranvier.export.architecture import without_factorisers
+from ranvier.export.limits import Limit, quantisation_limits
+from ranvier.report.markup import Html, joined, number, table, tag
+from ranvier.training.model import Model
+from ranvier.training.suiting import plan_of
+
+_BINS = 80
+
+
+def weight_ranges(model: Model) -> Html:
+    format_name, limits = quantisation_limits(model.recipe)
+    tensors = without_factorisers(model.recipe, model.weights) if format_name else model.weights
+    header = ["Tensor", "Shape", "Lowest", "Highest", "Distribution"]
+    header += ["Stored as", "Limit", "Used"] if format_name else []
+    rows = []
+    for parameter in plan_of(model.recipe, training=False).parameters:
+        tensor, limit = tensors[parameter.name], limits.get(parameter.name)
+        low, high = float(tensor.min()), float(tensor.max())
+        row = [parameter.name, " × ".join(map(number, tensor.shape)), number(low), number(high)]
+        row.append(_histogram(tensor, max(-low, high), limit))
+        rows.append(row + (_against(limit, tensor, max(-low, high)) if format_name else []))
+    note = "Each histogram has zero in its middle, and logarithmic counts. " + (
+        f"The limits are those of --format {format_name}; red lines mark them where they are near."
+        if format_name
+        else "No quantised format holds this network, so there are no limits."
+    )
+    return joined(table(header, rows), tag("p", note, class_="note"))
+
+
+def _against(limit: Limit | None, tensor: np.ndarray, size: float) -> list[str]:
+    if limit is None:
+        return ["float32", "–", "–"]
+    used = f"{size / limit.size:.1%}"
+    if beyond := int(np.count_nonzero(np.abs(tensor) > limit.size)):
+        used = tag("strong", f"{used}, {beyond:,} beyond", class_="warning")
+    return [f"{limit.type} × {limit.scale:g}", f"±{number(limit.size)}", used]
+
+
+def _histogram(tensor: np.ndarray, size: float, limit: Limit | None) -> Html:
+    marks = [-limit.size, limit.size] if limit and limit.size <= 4 * size else []
+    reach = 1.05 * max([size, *marks]) or 1
+    heights = np.log1p(np.histogram(tensor, np.linspace(-reach, reach, _BINS + 1))[0])
+    bars = "".join(f"V{1 - height:.2f}h1" for height in heights / heights.max())
+    lines = "".join(f"M{(1 + mark / reach) * _BINS / 2:.2f} 0V1" for mark in marks)
+    return tag(
+        "svg",
+        tag("path", d=f"M0 1{bars}V1Z", class_="bars"),
+        tag("path", d=f"M{_BINS / 2} 0V1", class_="zero"),
+        tag("path", d=lines, class_="limits"),
+        viewBox=f"0 0 {_BINS} 1",
+        preserveAspectRatio="none",
+    )

@@ -1,0 +1,147 @@
+import base64
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from sklearn.metrics import confusion_matrix, multilabel_confusion_matrix
+
+import ranvier
+from ranvier.backends.engine import Hardware
+from ranvier.export.limits import quantisation_limits
+from ranvier.fitted import Classes, Fitted
+from ranvier.recipe import builtin
+from ranvier.report import charts
+from ranvier.report.assessment import assessment
+from ranvier.report.runs import read_runs
+
+X = np.random.default_rng(0).normal(size=(300, 4))
+MARKUP = ["<script>alert(1)</script>", '"$x^2$" & _co', "猫 '><img src=x>"]
+
+
+def trained(recipe, target, out="run", **changes):
+    np.savez("data.npz", X=X, y=target)
+    return ranvier.train(recipe, "data.npz", valid=0.2, out=out, changes={"epochs": 3, **changes})
+
+
+def page(command, *arguments):
+    """The report's body. Parsing it as XML fails if a name has become markup."""
+    result = command("report", *arguments)
+    assert result.status == 0, result.stderr
+    body = Path("report.html").read_text(encoding="utf-8").partition("</head>")[2].removesuffix("</html>\n")
+    return ElementTree.fromstring(body.replace("></figure>", "/></figure>"))
+
+
+def rows(table):
+    return [["".join(cell.itertext()) for cell in row] for row in table.iter("tr")]
+
+
+def table_with(body, corner):
+    return next(rows(each) for each in body.iter("table") if rows(each)[0][0].startswith(corner))
+
+
+def test_runs_are_compared_and_names_stay_text(command):
+    name, classes = "<b>&amp; $x$", X[:, :3].argmax(axis=1)
+    model = trained("classifier", classes, name)
+    trained("classifier", classes, "other", batch_size=7)
+    body = page(command, name, "other", "other/", "--data", "data.npz")
+    assert [row[:2] for row in table_with(body, "Run")[1:]] == [[name, "3 of 3"], ["other", "3 of 3"]]
+    assert table_with(body, "Key")[1:] == [["batch_size", str(model.recipe.batch_size), "7"]]
+    header, *matrix, _ = table_with(body, "True")
+    assert header[1:-1] == [row[0] for row in matrix] == ["0", "1", "2"]
+    expected = confusion_matrix(classes, model.predict(X))
+    assert [list(map(int, row[1:-1])) for row in matrix] == expected.tolist()
+    assert not [each for each in body.iter() if each.tag in ("script", "b", "a", "link")]
+    figures = [each.get("src").removeprefix("data:image/svg+xml;base64,") for each in body.iter("img")]
+    assert [b"<svg" in base64.b64decode(each) for each in figures] == [True] * 4
+
+
+def test_labels_stay_text(command):
+    classes = X[:, :3].argmax(axis=1)
+    model = trained("classifier", classes)
+    fitted = Fitted(target=Classes(labels=tuple(MARKUP)))
+    model = ranvier.Model(model.recipe, model.weights, [], Hardware("cpu"), fitted)
+    body = ElementTree.fromstring(f"<p>{assessment(model, X, np.take(MARKUP, classes), title='')}</p>")
+    header, *matrix, _ = table_with(body, "True")
+    assert header[1:-1] == [row[0] for row in matrix] == MARKUP
+
+
+def test_rare_classes_are_pooled(command):
+    trained("classifier", np.arange(300) % 40)
+    _, *matrix, _ = table_with(page(command, "run", "--data", "data.npz"), "True")
+    assert [row[0] for row in matrix] == [*map(str, range(25)), "others"]
+    assert sum(int(cell) for row in matrix for cell in row[1:-1]) == 300
+
+
+def test_labels(command):
+    predicted = trained("multilabel", X > 0.5).predict(X) > 0.5
+    table = table_with(page(command, "run", "--data", "data.npz"), "Label")
+    expected = multilabel_confusion_matrix(X > 0.5, predicted).reshape(4, 4)[:, ::-1]
+    assert [list(map(int, row[1:5])) for row in table[1:]] == expected.tolist()
+
+
+def test_residuals(command, monkeypatch):
+    model, drawn, draw = trained("regressor", X[:, 0]), [], charts.residuals
+    monkeypatch.setattr(charts, "residuals", lambda *values: drawn.append(values) or draw(*values))
+    assert len(list(page(command, "run", "--data", "data.npz").iter("img"))) == 6
+    expected = sorted(zip(X[:, 0], model.predict(X), strict=True))
+    np.testing.assert_allclose(sorted(zip(*drawn[0][::-1], strict=True)), expected, atol=1e-5)
+
+
+def test_the_rate_follows_the_schedule(command):
+    schedule = {"type": "step", "start": 0.1, "every_epochs": 2, "warmup_steps": 4}
+    trained("regressor", X[:, 0], **{"optimizer.learning_rate": schedule, "batch_size": 80})
+    epochs, rates = read_runs([Path("run")])[0].rates()
+    np.testing.assert_allclose(epochs, np.arange(9) / 3)
+    np.testing.assert_allclose(rates, [0.025, 0.05, 0.075, 0.1, 0.1, 0.1, 0.01, 0.01, 0.01])
+
+
+def test_weights_beyond_the_limits_are_those_that_an_export_refuses(command):
+    layout = [{"name": f"layer{n}.{part}"} for n in (0, 1) for part in ("weights", "bias")]
+    layout[0] |= {"type": "int8", "scale": 1000}
+    layers = [{"type": "dense", "units": 8}, {"type": "dense"}]
+    model = trained("regressor", X[:, 0], export=layout, layers=layers)
+    first, second = table_with(page(command, "run"), "Tensor")[1:3]
+    beyond = (abs(model.weights["layer0.weights"]) > 0.127).sum()
+    assert first[-3:-1] == ["int8 × 1000", "±0.127"] and first[-1].endswith(f"{beyond} beyond")
+    assert second[-3] == "float32"
+    assert "does not fit int8" in command("export", "run", "a.bin", "--format", "custom").stderr
+
+
+@pytest.mark.parametrize(
+    ("recipe", "format", "tensor", "limit"),
+    [("chess768", "bullet", 0, 32767 / 255), ("ethereal", "ethereal", 1, 127 / 32)],
+)
+def test_the_limits_of_engines(recipe, format, tensor, limit):
+    found, limits = quantisation_limits(builtin.find(recipe))
+    assert (found, limits[f"{builtin.find(recipe).layer_names[tensor]}.weights"].size) == (format, limit)
+    assert quantisation_limits(builtin.find("stockfish-15"))[0] == "stockfish-15"
+
+
+def test_unfinished_runs(command):
+    trained("regressor", X[:, 0])
+    shutil.copytree("run", "new", ignore=shutil.ignore_patterns("*.safetensors"))
+    Path("new/history.jsonl").write_text("")
+    assert table_with(page(command, "new"), "Run")[1][1] == "0 of 3"
+    first = json.dumps({"epoch": 1, "samples": 240, "seconds": 0, "loss": 0})
+    Path("run/history.jsonl").write_text(first + '\n{"epoch": 2, "sam')
+    assert table_with(page(command, "new", "run"), "Run")[2][1] == "1 of 3"
+
+
+def test_mistakes(command):
+    def refused(*arguments):
+        result = command("report", *arguments)
+        assert result.status == 2 and not Path("report.html").exists()
+        return result.stderr
+
+    trained("regressor", X[:, 0])
+    np.savez("narrow.npz", X=X[:, :2], y=X[:, 0])
+    assert "no such folder" in refused("run", "missing")
+    assert "it has no history.jsonl" in refused(".")
+    assert "ends in .html" in refused("run", "--out", "run/model.safetensors")
+    assert "--data" in refused("run", "--target", "data.npz")
+    assert "run: narrow.npz (X) has 2 features" in refused("run", "--data", "narrow.npz")
+    Path("run/history.jsonl").write_text("\n{}\n")
+    assert "history.jsonl, line 2" in refused("run")
