@@ -13,6 +13,7 @@ import typer
 from typer import Argument, Option
 
 from ranvier.cli import display
+from ranvier.cli.commands import SampleWeight, Target
 from ranvier.errors import InputError
 from ranvier.recipe import Filter, text
 
@@ -53,7 +54,9 @@ def info(
 def convert(
     data: DataPaths,
     file: NewFile,
-    to: To,
+    to: Annotated[str, Option(metavar="bullet|marlin|ethereal|text|hdf5", help="The format to write.")],
+    target: Target = None,
+    sample_weight: SampleWeight = None,
     filtering: Annotated[
         bool, Option("--filter", help="Drop what each format's usual filter drops.")
     ] = False,
@@ -66,7 +69,21 @@ def convert(
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write chess positions in another format, or filtered, shuffled or interleaved."""
+    """Write chess positions in another format, or filtered or mixed; or write numbers as HDF5."""
+    if to == "hdf5":
+        from ranvier.chess import FORMATS
+        from ranvier.data import open_source
+        from ranvier.data.hdf5_writing import check_new_file, write_hdf5
+
+        if filtering or assignments or interleave:
+            raise InputError("--filter, --set and --interleave are for chess positions, not for --to hdf5")
+        check_new_file(file, overwrite=overwrite)
+        source = open_source(data, target, sample_weight, FORMATS)
+        write_hdf5(file, source, seed if shuffle else None, _reporting)
+        log.info("%s", f"Wrote {source.rows:,} samples to {file}.")
+        return
+    if target or sample_weight:
+        raise InputError("--target and --sample-weight are for --to hdf5; a position holds its own targets")
     from ranvier.chess import converting
     from ranvier.chess.formats.writing import Writer
 

@@ -1,5 +1,6 @@
 """Reading a source as the network wants it."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -43,6 +44,11 @@ def adapted(
             f"{source.name} cannot be read as {features} dense columns, for the limit is "
             f"{MAX_DENSE_COLUMNS}; use a sparse input"
         )
+    if layout.open_ended and layout.features > features:
+        logging.getLogger("ranvier").warning(
+            f"warning: {source.name} has indices up to {layout.features - 1}; those past the network's "
+            f"last, {features - 1}, are ignored."
+        )
     if (kind, features) != (layout.kind, layout.features):
         source = _Converted(source, kind, features)
     return _TargetsChecked(source, check_targets) if check_targets else source
@@ -65,7 +71,10 @@ class _Converted(DerivedSource):
             return replace(samples, inputs=to_sparse(samples.inputs))
         features = self.layout.features
         rows = replace(samples.inputs, features=features)
-        if features < self.inner.layout.features:
+        if features < self.inner.layout.features and self.inner.layout.open_ended:
+            known = np.flatnonzero(rows.indices < features)
+            rows = rows.with_entries(np.searchsorted(known, rows.starts), known)
+        elif features < self.inner.layout.features:
             check_indices(
                 rows.indices, features, lambda at: self.place(start + row_of_entry(rows.starts, at))
             )

@@ -84,6 +84,8 @@ def _values(dense: Source, start: int, stop: int) -> np.ndarray:
 
 
 def chained(parts: Sequence[Source]) -> Source:
+    widest = max(part.layout.features for part in parts)
+    parts = [adapted(part, "sparse", widest) if part.layout.open_ended else part for part in parts]
     return parts[0] if len(parts) == 1 else _Chained(parts)
 
 

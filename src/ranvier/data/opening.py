@@ -17,6 +17,7 @@ from ranvier.data.matrices import DenseMatrix, from_scipy
 from ranvier.data.numpy_files import NPY_MAGIC, ZIP_MAGICS, open_npy, open_npz
 from ranvier.data.source import Source
 from ranvier.data.stored import DataFile, blaming
+from ranvier.data.svmlight import is_svmlight, open_svmlight
 from ranvier.errors import InputError
 
 # A path, a list of paths, a SciPy sparse matrix, or anything that NumPy can make an array of.
@@ -137,7 +138,9 @@ def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callabl
         return "idx", open_gzipped_idx
     if head.startswith(IDX_MAGICS):
         return "idx", open_idx
-    known = ", ".join([".npy", ".npz", "HDF5", "IDX", *(each.name for each in formats)])
+    if is_svmlight(head):
+        return "svmlight", open_svmlight
+    known = ", ".join([".npy", ".npz", "HDF5", "IDX", "svmlight", *(each.name for each in formats)])
     raise InputError(
         f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
         "Unpack an archive first, and save text as UTF-8"

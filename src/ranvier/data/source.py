@@ -4,7 +4,7 @@ import copy
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, Self
 
@@ -29,6 +29,8 @@ class Layout:
     target_columns: int = 0
     weighted: bool = False
     byte_valued: bool = False  # the inputs are stored as uint8, as pixels are
+    # The data states no width, so `features` only reaches its highest index.
+    open_ended: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         unit = "byte-valued features" if self.byte_valued else "features"

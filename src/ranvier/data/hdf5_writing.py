@@ -1,0 +1,74 @@
+"""Writes samples as HDF5. Datasets are contiguous and not compressed, which is the fastest to read."""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ranvier.data.batching import in_passes
+from ranvier.data.reading import read_in_order
+from ranvier.data.source import BLOCK_BYTES, Source
+from ranvier.data.spooling import Spool
+from ranvier.errors import InputError
+from ranvier.files import replacing
+from ranvier.samples import Samples, SparseRows
+
+_SHUFFLE_BUFFER_BYTES = 2**28
+
+
+def check_new_file(path: Path, *, overwrite: bool) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is a folder or a device; name a file to write")
+    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
+        raise InputError(f"{path}: its folder does not exist, or cannot be written to")
+    if path.exists() and path.stat().st_size and not overwrite:
+        raise InputError(f"{path} exists; name another file to write, or replace it with --overwrite")
+
+
+def write_hdf5(
+    path: Path, source: Source, seed: int | None, watch: Callable[[Iterator[Samples], int], Iterator[Samples]]
+) -> None:
+    """With a `seed` the rows are shuffled. They pass through `watch`."""
+    import h5py
+
+    if source.layout.kind == "records":
+        raise InputError(f"{source.name} holds chess positions, and --to hdf5 is for rows of numbers")
+    pieces = read_in_order(source) if seed is None else in_passes(source, 1, 1, seed, _SHUFFLE_BUFFER_BYTES)
+    layout, rows = source.layout, source.rows
+    with replacing(path) as temporary, h5py.File(temporary, "w") as root:
+        if layout.kind == "dense":
+            root.create_dataset("X", (rows, layout.features), np.uint8 if layout.byte_valued else np.float32)
+        else:
+            root["shape"] = np.array([rows, layout.features], np.int64)
+            root.create_dataset("indptr", (rows + 1,), np.int64)[0] = 0
+        if columns := layout.target_columns:
+            root.create_dataset("y", (rows, columns) if columns > 1 else (rows,), np.float32)
+        if layout.weighted:
+            root.create_dataset("sample_weight", (rows,), np.float32)
+        # How many entries there are is known only at the end.
+        indices, values = Spool(str(path), np.int32), Spool(str(path), np.float32)
+        start = 0
+        for piece in watch(pieces, rows):
+            if isinstance(inputs := piece.inputs, SparseRows):
+                _put(root["indptr"], start + 1, inputs.starts[1:] + indices.length)
+                indices.extend(inputs.indices)
+                values.extend(np.ones(len(inputs.indices)) if inputs.values is None else inputs.values)
+            else:
+                _put(root["X"], start, inputs)
+            for name, labels in (("y", piece.targets), ("sample_weight", piece.weights)):
+                if labels is not None:
+                    _put(root[name], start, labels)
+            start += len(piece)
+        if layout.kind == "sparse":
+            for name, array in (("indices", indices.array()), ("data", values.array())):
+                dataset = root.create_dataset(name, array.shape, array.dtype)
+                for start in range(0, array.shape[0], BLOCK_BYTES):
+                    _put(dataset, start, array[start : start + BLOCK_BYTES])
+
+
+def _put(dataset: Any, start: int, rows: np.ndarray) -> None:
+    dataset[start : start + len(rows)] = rows.astype(dataset.dtype, copy=False).reshape(
+        -1, *dataset.shape[1:]
+    )
