@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 import numpy as np
-from msgspec import Meta
+from msgspec import Meta, field
 
 from ranvier.errors import InputError
 from ranvier.recipe.table import FeatureCount, Name, Positive, Table
@@ -28,13 +28,16 @@ Role = Literal["number", "category", "text", "date", "weight", "id", "ignore"]
 class TableInput(Table, frozen=True, kw_only=True, tag="table"):
     """Named columns, of which `target` is to be predicted. A column's role is in `roles`, or else guessed.
 
+    `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
     A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
     `buckets` features. `separator`, `header`, `skip_rows`, `decimal` and `date_format` settle how files are
     read where that cannot be told from them. `features` is always taken from the data.
     """
 
     target: str | None = None
-    roles: dict[str, Role] = {}
+    roles: dict[str, Role] = field(default_factory=dict)
+    missing: tuple[str, ...] = ()
+    bins: Annotated[int, Meta(ge=0, le=1024)] = 0
     max_categories: Annotated[int, Meta(ge=1, le=2**20)] = 1000
     buckets: FeatureCount = 2**18
     ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
@@ -101,10 +104,10 @@ class Records(Table, frozen=True, kw_only=True, tag="records"):
     factorize_every: FeatureCount | None = None
 
     def __post_init__(self) -> None:
-        for field in self.targets:
-            if field.offset + np.dtype(field.type).itemsize > self.record_bytes:
+        for target in self.targets:
+            if target.offset + np.dtype(target.type).itemsize > self.record_bytes:
                 raise InputError(
-                    f"the {field.type} at offset {field.offset} ends past its {self.record_bytes} bytes"
+                    f"the {target.type} at offset {target.offset} ends past its {self.record_bytes} bytes"
                 )
 
 

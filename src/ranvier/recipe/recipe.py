@@ -11,7 +11,7 @@ from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
 from ranvier.recipe.layers import Layer, Sparse
 from ranvier.recipe.losses import Loss
 from ranvier.recipe.optimizers import Adam, Optimizer
-from ranvier.recipe.table import MAX_BATCH_SIZE, MAX_LAYERS, Count, Positive, Table
+from ranvier.recipe.table import MAX_BATCH_SIZE, MAX_LAYERS, Count, Positive, ShareBelowOne, Table
 
 
 class Checkpoints(Table, frozen=True, kw_only=True):
@@ -26,6 +26,8 @@ class Recipe(Table, frozen=True, kw_only=True):
     """A network and how to train it.
 
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
+    `valid_share` is held out unless the run is given other validation, from the end if `valid_last`.
+    With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best.
     Without `interleave`, a pass is over one file, and the files take turns.
     Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
     A lower `precision` lets a GPU round the operands of dense products in training.
@@ -38,6 +40,9 @@ class Recipe(Table, frozen=True, kw_only=True):
     batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)] = 200
     epochs: Count = 10
     samples_per_epoch: Count | None = None
+    valid_share: ShareBelowOne = 0
+    valid_last: bool = False
+    patience: Count | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     filter: Filter = Filter()
     interleave: bool = True

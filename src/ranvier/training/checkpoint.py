@@ -1,7 +1,7 @@
 """Checkpoints: everything that a run needs to go on as if it had never stopped."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
@@ -14,6 +14,8 @@ from ranvier.recipe import Recipe, text
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
 from ranvier.training.tensor_file import DamagedFileError, Header
+
+_BEST = "best/"  # no layer's name has a slash
 
 
 class EpochTotals(msgspec.Struct):
@@ -47,6 +49,7 @@ class Checkpoint:
     run: RunState
     tensors: Tensors  # a `Learner.state()`
     fitted: Fitted = NOTHING_FITTED
+    best: Tensors = field(default_factory=dict)  # with early stopping, the weights of the best epoch
 
     @property
     def steps(self) -> int:
@@ -55,15 +58,18 @@ class Checkpoint:
     def save(self, path: Path) -> None:
         header = Header.of(self.recipe, self.fitted)
         header.run = msgspec.to_builtins(self.run)
-        header.checksum = _checksum(header, self.tensors)
-        tensor_file.write(path, header, self.tensors)
+        tensors = self.tensors | {_BEST + name: tensor for name, tensor in self.best.items()}
+        header.checksum = _checksum(header, tensors)
+        tensor_file.write(path, header, tensors)
 
     @classmethod
     def from_content(cls, path: Path, header: Header, tensors: Tensors) -> "Checkpoint":
         if header.checksum != _checksum(header, tensors):
             raise DamagedFileError(f"{path}: the checkpoint is damaged (its checksum does not match)")
         recipe = text.convert(header.recipe, Recipe, str(path))
-        return cls(recipe, text.convert(header.run, RunState, str(path)), tensors, header.fitted)
+        state = {name: tensor for name, tensor in tensors.items() if not name.startswith(_BEST)}
+        best = {name.removeprefix(_BEST): tensor for name, tensor in tensors.items() if name not in state}
+        return cls(recipe, text.convert(header.run, RunState, str(path)), state, header.fitted, best)
 
 
 def _checksum(header: Header, tensors: Tensors) -> int:

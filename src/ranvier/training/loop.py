@@ -8,11 +8,14 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
+from ranvier.backends.executor import Tensors
 from ranvier.errors import TrainingError
+from ranvier.fitted import Fitted
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe
 from ranvier.training.callbacks import Callback, Epoch, Progress
 from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
+from ranvier.training.early_stopping import best_epoch, is_finished
 from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Validation
@@ -31,7 +34,9 @@ class Loop:
     def __init__(
         self,
         recipe: Recipe,
+        fitted: Fitted,
         run: RunState,
+        best: Tensors,
         learner: Learner,
         hardware: Hardware,
         epochs: Epochs,
@@ -40,9 +45,11 @@ class Loop:
         callbacks: Sequence[Callback],
     ) -> None:
         self._recipe, self._run, self._learner = recipe, run, learner
+        self._fitted, self._best = fitted, best
         self._epochs, self._validation = epochs, validation
         self._hardware, self._folder, self._callbacks = hardware, folder, callbacks
         self._burst_steps = 1
+        self._finished = False
         self._saved_at = time.monotonic()
 
     def finish(self) -> Model:
@@ -56,16 +63,20 @@ class Loop:
         with deferring_stop_signals() as stopping:
             if self._folder:
                 self._folder.begin(self._recipe, history)
-            while len(history) < self._recipe.epochs and not stopping():
+            while not self._finished and not stopping():
                 self._report_progress()
                 ended = self._epochs.at_end and self._end_epoch(stopping)
-                if len(history) < self._recipe.epochs and not stopping():
+                if not self._finished and not stopping():
                     if self._checkpoint_is_due(ended):
                         self._save()
                     self._burst(stopping)
             model = self._save()
-            if len(history) < self._recipe.epochs and self._folder:
+            if not self._finished and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
+            elif best := best_epoch(self._recipe, history):
+                log.info(
+                    "Keeping epoch %d of %d: valid_loss %.6g.", best.epoch, len(history), best.valid_loss
+                )
         return model
 
     def _burst(self, stopping: Callable[[], bool]) -> None:
@@ -100,12 +111,13 @@ class Loop:
     def _end_epoch(self, stopping: Callable[[], bool]) -> bool:
         """Validate and record the epoch. If a signal cuts that short, a resumed run does it again."""
         totals, number = self._run.totals, len(self._run.history) + 1
-        valid_loss = None
+        valid_loss, weights = None, {}
         if self._validation:
             clock = Clock(
                 np.array([self._learner.steps]), np.array([totals.epochs_done]), self._recipe.epochs
             )
-            valid_loss = self._validation.loss(self._learner.weights(), clock, stopping)
+            weights = self._learner.weights()
+            valid_loss = self._validation.loss(weights, clock, stopping)
             if valid_loss is None:
                 return False
             if not math.isfinite(valid_loss):
@@ -113,6 +125,9 @@ class Loop:
         epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss)
         self._run.history.append(epoch)
         self._run.totals = EpochTotals()
+        self._finished = is_finished(self._recipe, self._run.history)
+        if best_epoch(self._recipe, self._run.history) is epoch:
+            self._best = weights
         if self._folder:
             self._folder.record(epoch)
         for callback in self._callbacks:
@@ -130,10 +145,11 @@ class Loop:
         for name, tensor in state.items():
             if not np.isfinite(tensor).all():
                 raise self._diverged(f"{name} is")
-        model = Model(self._recipe, weights_of(self._learner.plan, state), self._run.history, self._hardware)
+        weights = self._best or weights_of(self._learner.plan, state)
+        model = Model(self._recipe, weights, self._run.history, self._hardware, self._fitted)
         if self._folder:
             self._run.cursor = self._epochs.stream.cursor
-            self._folder.add(Checkpoint(self._recipe, self._run, state))
+            self._folder.add(Checkpoint(self._recipe, self._run, state, self._fitted, self._best))
             model.save(self._folder.model_path)
         self._saved_at = time.monotonic()
         return model

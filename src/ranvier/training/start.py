@@ -2,7 +2,6 @@
 
 import logging
 import math
-import numbers
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -10,20 +9,23 @@ from pathlib import Path
 from typing import Any
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
-from ranvier.data import Data, Source, cached, split, thinned
+from ranvier.data import Data, Source, cached, thinned
 from ranvier.errors import InputError
 from ranvier.export.custom import packing_for
-from ranvier.recipe import Recipe, builtin, text
+from ranvier.fitted import NOTHING_FITTED
+from ranvier.recipe import Recipe, builtin
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
+from ranvier.training.early_stopping import is_finished
 from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Validation
 from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
 from ranvier.training.model import Model, PathLike, blaming, read_model
-from ranvier.training.suiting import as_examples, filtered, open_data, picked_recipe, plan_of, resolved
+from ranvier.training.preparing import Prepared, Request, prepare_numbers
+from ranvier.training.suiting import plan_of
 
 log = logging.getLogger("ranvier")
 
@@ -65,25 +67,25 @@ def train(
         checkpoint = folder.claim_if_present() if folder else None
         initial = read_model(Path(init), hardware) if init is not None and not checkpoint else None
         earlier = initial[0].recipe if initial else checkpoint.recipe if checkpoint else None
-        known = asked or earlier
-        known = known and text.changed(known, changes or {})
-        source = open_data(data, target, sample_weight, known.input if known else None)
-        recipe = resolved(known or text.changed(picked_recipe(source), changes or {}), source, earlier)
+        fitted = initial[0].fitted if initial else checkpoint.fitted if checkpoint else NOTHING_FITTED
+        prepared = _prepared(
+            Request(data, target, sample_weight, valid, valid_target, asked, changes or {}, earlier, fitted)
+        )
+        recipe, fitted = prepared.recipe, prepared.fitted
+        source, valid_source = prepared.source, prepared.valid_source
         plan = plan_of(recipe, training=True)
         check_memory(plan)
         if recipe.export:
             packing_for(recipe, recipe.export)  # a mistake in it should not wait for the run's end
-        source, valid_source = _sources(source, valid, valid_target, recipe, plan.outputs.width)
         run = RunState(
             source.fingerprint, valid_source.fingerprint if valid_source else None, hardware.partials
         )
         if folder and checkpoint:
             check_resumable(checkpoint, recipe, run)
             run, hardware = checkpoint.run, replace(hardware, partials=checkpoint.run.partials)
-            if len(run.history) == recipe.epochs:
-                return _finished(
-                    folder, Model(recipe, weights_of(plan, checkpoint.tensors), run.history, hardware)
-                )
+            if is_finished(recipe, run.history):
+                weights = checkpoint.best or weights_of(plan, checkpoint.tensors)
+                return _finished(folder, Model(recipe, weights, run.history, hardware, fitted))
             log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
         buffer_bytes = recipe.shuffle_buffer_mb * 2**20
         if not source.counted and (recipe.interleave or len(source.parts) == 1):
@@ -102,6 +104,7 @@ def train(
         elif initial:
             with blaming(f"--init {init}"):
                 start_from(learner, recipe, *initial)
+        best = checkpoint.best if checkpoint else {}
         del checkpoint, initial  # as large as the engine's own state
         validation = None
         if valid_source:
@@ -109,22 +112,13 @@ def train(
                 closing(Validation(recipe, valid_source, learner.weights(), hardware))
             )
             validation.rehearse()
-        return Loop(recipe, run, learner, hardware, epochs, validation, folder, callbacks).finish()
+        loop = Loop(recipe, fitted, run, best, learner, hardware, epochs, validation, folder, callbacks)
+        del best  # the loop frees it when it has a better one
+        return loop.finish()
 
 
-def _sources(
-    source: Source, valid: Data | float | None, valid_target: Data | None, recipe: Recipe, outputs: int
-) -> tuple[Source, Source | None]:
-    """What to train on, and what to validate on."""
-    source = filtered(as_examples(source, recipe, outputs), recipe)
-    if valid is not None and not isinstance(valid, numbers.Real):
-        held_out = open_data(valid, valid_target, input=recipe.input)
-        return source, filtered(as_examples(held_out, recipe, outputs, "--valid-target"), recipe)
-    if valid_target is not None:
-        raise InputError("--valid-target needs the validation data that it belongs to, in --valid")
-    if valid is None:
-        return source, None
-    return split(source, float(valid), recipe.seed, by_file=not recipe.interleave)
+def _prepared(request: Request) -> Prepared:
+    return prepare_numbers(request)
 
 
 def _count(source: Source) -> str:
@@ -133,7 +127,7 @@ def _count(source: Source) -> str:
 
 def _finished(folder: RunFolder, model: Model) -> Model:
     """A run can be killed between its last checkpoint and its model file, so write that again."""
-    log.info("The run has finished all of its %d epochs.", model.recipe.epochs)
+    log.info("The run has finished all of its %d epochs.", len(model.history))
     folder.begin(model.recipe, model.history)
     model.save(folder.model_path)
     return model

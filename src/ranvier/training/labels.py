@@ -1,0 +1,55 @@
+"""Targets that are given as a model's own class labels, beside inputs that are numbers."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ranvier.data import Data, Source
+from ranvier.data.source import DerivedSource
+from ranvier.errors import InputError
+from ranvier.fitted import Classes, Fitted
+from ranvier.recipe.inputs import Input
+from ranvier.samples import Samples
+from ranvier.training.suiting import open_data
+
+
+def open_labelled(
+    data: Data, target: Data | None, sample_weight: Data | None, input: Input | None, fitted: Fitted
+) -> Source:
+    """`open_data`, with class numbers in place of the labels if the model has any."""
+    if not isinstance(fitted.target, Classes):
+        return open_data(data, target, sample_weight, input)
+    if target is not None and (labels := np.asarray(target)).ndim and not _are_files(labels):
+        numbers = _class_numbers(fitted.target, labels, lambda row: f"y, row {row}")
+        return open_data(data, numbers, sample_weight, input)
+    source = open_data(data, target, sample_weight, input)
+    return _Numbered(source, fitted.target) if source.layout.target_columns == 1 else source
+
+
+def _are_files(labels: np.ndarray) -> bool:
+    return all(isinstance(each, str | os.PathLike) and os.path.isfile(each) for each in labels)  # noqa: PTH113
+
+
+def _class_numbers(classes: Classes, labels: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
+    known, given = {label: number for number, label in enumerate(classes.labels)}, labels.ravel().tolist()
+    numbers = np.array([known.get(label, -1) for label in given], np.float32)
+    if numbers.min(initial=0) < 0:
+        row = int(numbers.argmin())
+        raise InputError(f"{place(row)}: the model has no class {given[row]!r}")
+    return numbers.reshape(labels.shape)
+
+
+class _Numbered(DerivedSource):
+    def __init__(self, inner: Source, classes: Classes) -> None:
+        super().__init__(inner)
+        self._classes = classes
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        samples = self.inner.read(start, stop)
+        assert samples.targets is not None
+        numbers = _class_numbers(
+            self._classes, samples.targets, lambda row: self.place(start + row, of_target=True)
+        )
+        return replace(samples, targets=numbers)

@@ -1,0 +1,76 @@
+"""From a user's data to a resolved recipe, what was fitted, and the samples to train and validate on."""
+
+import numbers
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ranvier.data import Data, Source, split
+from ranvier.errors import InputError
+from ranvier.fitted import Fitted
+from ranvier.recipe import Recipe, text
+from ranvier.training.holding_out import split_off_last
+from ranvier.training.labels import open_labelled
+from ranvier.training.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `train`. `earlier` and `fitted` are those of the run or model that it continues."""
+
+    data: Data
+    target: Data | None
+    sample_weight: Data | None
+    valid: Data | float | None
+    valid_target: Data | None
+    asked: Recipe | None
+    changes: Mapping[str, Any]
+    earlier: Recipe | None
+    fitted: Fitted
+
+    def __post_init__(self) -> None:
+        if self.valid_target is not None and self.valid_data is None:
+            raise InputError("--valid-target needs the validation data that it belongs to, in --valid")
+
+    @property
+    def known(self) -> Recipe | None:
+        """The recipe with its changes, unless the data has to pick it."""
+        recipe = self.asked or self.earlier
+        return recipe and text.changed(recipe, self.changes)
+
+    @property
+    def valid_data(self) -> Data | None:
+        return None if isinstance(self.valid, numbers.Real) else self.valid
+
+    def valid_share(self, recipe: Recipe) -> float | None:
+        """How much of the training data to hold out."""
+        if isinstance(self.valid, numbers.Real):
+            return float(self.valid)
+        return (recipe.valid_share or None) if self.valid is None else None
+
+
+@dataclass(frozen=True)
+class Prepared:
+    recipe: Recipe
+    fitted: Fitted
+    source: Source
+    valid_source: Source | None
+
+
+def prepare_numbers(request: Request) -> Prepared:
+    """Arrays and records, which the network reads as they are."""
+    known, fitted = request.known, request.fitted
+    input = known.input if known else None
+    source = open_labelled(request.data, request.target, request.sample_weight, input, fitted)
+    recipe = resolved(known or text.changed(picked_recipe(source), request.changes), source, request.earlier)
+    outputs = plan_of(recipe, training=True).outputs.width
+    source = filtered(as_examples(source, recipe, outputs), recipe)
+    if request.valid_data is not None:
+        held_out = open_labelled(request.valid_data, request.valid_target, None, recipe.input, fitted)
+        held_out = filtered(as_examples(held_out, recipe, outputs, "--valid-target"), recipe)
+        return Prepared(recipe, fitted, source, held_out)
+    if (share := request.valid_share(recipe)) is None:
+        return Prepared(recipe, fitted, source, None)
+    if recipe.valid_last:
+        return Prepared(recipe, fitted, *split_off_last(source, share))
+    return Prepared(recipe, fitted, *split(source, share, recipe.seed, by_file=not recipe.interleave))
