@@ -36,6 +36,8 @@ def import_model(
     `changes` holds the format's own settings, such as `qa`, and values of the recipe by dotted key.
     """
     known, changes = format_named(format), changes or {}
+    if known.read is None:
+        raise InputError(f"the format {format} can be exported, but not imported")
     own = {key: value for key, value in changes.items() if key.lower() in known.settings.__struct_fields__}
     if not (named := recipe or known.usual_recipe):
         raise InputError(f"the format {format} does not say what network it holds; give its --recipe")

@@ -14,12 +14,10 @@ import numpy as np
 from ranvier.backends.engine import Hardware, weights_of
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
-from ranvier.export import ExportReport, format_named
-from ranvier.export.checking import PROBE_POSITIONS
+from ranvier.export import ExportReport, Subject, format_named
 from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
-from ranvier.recipe.inputs import ChessInput
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
@@ -98,18 +96,11 @@ class Model:
     ) -> ExportReport:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
 
-        def probe() -> tuple[Samples, np.ndarray]:
-            if data is None and not isinstance(self.recipe.input, ChessInput):
-                raise InputError(
-                    "only chess has built-in samples to check an export on; give some with --data"
-                )
-            source = inputs_for(self.recipe, PROBE_POSITIONS if data is None else data)
-            return next(self._inference.blocks(source))
+        def first_block(data: Data) -> tuple[Samples, np.ndarray]:
+            return next(self._inference.blocks(inputs_for(self.recipe, data)))
 
-        known = format_named(format)
-        return known.write(
-            _writable(path), self.recipe, self.weights, known.settings_from(settings or {}), probe
-        )
+        known, subject = format_named(format), Subject(self, data, first_block)
+        return known.write(_writable(path), subject, known.settings_from(settings or {}))
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""

@@ -1,0 +1,63 @@
+"""A table's preprocessing, by the formulas in `ranvier.fitted`. Each column is an input of its own."""
+
+import re
+
+import numpy as np
+
+from ranvier.export.onnx.graph import Graph, integers, no_form
+from ranvier.fitted import CLIP, CategoryColumn, Columns, DateColumn, NumberColumn
+from ranvier.plan.rules import Number
+from ranvier.recipe import TableInput
+from ranvier.tables.spellings import MISSING
+
+
+def features_of(graph: Graph, table: Columns, settings: TableInput) -> str:
+    """float32 (samples, width)."""
+    parts: list[str] = []
+    missing = [*MISSING, *(word.strip() for word in settings.missing)]
+    for column in table.columns:
+        if not isinstance(column, NumberColumn | DateColumn | CategoryColumn):
+            raise no_form(
+                f"the hashing of the column {column.name!r}",
+                "train with that column's role set to ignore, or predict with Ranvier",
+            )
+        is_text = isinstance(column, CategoryColumn)
+        cells = graph.add("Unsqueeze", graph.input(column.name, str if is_text else np.float64), integers(1))
+        if isinstance(column, CategoryColumn):
+            patterns = (_pattern([value] if value else missing) for value in column.values)
+            own = [graph.add("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
+        else:
+            own = _measured(graph, column, cells)
+        parts += (graph.cast(each, np.float32) for each in own)
+    return graph.add("Concat", *parts, axis=1)
+
+
+def _pattern(words: list[str]) -> str:
+    """ONNX cannot trim text, and its change of case needs a locale, so a pattern allows for both."""
+    choices = (re.escape(word) + (r"(\.0+)?" if re.fullmatch(r"-?[0-9]+", word) else "") for word in words)
+    return rf"(?i)\p{{Zs}}*({'|'.join(choices)})\p{{Zs}}*"
+
+
+def _measured(graph: Graph, column: NumberColumn | DateColumn, cells: str) -> list[str]:
+    """In float64, so that a large center costs no digits."""
+
+    def squashed(value: Number) -> Number:
+        z = (value - column.center) * column.scale
+        return z / np.sqrt(1 + (z / CLIP) * (z / CLIP))
+
+    def between(value: Number, low: Number, high: Number) -> Number:
+        return np.clip((value - low) / (high - low), 0, 1) - 0.5
+
+    missing = graph.add("IsNaN", cells)
+    values = graph.add("Where", missing, np.array(column.center, np.float64), cells)
+    parts = [graph.map(squashed, values, dtype=np.float64)]
+    if len(knots := np.array(column.knots, np.float64)) > 1:
+        parts.append(graph.map(between, values, knots[:-1], knots[1:], dtype=np.float64))
+    if column.flag_missing:
+        parts.append(missing)
+    for period in column.periods if isinstance(column, DateColumn) else ():
+        within = graph.add("Mod", values, np.array(period, np.float64), fmod=1)
+        angles = graph.cast(graph.add("Mul", within, np.array(2 * np.pi / period)), np.float32)
+        zero = np.array(0, np.float32)
+        parts += (graph.add("Where", missing, zero, graph.add(wave, angles)) for wave in ("Sin", "Cos"))
+    return parts

@@ -1,0 +1,46 @@
+"""What an export is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from ranvier.data import Data
+from ranvier.errors import InputError
+from ranvier.export.checking import PROBE_POSITIONS, Weights
+from ranvier.fitted import Fitted
+from ranvier.recipe import Recipe
+from ranvier.recipe.inputs import ChessInput
+from ranvier.samples import Samples
+
+
+class Trained(Protocol):
+    """A `Model`, which is defined above this level."""
+
+    @property
+    def recipe(self) -> Recipe: ...
+
+    @property
+    def fitted(self) -> Fitted: ...
+
+    @property
+    def weights(self) -> Weights: ...
+
+    def predict(self, data: Data) -> np.ndarray: ...
+
+    def predict_proba(self, data: Data) -> np.ndarray: ...
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model, and the user's data to check its export on. `first_block` gives samples and raw outputs."""
+
+    model: Trained
+    data: Data | None
+    first_block: Callable[[Data], tuple[Samples, np.ndarray]]
+
+    def probe(self) -> tuple[Samples, np.ndarray]:
+        if self.data is None and not isinstance(self.model.recipe.input, ChessInput):
+            raise InputError("only chess has built-in samples to check an export on; give some with --data")
+        return self.first_block(PROBE_POSITIONS if self.data is None else self.data)

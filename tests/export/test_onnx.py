@@ -1,0 +1,115 @@
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import sparse
+
+import ranvier
+from ranvier.backends.engine import Hardware
+from ranvier.export.onnx import graph
+from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Standardized
+from ranvier.plan.rules import PRIMITIVES
+from ranvier.recipe import DenseInput, SparseInput
+from tests.backends.cases import CASES, dense_network, plan_of, sparse_network
+
+NUMERIC = [
+    name
+    for name, recipe in CASES.items()
+    # The optimisers' cases repeat two networks.
+    if isinstance(recipe.input, DenseInput | SparseInput) and isinstance(recipe.optimizer, ranvier.SGD)
+]
+
+
+def model_of(recipe, fitted=NOTHING_FITTED):
+    rng = np.random.default_rng(0)
+    parameters = plan_of(recipe).parameters
+    weights = {each.name: rng.normal(size=each.shape) / min(each.shape[0], 100) ** 0.5 for each in parameters}
+    return ranvier.Model(recipe, weights, [], Hardware("reference"), fitted)
+
+
+def rows_for(recipe):
+    """For the model, and for the graph."""
+    rng, features = np.random.default_rng(1), recipe.input.features
+    if isinstance(recipe.input, DenseInput):
+        inputs = np.float32(rng.normal(size=(41, features)))
+        return inputs, {"inputs": inputs}
+    indices, values = rng.integers(0, features, (41, 6)), np.float32(rng.integers(0, 3, (41, 6)) / 2)
+    matrix = sparse.csr_array((values.ravel(), indices.ravel(), np.arange(42) * 6), (41, features))
+    return matrix, {"indices": indices, "values": values}
+
+
+def outputs_of(path, feed):
+    onnx.checker.check_model(path, full_check=True)
+    session = onnxruntime.InferenceSession(path)
+    return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+
+
+@pytest.mark.parametrize("name", NUMERIC)
+def test_onnxruntime_reproduces_predict(name, tmp_path):
+    model, (data, feed) = model_of(CASES[name]), rows_for(CASES[name])
+    assert model.export(tmp_path / "m.onnx", "onnx").max_difference < 1e-4
+    outputs = outputs_of(tmp_path / "m.onnx", feed)
+    assert_allclose(outputs.pop("prediction"), model.predict(data), atol=1e-4, rtol=0)
+    if isinstance(model.recipe.loss, ranvier.SoftmaxCrossEntropy | ranvier.BinaryCrossEntropy):
+        assert_allclose(outputs.pop("probabilities"), model.predict_proba(data), atol=1e-5)
+    assert not outputs
+
+
+@pytest.mark.parametrize("labels", [("no", "sí", "<b>"), (-1, 1), (False, True), (0.5, 2.5, 7.0)])
+def test_labels(labels, tmp_path):
+    loss, units = (ranvier.SoftmaxCrossEntropy(), 3) if len(labels) > 2 else (ranvier.BinaryCrossEntropy(), 1)
+    model = model_of(dense_network(5, units, loss=loss), Fitted(target=Classes(labels=labels)))
+    data, feed = rows_for(model.recipe)
+    assert model.export(tmp_path / "m.onnx", "onnx", data=data).samples == 41
+    outputs = outputs_of(tmp_path / "m.onnx", feed)
+    assert_array_equal(outputs["prediction"], model.predict(data))
+    assert_allclose(outputs["probabilities"], model.predict_proba(data), atol=1e-6)
+
+
+def test_a_standardized_target(tmp_path):
+    model = model_of(dense_network(5, 1), Fitted(target=Standardized(mean=1e9, deviation=3)))
+    data, feed = rows_for(model.recipe)
+    model.export(tmp_path / "m.onnx", "onnx")
+    prediction = outputs_of(tmp_path / "m.onnx", feed)["prediction"]
+    assert_allclose(prediction, model.predict(data), atol=1e-4, rtol=0)
+
+
+def test_rows_without_entries(tmp_path):
+    model, empty = model_of(sparse_network(SparseInput(features=9), 4)), sparse.csr_array((3, 9))
+    assert model.export(tmp_path / "m.onnx", "onnx", data=empty).samples == 3
+    feed = {"indices": np.zeros((3, 0), np.int64), "values": np.zeros((3, 0), np.float32)}
+    assert_allclose(outputs_of(tmp_path / "m.onnx", feed)["prediction"], model.predict(empty), atol=1e-6)
+
+
+def test_every_primitive_of_a_rule(tmp_path):
+    def rule(x):
+        inside = (x < 1) & (x >= -1) | (x > 2) & (x <= 3)
+        rough = np.sqrt(abs(x)) + np.log1p(np.exp(-x)) - np.log(2 + np.tanh(x)) / 3
+        return np.where(inside, rough, np.clip(x * 2, -3, 3))
+
+    assert {*graph.OPERATORS, "log1p"} == PRIMITIVES
+    built, x = graph.Graph(), np.arange(-4, 4, 0.25, dtype=np.float32)
+    built.output("y", built.map(rule, built.input("x", np.float32)), np.float32)
+    (tmp_path / "m.onnx").write_bytes(built.serialised())
+    assert_allclose(outputs_of(tmp_path / "m.onnx", {"x": x})["y"], rule(x), atol=1e-5)
+
+
+def test_refusals_leave_no_file(tmp_path, monkeypatch):
+    model, path = model_of(dense_network(50, 20, 1)), tmp_path / "m.onnx"
+    with pytest.raises(ranvier.InputError, match="the input chess768 has no ONNX form"):
+        model_of(sparse_network(ranvier.Chess768(), 4)).export(path, "onnx")
+    with pytest.raises(ranvier.InputError, match="not imported"):
+        ranvier.import_model(path, "onnx")
+    monkeypatch.setitem(graph.OPERATORS, "tanh", "Sigmoid")
+    with pytest.raises(ranvier.RanvierError, match="onnxruntime differs"):
+        model.export(path, "onnx")
+    monkeypatch.setattr(graph, "MOST_BYTES", 1000)
+    with pytest.raises(ranvier.InputError, match="2 GB"):
+        model.export(path, "onnx")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ranvier.InputError, match=r"ranvier\[onnx\]"):
+        model.export(path, "onnx")
+    assert not list(tmp_path.iterdir())
