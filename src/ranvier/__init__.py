@@ -46,6 +46,8 @@ from ranvier.records.registry import feature_function
 from ranvier.training.callbacks import Callback, Epoch, Progress
 
 if TYPE_CHECKING:
+    from ranvier.data.batching import batches
+    from ranvier.estimators import MLPClassifier, MLPRegressor
     from ranvier.training.importing import import_model
     from ranvier.training.model import Model, load
     from ranvier.training.start import train
@@ -73,6 +75,8 @@ __all__ = [
     "InputError",
     "KingBuckets",
     "Linear",
+    "MLPClassifier",
+    "MLPRegressor",
     "MirroredHalfKP",
     "Model",
     "Multiply",
@@ -94,20 +98,29 @@ __all__ = [
     "StoredTensor",
     "TableInput",
     "TrainingError",
+    "batches",
     "feature_function",
     "import_model",
     "load",
     "train",
 ]
 
-# These load Numba, which takes longer than everything else, so they are imported on first use.
-_LAZY = {"Model": "model", "import_model": "importing", "load": "model", "train": "start"}
+# These load Numba or scikit-learn, which are slow to import, so they are imported on first use.
+_LAZY = {
+    "MLPClassifier": "estimators",
+    "MLPRegressor": "estimators",
+    "Model": "training.model",
+    "batches": "data.batching",
+    "import_model": "training.importing",
+    "load": "training.model",
+    "train": "training.start",
+}
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'ranvier' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ranvier.training.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"ranvier.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

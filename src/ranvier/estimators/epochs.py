@@ -1,0 +1,85 @@
+"""Epochs on the engine, with their loss as scikit-learn reports it."""
+
+from collections.abc import Callable
+
+import numpy as np
+from msgspec import structs
+
+from ranvier.backends.engine import Hardware, Learner
+from ranvier.backends.executor import Tensors
+from ranvier.estimators.problem import Problem, squared_norm
+from ranvier.plan.operands import Clock
+from ranvier.recipe.schedules import BaseSchedule
+from ranvier.training.suiting import plan_of
+
+# Ctrl-C waits for a burst, so one makes at most about this many multiplications in its forward passes.
+_BURST_PRODUCTS = 2**33
+# The most that the penalty should move during a burst, as a share of the loss.
+_PENALTY_DRIFT = 0.004
+
+
+class _Steered(BaseSchedule, frozen=True, kw_only=True):
+    """A rate that is decided as the run goes."""
+
+    current: Callable[[], float]
+
+    def _curve(self, clock: Clock) -> np.ndarray:
+        return np.full(len(clock.step), self.current())
+
+
+class Epochs:
+    """scikit-learn adds the penalty on the weights of the moment to each batch's loss. Reading them at every
+    step would cost as much as the step, so they are read between bursts and the penalty is interpolated.
+    A burst is short while the penalty moves fast.
+    """
+
+    def __init__(
+        self, problem: Problem, rate: Callable[[], float], state: Tensors, hardware: Hardware
+    ) -> None:
+        self._problem, optimizer = problem, problem.recipe.optimizer
+        optimizer = structs.replace(optimizer, learning_rate=_Steered(start=rate(), current=rate))
+        plan = plan_of(structs.replace(problem.recipe, optimizer=optimizer), training=True)
+        self._learner = Learner(plan, 0, hardware)
+        self.weights = problem.taken(problem.weights)
+        if state:
+            self._learner.set_state(self._learner.state() | problem.taken(state))
+        self._learner.set_weights(self.weights)
+        self._norm = squared_norm(self.weights)
+        self._idle_norm = 0 if isinstance(problem.rows, slice) else squared_norm(problem.weights) - self._norm
+        products = plan.batch_size * sum(each.size for each in self.weights.values())
+        self._steps, self._most_steps = 1, max(_BURST_PRODUCTS // products, 1)
+
+    def run(self, order: np.ndarray) -> float:
+        """Train on these rows, and return the mean of the batches' losses, weighted by their lengths."""
+        total, done = 0.0, 0
+        while done < len(order):
+            rows = order[done : done + self._steps * self._problem.recipe.batch_size]
+            total += self._burst(rows)
+            done += len(rows)
+        return total / len(order)
+
+    def _burst(self, rows: np.ndarray) -> float:
+        problem, size = self._problem, self._problem.recipe.batch_size
+        starts = np.arange(0, len(rows), size)
+        losses, sample_weights = self._learner.train(problem.samples, rows, np.zeros(len(starts)), 1)
+        self.weights = self._learner.weights()
+        before, self._norm = self._norm, squared_norm(self.weights)
+        half_alpha = problem.recipe.optimizer.l2_penalty / 2
+        first, change = half_alpha * (before + self._idle_norm), half_alpha * (self._norm - before)
+        sums = problem.loss_factor * losses + first + change / (size * len(starts)) * starts
+        drift = abs(change) * self._steps / len(starts)
+        allowed = _PENALTY_DRIFT * sums.sum() / len(starts)
+        if drift > allowed:
+            self._steps = max(self._steps // 2, 1)
+        elif 2 * drift <= allowed:
+            self._steps = min(2 * self._steps, self._most_steps)
+        lengths = np.minimum(len(rows) - starts, size)
+        return float((sums * lengths / np.where(sample_weights > 0, sample_weights, np.inf)).sum())
+
+    def keep_state(self, state: Tensors) -> None:
+        """Put the optimiser's state where a later call can take it up."""
+        own = {name: each for name, each in self._learner.state().items() if name not in self.weights}
+        self._problem.put(state, own)
+
+    def close(self) -> None:
+        self._learner.close()

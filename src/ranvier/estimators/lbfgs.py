@@ -1,0 +1,74 @@
+"""SciPy's L-BFGS, on the engine's gradient of the whole data."""
+
+import warnings
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+from msgspec import structs
+from scipy.optimize import minimize
+from sklearn.exceptions import ConvergenceWarning
+
+from ranvier.backends.engine import Learner
+from ranvier.backends.executor import Tensors
+from ranvier.estimators.arguments import Arguments
+from ranvier.estimators.problem import Problem
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import LOSS_SCALE, Parameter
+from ranvier.plan.operations import Update
+from ranvier.plan.rules import Number, Rule
+from ranvier.recipe.optimizers import BaseOptimizer
+from ranvier.training.suiting import plan_of
+
+BATCH_SIZE = 4096
+
+
+class _GradientSum(BaseOptimizer, frozen=True, kw_only=True):
+    """Leaves the weights alone, and adds the gradient of each batch's summed loss to a moment."""
+
+    def lower(self, builder: Builder, parameter: Parameter, is_table: bool) -> None:
+        def step(gradient: Number, weights: Number, total: Number, loss_scale: Number) -> tuple[Number, ...]:
+            return weights, total + gradient / np.where(loss_scale > 0, loss_scale, 1)
+
+        rule = Rule(step, arrays=3, settings=1)
+        builder.add(Update(parameter, (f"{parameter.name}.gradient",), rule, (LOSS_SCALE,), None))
+
+
+def fit_lbfgs(given: Arguments, problem: Problem) -> tuple[float, int]:
+    """Fit the problem's weights, and return the loss and the number of iterations."""
+    weights, order = problem.weights, np.arange(len(problem.samples))
+    ends = np.cumsum([each.size for each in weights.values()])
+    penalties = np.concatenate([np.full(w.size, given.alpha * (w.ndim == 2)) for w in weights.values()])
+    recipe = structs.replace(problem.recipe, optimizer=_GradientSum())
+    no_time = np.zeros(-(-len(order) // recipe.batch_size))
+
+    def unpacked(point: np.ndarray) -> Tensors:
+        parts = zip(weights.items(), np.split(point, ends[:-1]), strict=True)
+        return {name: part.reshape(tensor.shape) for (name, tensor), part in parts}
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        learner.set_state(no_gradients | unpacked(point))
+        losses, sample_weights = learner.train(problem.samples, order, no_time, 1)
+        state, pull, total = learner.state(), penalties * point, sample_weights.sum()
+        gradient = np.concatenate([state[f"{name}.gradient"].ravel() for name in weights])
+        loss = problem.loss_factor * losses.sum() + 0.5 * (pull * point).sum()
+        return loss / total, (gradient + pull) / total
+
+    def report(intermediate_result: Any) -> None:
+        print(f"loss = {intermediate_result.fun:.8f}")
+
+    with closing(Learner(plan_of(recipe, training=True), 0, given._hardware())) as learner:
+        no_gradients = learner.state()
+        result = minimize(
+            loss_and_gradient,
+            np.concatenate([each.ravel() for each in weights.values()], dtype=np.float64),
+            method="L-BFGS-B",
+            jac=True,
+            callback=report if given.verbose else None,
+            options={"maxiter": given.max_iter, "maxfun": given.max_fun, "gtol": given.tol},
+        )
+    problem.finish(unpacked(result.x if np.isfinite(result.fun) else result.x * np.nan))
+    if not result.success:
+        message = f"lbfgs failed to converge after {result.nit} iterations: {result.message}"
+        warnings.warn(f"{message}. Scale the data, or raise max_iter.", ConvergenceWarning, stacklevel=4)
+    return float(result.fun), min(result.nit, given.max_iter)

@@ -1,0 +1,246 @@
+"""What the classifier and the regressor share: the steps of a fit, and the fitted network."""
+
+import warnings
+from typing import Any, Self
+
+import numpy as np
+from msgspec import structs
+from scipy import sparse
+from sklearn.base import is_classifier
+from sklearn.model_selection import train_test_split
+from sklearn.utils import check_random_state, column_or_1d
+from sklearn.utils.validation import _check_sample_weight, check_is_fitted, validate_data
+
+from ranvier.backends.executor import Tensors
+from ranvier.errors import InputError
+from ranvier.estimators import lbfgs
+from ranvier.estimators.arguments import ACTIVATIONS, STOCHASTIC_SOLVERS, Arguments
+from ranvier.estimators.examples import as_samples, canonical
+from ranvier.estimators.problem import Problem
+from ranvier.estimators.stochastic import SolverState, fit_stochastic
+from ranvier.fitted import Fitted
+from ranvier.plan.rules import Number, Rule
+from ranvier.recipe import BinaryCrossEntropy, Poisson, SoftmaxCrossEntropy, SquaredError, text
+from ranvier.recipe.activations import activated
+from ranvier.recipe.losses import Loss
+from ranvier.samples import Samples, selected
+from ranvier.training.model import Model, PathLike
+
+
+class _HalfSquaredError(SquaredError, frozen=True, kw_only=True):
+    def _rule(self) -> Any:
+        def rule(z: Number, y: Number) -> tuple[Number, Number]:
+            return 0.5 * (z - y) * (z - y), z - y
+
+        return Rule(rule, arrays=2), []
+
+
+_LOSSES: dict[str, Loss] = {  # by `out_activation_`
+    "identity": _HalfSquaredError(),
+    "exp": Poisson(),
+    "logistic": BinaryCrossEntropy(),
+    "softmax": SoftmaxCrossEntropy(),
+}
+
+
+class Perceptron(Arguments):
+    """`coefs_` and `intercepts_` are the whole network. A fit opens an engine on them and closes it again, so
+    users may change them, and pickling, forking and threads need no care.
+    """
+
+    coefs_: list[np.ndarray]
+    intercepts_: list[np.ndarray]
+    loss_: float
+    loss_curve_: list[float]
+    best_loss_: float | None
+    validation_scores_: list[float] | None
+    validation_loss_curve_: list[float] | None
+    best_validation_score_: float | None
+
+    def fit(
+        self,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        *,
+        X_val: Any = None,
+        y_val: Any = None,
+        sample_weight_val: Any = None,
+    ) -> Self:
+        """Train on `X` and `y`.
+
+        `X_val` and `y_val` are judged after each epoch, into `validation_loss_curve_` and
+        `validation_scores_`. With `early_stopping` they take the place of `validation_fraction`.
+        """
+        self._validate_params()
+        given = (X_val, y_val, sample_weight_val)
+        if all(each is None for each in given):
+            return self._fit(X, y, sample_weight)
+        if X_val is None or y_val is None:
+            raise InputError("a validation set needs both X_val and y_val")
+        if self.solver == "lbfgs":
+            raise InputError("solver='lbfgs' has no epochs to validate; leave out X_val, or use 'adam'")
+        return self._fit(X, y, sample_weight, given)
+
+    def save(self, path: PathLike) -> None:
+        """Write a model file, for `ranvier.load` and the command line."""
+        check_is_fitted(self)
+        recipe = self._recipe(self._widths(), _LOSSES[self.out_activation_], self._sparse_input)
+        Model(text.checked(recipe), self._weights(), [], self._hardware(), self._fitted()).save(path)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "coefs_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _prepare(self, y: Any, sample_weight: Any, fresh: bool, incremental: bool) -> tuple[int, str]:
+        """Learn or check what the training targets are; give the number of outputs and their activation."""
+        raise NotImplementedError
+
+    def _encoded(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
+        """The engine's targets, (rows, columns), and the rows' weights."""
+        raise NotImplementedError
+
+    def _score(self, predictions: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
+        raise NotImplementedError
+
+    def _fitted(self) -> Fitted:
+        return Fitted()
+
+    def _is_stochastic(self) -> bool:
+        if self.solver not in STOCHASTIC_SOLVERS:
+            raise AttributeError(f"partial_fit needs a stochastic solver, which {self.solver} is not")
+        return True
+
+    def _fit(
+        self, X: Any, y: Any, sample_weight: Any, given: tuple[Any, ...] = (), incremental: bool = False
+    ) -> Self:
+        if self.early_stopping and incremental:
+            raise InputError("partial_fit does not support early_stopping=True")
+        if self.dropout and self.solver == "lbfgs":
+            raise InputError("solver='lbfgs' cannot follow the noisy loss of dropout; use 'adam' or 'sgd'")
+        fresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
+        hidden = self._hidden_units()
+        X, y, sample_weight = self._validated(X, y, sample_weight, reset=fresh)
+        outputs, activation = self._prepare(y, sample_weight, fresh, incremental)
+        samples, validation = as_samples(X, *self._encoded(y, sample_weight)), None
+        if given:
+            validation = self._own_validation(X, y, *given)
+        widths, rng = [X.shape[1], *hidden, outputs], check_random_state(self.random_state)
+        if fresh:
+            self._start(widths, X.dtype, rng)
+        elif widths != self._widths():
+            raise InputError(f"the fitted layers have the widths {self._widths()}; this fit needs {widths}")
+        self.n_layers_, self.n_outputs_, self.out_activation_ = len(widths), outputs, activation
+        self._sparse_input = sparse.issparse(X)
+        if self.solver == "lbfgs":
+            problem = self._problem(samples, None, lbfgs.BATCH_SIZE, rng)
+            self.loss_, self.n_iter_ = lbfgs.fit_lbfgs(self, problem)
+            return self
+        if self.early_stopping and not validation:
+            samples, validation = self._split(samples, rng)
+        if validation and len(validation) < 2:
+            raise InputError("The validation set is too small. Raise validation_fraction, or give more rows.")
+        if not hasattr(self, "loss_curve_"):
+            self._start_curves()
+        if not incremental:
+            self._solver_state = SolverState()
+        problem = self._problem(samples, validation, self._batch_rows(len(samples)), rng)
+        if self._sparse_input and self.sparse_updates == "lazy":
+            problem = problem.narrowed()
+        fit_stochastic(self, problem, len(samples), rng, incremental)
+        return self
+
+    def _validated(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Any, Any, Any]:
+        X, y = validate_data(
+            self,
+            X,
+            y,
+            reset=reset,
+            accept_sparse="csr",
+            dtype=(np.float64, np.float32),
+            multi_output=True,
+            y_numeric=not is_classifier(self),
+        )
+        if y.shape[1:] == (1,):
+            y = column_or_1d(y, warn=True)
+        if sample_weight is not None:
+            sample_weight = _check_sample_weight(sample_weight, X, ensure_non_negative=True)
+        return X, y, sample_weight
+
+    def _own_validation(self, X: Any, y: Any, X_val: Any, y_val: Any, weights: Any) -> Samples:
+        X_val, y_val, weights = self._validated(X_val, y_val, weights, reset=False)
+        if y_val.shape[1:] != y.shape[1:]:
+            raise InputError(f"y_val has the shape {y_val.shape}, which does not suit y's {y.shape}")
+        if sparse.issparse(X_val) != sparse.issparse(X):
+            X_val = sparse.csr_array(X_val) if sparse.issparse(X) else X_val.toarray()
+        return as_samples(X_val, *self._encoded(y_val, weights))
+
+    def _start(self, widths: list[int], dtype: np.dtype, rng: np.random.RandomState) -> None:
+        tensors = [each.astype(dtype, copy=False) for each in self._initial_weights(widths, rng)]
+        self.coefs_, self.intercepts_ = tensors[::2], tensors[1::2]
+        self.n_iter_ = self.t_ = 0
+        if self.solver != "lbfgs" or hasattr(self, "loss_curve_"):
+            self._start_curves()
+
+    def _start_curves(self) -> None:
+        self.loss_curve_, self._stalled_epochs, self._solver_state = [], 0, SolverState()
+        self.validation_scores_ = self.validation_loss_curve_ = None
+        self.best_loss_, self.best_validation_score_ = (
+            (None, -np.inf) if self.early_stopping else (np.inf, None)
+        )
+
+    def _split(self, samples: Samples, rng: np.random.RandomState) -> tuple[Samples, Samples]:
+        binary = is_classifier(self) and self.n_outputs_ == 1  # scikit-learn stratifies nothing else
+        kept, held_out = train_test_split(
+            np.arange(len(samples)),
+            test_size=self.validation_fraction,
+            random_state=rng,
+            stratify=samples.targets if binary else None,
+        )
+        return selected(samples, kept), selected(samples, held_out)
+
+    def _batch_rows(self, rows: int) -> int:
+        if self.batch_size == "auto":
+            return 200
+        if self.batch_size > rows:
+            warnings.warn(f"`batch_size` is clipped to the {rows} samples", stacklevel=4)
+        return int(self.batch_size)
+
+    def _problem(
+        self, samples: Samples, validation: Samples | None, batch_size: int, rng: np.random.RandomState
+    ) -> Problem:
+        if len(samples) <= batch_size and not self.dropout:
+            samples = canonical(samples)
+        loss = _LOSSES[self.out_activation_]
+        recipe = structs.replace(
+            self._recipe(self._widths(), loss, self._sparse_input),
+            batch_size=min(batch_size, len(samples)),
+            # Without dropout nothing is drawn, which keeps the shuffles those of scikit-learn.
+            seed=rng.randint(2**31 - 1) if self.dropout else 0,
+        )
+        # scikit-learn reports the mean squared error of the outputs, though it descends their sum.
+        factor = 1 / self.n_outputs_ if isinstance(loss, SquaredError) else 1
+        return Problem(recipe, self._weights(), samples, validation, factor, rows=slice(None))
+
+    def _widths(self) -> list[int]:
+        return [len(self.coefs_[0]), *(each.shape[1] for each in self.coefs_)]
+
+    def _weights(self) -> Tensors:
+        tensors: Tensors = {}
+        for position, (weights, bias) in enumerate(zip(self.coefs_, self.intercepts_, strict=True)):
+            tensors |= {f"layer{position}.weights": weights, f"layer{position}.bias": bias}
+        return tensors
+
+    def _predictions(self, X: Any) -> np.ndarray:
+        """The recipe's rules on the arrays as they lie. An engine would first have to copy every weight."""
+        check_is_fitted(self)
+        values = validate_data(self, X, accept_sparse=["csr", "csc"], reset=False)
+        for position, (weights, bias) in enumerate(zip(self.coefs_, self.intercepts_, strict=True)):
+            values = activated(ACTIVATIONS[self.activation], values) if position else values
+            values = values @ weights
+            values += bias
+        return _LOSSES[self.out_activation_].predictions(values)

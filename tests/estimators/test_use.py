@@ -1,0 +1,224 @@
+"""What the estimators add to scikit-learn's, and how they get on with its tools, threads and processes."""
+
+import os
+import pickle
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.datasets import load_iris
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.metrics import log_loss
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+import ranvier
+from ranvier import MLPClassifier, MLPRegressor
+from ranvier.estimators.epochs import Epochs
+from ranvier.estimators.problem import Problem
+
+pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(900, 40))
+SIGNALS = X[:, :3] + 0.5 * RNG.normal(size=(900, 3))
+Y = np.array(["ant", "bee", "cat"])[SIGNALS.argmax(axis=1)]
+WORDS = sparse.random_array((900, 5000), density=0.001, rng=1, format="csr")
+
+
+def classifier(**arguments):
+    return MLPClassifier(**{"max_iter": 5, "random_state": 0, "learning_rate_init": 0.01} | arguments)
+
+
+def assert_same_weights(first, second):
+    for mine, other in zip(first.coefs_ + first.intercepts_, second.coefs_ + second.intercepts_, strict=True):
+        np.testing.assert_array_equal(mine, other)
+
+
+def python(code, **options):
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=300, **options)
+
+
+def test_importing_the_package_loads_neither_scikit_learn_nor_numba():
+    python("import sys, ranvier; assert not {'sklearn', 'numba'} & set(sys.modules)")
+
+
+def test_a_grid_search_over_a_pipeline_in_two_processes():
+    frame, y = load_iris(return_X_y=True, as_frame=True)
+    pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), classifier(max_iter=60))
+    grid = {"mlpclassifier__alpha": [1e-4, 1e4]}
+    search = GridSearchCV(pipeline, grid, cv=2, n_jobs=2, error_score="raise").fit(frame, y)
+    assert search.best_params_ == {"mlpclassifier__alpha": 1e-4}
+    assert search.best_score_ > 0.9
+    assert list(search.best_estimator_[-1].feature_names_in_) == list(frame.columns)
+
+
+def test_threads_change_no_result():
+    alone = [classifier(random_state=seed, n_jobs=1, dropout=0.1).fit(X, Y) for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda each: clone(each).set_params(n_jobs=2).fit(X, Y), alone))
+        predictions = list(pool.map(alone[0].predict_proba, np.split(X, 9)))
+    for first, second in zip(alone, together, strict=True):
+        assert_same_weights(first, second)
+    np.testing.assert_allclose(np.vstack(predictions), alone[0].predict_proba(X))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_forked_child_trains_on_as_its_parent_does():
+    python("""
+import os, numpy as np, ranvier
+X = np.random.default_rng(0).normal(size=(2000, 50))
+mlp = ranvier.MLPRegressor(random_state=0, n_jobs=2).partial_fit(X, X[:, 0])
+reader, writer = os.pipe()
+child = os.fork()
+result = mlp.partial_fit(X, X[:, 0]).predict(X[:1]).tobytes()
+if not child:
+    os.write(writer, result)
+    os._exit(0)
+os.close(writer)
+assert os.read(reader, 8) == result
+""")
+
+
+@pytest.mark.parametrize("inputs", [X, WORDS], ids=["dense", "sparse"])
+def test_partial_fits_of_pickled_copies_make_one_fit(inputs):
+    stepped = classifier(shuffle=False, batch_size=100)
+    for rows in [slice(0, 300), slice(300, 900)] * 5:
+        stepped = pickle.loads(pickle.dumps(stepped.partial_fit(inputs[rows], Y[rows], classes=Y)))
+    assert_same_weights(stepped, clone(stepped).fit(inputs, Y))
+
+
+def test_leaving_out_unused_columns_changes_nothing(monkeypatch):
+    narrow = classifier(alpha=0.1).fit(WORDS[:600], Y[:600], X_val=WORDS[600:], y_val=Y[600:])
+    monkeypatch.setattr(Problem, "narrowed", lambda problem: problem)
+    whole = clone(narrow).fit(WORDS[:600], Y[:600], X_val=WORDS[600:], y_val=Y[600:])
+    assert_same_weights(narrow, whole)
+    np.testing.assert_allclose(narrow.loss_curve_, whole.loss_curve_, rtol=1e-6)
+    assert narrow.validation_loss_curve_ == whole.validation_loss_curve_
+    assert whole.loss_curve_[-1] < 0.7 * whole.loss_curve_[0]
+
+
+def test_dropout_acts_in_training_alone():
+    plain, dropped = (classifier(dropout=rate, max_iter=30).fit(X, Y) for rate in (0, 0.7))
+    assert dropped.loss_ > 2 * plain.loss_
+    assert log_loss(Y, dropped.predict_proba(X)) < 0.7 * dropped.loss_
+
+
+def test_class_weights_multiply_sample_weights():
+    weights = RNG.integers(1, 4, len(Y))
+    by_class = classifier(class_weight={"bee": 8}).fit(X, Y, weights)
+    assert_same_weights(by_class, classifier().fit(X, Y, weights * np.where(Y == "bee", 8, 1)))
+    rare = SIGNALS[:, 0] > 1.5
+    balanced = classifier(class_weight="balanced").fit(X, rare)
+    assert_same_weights(balanced, classifier().fit(X, rare, len(X) / (2 * np.bincount(rare)[rare * 1])))
+
+
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_a_validation_set_of_ones_own(early_stopping):
+    X_val, y_val, weights = X[600:], Y[600:], RNG.random(300)
+    mlp = classifier(early_stopping=early_stopping, max_iter=40, n_iter_no_change=3, tol=0)
+    mlp.fit(X[:600], Y[:600], X_val=sparse.csr_array(X_val), y_val=y_val, sample_weight_val=weights)
+    assert (mlp.n_iter_ < 40) == early_stopping
+    assert len(mlp.validation_loss_curve_) == len(mlp.validation_scores_) == mlp.n_iter_ == mlp.t_ / 600
+    kept = np.argmax(mlp.validation_scores_) if early_stopping else -1
+    assert mlp.validation_scores_[kept] == pytest.approx(mlp.score(X_val, y_val, weights))
+    loss = log_loss(y_val, mlp.predict_proba(X_val), sample_weight=weights)
+    assert mlp.validation_loss_curve_[kept] == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mlp", "inputs", "y"),
+    [
+        (classifier(dropout=0.2, hidden_layer_sizes=(9, 5)), X, Y),
+        (classifier(activation="logistic"), WORDS, pd.Series(Y)),
+        (classifier(solver="sgd", momentum=1), X, np.where(SIGNALS[:, 0] > 0, 7, -3)),
+        (classifier(solver="lbfgs"), X, SIGNALS[:, 0] > 0),
+        (classifier(), X, SIGNALS > 0),
+        (MLPRegressor(max_iter=5), X, SIGNALS),
+        (MLPRegressor("poisson", max_iter=5), X, np.exp(SIGNALS[:, 0])),
+    ],
+)
+def test_a_saved_model_predicts_the_same(mlp, inputs, y, tmp_path):
+    mlp.fit(inputs, y).save(tmp_path / "model.safetensors")
+    model = ranvier.load(tmp_path / "model.safetensors")
+    if isinstance(mlp, MLPRegressor):
+        np.testing.assert_allclose(model.predict(inputs), mlp.predict(inputs), atol=1e-5)
+        return
+    np.testing.assert_allclose(model.predict_proba(inputs), mlp.predict_proba(inputs), atol=1e-5)
+    if y.ndim == 1:
+        assert model.predict(inputs).tolist() == mlp.predict(inputs).tolist()
+
+
+def test_ctrl_c_keeps_the_epochs_so_far(monkeypatch):
+    two_epochs, run = classifier(max_iter=2).fit(X, Y), Epochs.run
+    mlp = classifier()
+
+    def interrupted(self, order):
+        if mlp.n_iter_ == 2:
+            raise KeyboardInterrupt
+        return run(self, order)
+
+    monkeypatch.setattr(Epochs, "run", interrupted)
+    with pytest.warns(UserWarning, match="interrupted"):
+        assert_same_weights(mlp.fit(X, Y), two_epochs)
+
+
+@pytest.mark.parametrize("solver", ["adam", "lbfgs"])
+def test_running_out_of_iterations_warns_and_verbose_prints(solver, capsys):
+    with pytest.warns(ConvergenceWarning) as caught:
+        classifier(solver=solver, verbose=True).fit(X, Y)
+    assert caught[0].filename == __file__
+    assert capsys.readouterr().out.count("loss = ") == 5
+
+
+def past_its_columns():
+    matrix = WORDS.copy()
+    matrix.indices[7] = 5000
+    return matrix
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: classifier(dropout=1).fit(X, Y), "'dropout' parameter"),
+        (lambda: classifier(n_jobs=0).fit(X, Y), "'n_jobs' parameter"),
+        (lambda: classifier(hidden_layer_sizes=(4, 0)).fit(X, Y), "hidden_layer_sizes must be > 0"),
+        (lambda: classifier(solver="lbfgs", dropout=0.1).fit(X, Y), "dropout"),
+        (lambda: classifier().fit(X * 1e40, Y), "X holds .* too large for float32"),
+        (lambda: classifier().fit(past_its_columns(), Y), "must be < 5000"),
+        (lambda: classifier().fit(X, Y, X_val=X), "both X_val and y_val"),
+        (lambda: classifier().fit(X, Y, X_val=X[:, 1:], y_val=Y), "39 features"),
+        (lambda: classifier().fit(X, Y, X_val=X[:2], y_val=["ant", "dog"]), "classes not in .*dog"),
+        (lambda: MLPRegressor().fit(X, SIGNALS, X_val=X, y_val=SIGNALS[:, 0]), "y_val has the shape"),
+        (lambda: classifier(class_weight={"ant": -1}).fit(X, Y), "not negative"),
+        (lambda: classifier(class_weight="balanced").fit(X, SIGNALS > 0), "multilabel"),
+        (lambda: classifier(class_weight="balanced").partial_fit(X, Y, classes=Y), "cannot balance"),
+        (lambda: classifier().partial_fit(X, Y), "classes must be passed"),
+        (lambda: classifier(early_stopping=True).fit(X[:9], Y[:9]), "too small"),
+        (lambda: classifier(warm_start=True).fit(X, Y).fit(X, Y == "ant"), "same classes"),
+        (lambda: MLPRegressor().partial_fit(X, SIGNALS).partial_fit(X, SIGNALS[:, 0]), "widths"),
+        (lambda: MLPRegressor("poisson").fit(X, SIGNALS), "zero or more"),
+        (lambda: MLPRegressor(solver="sgd").fit(X * 1e6, SIGNALS), "non-finite"),
+        (lambda: MLPRegressor(solver="lbfgs").fit(X * 1e30, SIGNALS), "non-finite"),
+    ],
+)
+def test_mistakes_are_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/scikit-learn.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), names)
+    assert names["mlp"].best_validation_score_ > 0.95
+    assert (tmp_path / "digits.safetensors").exists()
