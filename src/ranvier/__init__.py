@@ -18,6 +18,7 @@ from ranvier.recipe import (
     Dense,
     DenseInput,
     Dropout,
+    Embedding,
     Exponential,
     Filter,
     HalfKAv2Hm,
@@ -28,6 +29,7 @@ from ranvier.recipe import (
     Multiply,
     Pairwise,
     Poisson,
+    Ranking,
     Recipe,
     RecordField,
     Records,
@@ -41,6 +43,7 @@ from ranvier.recipe import (
     StepDecay,
     StoredTensor,
     TableInput,
+    Words,
 )
 from ranvier.records.registry import feature_function
 from ranvier.training.callbacks import Callback, Epoch, Progress
@@ -67,6 +70,7 @@ __all__ = [
     "Dense",
     "DenseInput",
     "Dropout",
+    "Embedding",
     "Epoch",
     "Exponential",
     "Filter",
@@ -83,6 +87,7 @@ __all__ = [
     "Pairwise",
     "Poisson",
     "Progress",
+    "Ranking",
     "RanvierError",
     "Recipe",
     "RecordField",
@@ -98,6 +103,7 @@ __all__ = [
     "StoredTensor",
     "TableInput",
     "TrainingError",
+    "Words",
     "batches",
     "feature_function",
     "import_model",

@@ -13,6 +13,7 @@ Label = str | bool | int | float
 Buckets = Annotated[int, Meta(ge=1, le=2**30)]
 
 CLIP = 3
+UNKNOWN_WORD = "<unknown>"
 # A date's cycles, in days.
 PERIODS = {"year": 365.2425, "week": 7, "day": 1}
 
@@ -116,6 +117,12 @@ class Columns(Step, frozen=True, kw_only=True, tag="columns"):
         return sum(column.width for column in self.columns)
 
 
+class Vocabulary(Step, frozen=True, kw_only=True, tag="vocabulary"):
+    """A word's number is its place in `words`, by falling frequency. The first stands for all others."""
+
+    words: Annotated[tuple[str, ...], Meta(min_length=2)]
+
+
 class Classes(Step, frozen=True, kw_only=True, tag="classes"):
     """Output `i` stands for `labels[i]`. A lone output under a binary cross-entropy is for the second."""
 
@@ -132,7 +139,7 @@ class Standardized(Step, frozen=True, kw_only=True, tag="standardized"):
 class Fitted(Step, frozen=True, kw_only=True):
     """Without `inputs` the network reads the data as it is; without `target` the loss reads its outputs."""
 
-    inputs: Columns | None = None
+    inputs: Columns | Vocabulary | None = None
     target: Classes | Standardized | None = None
 
 

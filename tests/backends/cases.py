@@ -17,11 +17,13 @@ from ranvier.recipe import (
     Dense,
     DenseInput,
     Dropout,
+    Embedding,
     Exponential,
     MirroredHalfKP,
     Multiply,
     Pairwise,
     Poisson,
+    Ranking,
     Recipe,
     Scale,
     ScoreResult,
@@ -31,9 +33,11 @@ from ranvier.recipe import (
     SparseInput,
     SquaredError,
     StepDecay,
+    Words,
     text,
 )
 from ranvier.recipe.lowering import lower
+from ranvier.records.windows import as_records
 from ranvier.samples import Samples, SparseRows
 
 ACTIVATIONS = ["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
@@ -47,6 +51,7 @@ OPTIMIZERS = {
     "sgd": SGD(learning_rate=0.05),
     "sgd-decay": SGD(learning_rate=StepDecay(start=0.1, every_epochs=0.3, factor=0.5), weight_decay=0.5),
     "momentum": MOMENTUM,
+    "row-rates": Adam(**ADAM, row_rates=((300, 3), (20, 0.25))),
     "l2": Adam(**ADAM, l2_penalty=2, sparse_updates="dense"),
     "nesterov": SGD(learning_rate=Exponential(start=0.05), momentum=0.8, nesterov=True, weight_decay=0.1),
     "adam": Adam(**ADAM),
@@ -160,6 +165,26 @@ CASES = {
         Pairwise(),
         Dense(units=1),
     ),
+    "word-tags": network(
+        Words(window=3, vocabulary=90), Embedding(units=64), Dense(units=4), loss=SoftmaxCrossEntropy()
+    ),
+    "word-ranking": network(
+        Words(window=5, vocabulary=400),
+        Embedding(units=37, initial_range=1),
+        Dense(units=70, activation="tanh"),
+        Dropout(rate=0.1),
+        Dense(units=1, bias=False),
+        loss=Ranking(squared=True),
+        optimizer=OPTIMIZERS["row-rates"],
+    ),
+    "word-ranking-large-batch": network(
+        Words(window=1, vocabulary=30),
+        Embedding(units=128, initial_range=1),
+        Dense(units=20, activation="tanh"),
+        Dense(units=1, bias=False),
+        loss=Ranking(margin=0.1),
+        batch_size=300,
+    ),
     "two-tables": network(
         MirroredHalfKP(),
         Sparse(units=64, activation="tanh", factorize=True, initial_range=0.1),
@@ -206,11 +231,15 @@ def random_samples(recipe, rows, seed=0):
         indices[-1:] = recipe.input.features - 1
         values = rng.normal(size=starts[-1]).astype(np.float32) if rich else None
         inputs = SparseRows(starts, indices, values, recipe.input.features)
+    elif isinstance(recipe.input, Words):
+        inputs = as_records(rng.random((rows, recipe.input.window)) ** 2 * recipe.input.vocabulary)
     else:
         inputs = random_positions(rng, rows)
     width = plan_of(recipe, training=False).outputs.width
     if isinstance(recipe.loss, ScoreResult):
         targets = np.column_stack([rng.normal(0, 400, rows), rng.integers(0, 3, rows) / 2])
+    elif isinstance(recipe.loss, Ranking):
+        targets = np.ones((rows, 1))
     elif isinstance(recipe.loss, SoftmaxCrossEntropy) and not rich:
         targets = rng.integers(0, width, (rows, 1))
     else:

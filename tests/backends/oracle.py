@@ -7,7 +7,7 @@ from torch.nn import functional
 from torch.optim import lr_scheduler
 
 import ranvier
-from ranvier.backends.reference.executor import decode, noise
+from ranvier.backends.reference.executor import decode, drawn, noise
 from ranvier.chess.features import feature_set
 from ranvier.plan.operations import Noise
 from ranvier.samples import SparseRows
@@ -95,7 +95,19 @@ class Network:
         self._noise_keys = [op.key for op in plan_of(recipe).operations if isinstance(op, Noise)]
 
     def outputs(self, samples, rows, training=False):
-        named, keys = {"input": None}, iter(self._noise_keys)
+        keys, self._used_rows = iter(self._noise_keys), {}
+        words = samples.inputs[rows].view("<u4") if isinstance(self.recipe.input, ranvier.Words) else None
+        outputs = self._scores(samples, rows, words, keys, training)
+        if not isinstance(self.recipe.loss, ranvier.Ranking):
+            return outputs
+        key, step, corrupted = plan_of(self.recipe).inputs.draw_key, (self.steps + 1) * training, words.copy()
+        corrupted[:, words.shape[1] // 2] = [
+            drawn(key, step, each, self.recipe.input.vocabulary) for each in words
+        ]
+        return torch.cat([outputs, self._scores(samples, rows, corrupted, keys, training)], dim=1)
+
+    def _scores(self, samples, rows, words, keys, training):
+        named = {"input": None}
         if isinstance(self.recipe.input, ranvier.DenseInput):
             named["input"] = double(samples.inputs[rows]) * self.recipe.input.scale
         out, views = named["input"], view_counts(self.recipe)
@@ -109,6 +121,10 @@ class Network:
                     sums = self._view_sums(f"{name}.weights", layer, samples.inputs, rows)
                     out = torch.cat([each if bias is None else each + bias for each in sums], dim=1)
                     out = ACTIVATIONS[layer.activation](out)
+                case ranvier.Embedding():
+                    used = self._used_rows.get(f"{name}.weights", np.empty(0, int))
+                    self._used_rows[f"{name}.weights"] = np.append(used, words)
+                    out = functional.embedding(torch.tensor(words.astype(int)), weights).flatten(1)
                 case ranvier.Dropout():
                     out = given[0]
                     if training:
@@ -166,6 +182,9 @@ class Network:
             case ranvier.SoftmaxCrossEntropy():
                 wanted = targets[:, 0].long() if targets.shape[1] == 1 else targets
                 return functional.cross_entropy(outputs, wanted, reduction="none")
+            case ranvier.Ranking():
+                h = functional.margin_ranking_loss(*outputs.T, targets[:, 0], loss.margin, reduction="none")
+                return h.square() / 2 if loss.squared else h
             case ranvier.ScoreResult():
                 share = self._scheduled(loss.result_weight)[self.steps]
                 wanted = torch.lerp(torch.sigmoid(targets[:, 0] / loss.scale), targets[:, 1], share)
@@ -186,7 +205,7 @@ class Network:
         (loss + sum(squares) / weights.sum()).backward()
         lazy = self.recipe.optimizer.sparse_updates == "lazy"
         for name, optimizer in self._optimizers.items():
-            optimizer.step(self.steps, self._used_rows.get(name) if lazy else None)
+            optimizer.step(self.steps, self._used_rows.get(name) if lazy else None, name in self._used_rows)
         self.steps += 1
         return loss.item()
 
@@ -210,7 +229,7 @@ class Optimizer:
             self._torch = torch.optim.SGD([tensor], weight_decay=decay)
 
     @torch.no_grad()
-    def step(self, step, lazy_rows):
+    def step(self, step, lazy_rows, is_table):
         tensor, settings, rate = self._tensor, self.settings, self._rates[step]
         decayed, gradient = tensor * (1 - rate * settings.weight_decay), tensor.grad
         self._torch.param_groups[0]["lr"] = rate
@@ -220,6 +239,12 @@ class Optimizer:
                 tensor.grad, self._torch.param_groups[0]["lr"] = gradient * rate, 1.0
         self._torch.step()
         tensor.grad = gradient
+        if is_table:
+            tiers = sorted(settings.row_rates)
+            factors = [
+                next((f for stop, f in tiers if row < stop), 1) for row in range(len(tensor) * bool(tiers))
+            ]
+            tensor.copy_(torch.lerp(decayed, tensor, double(factors)[:, None]) if tiers else tensor)
         if settings.clip_weights:
             tensor.clamp_(-settings.clip_weights, settings.clip_weights)
         if lazy_rows is not None:

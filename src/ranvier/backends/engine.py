@@ -5,7 +5,6 @@ import os
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -75,7 +74,6 @@ class Learner:
     def __init__(self, plan: Plan, seed: int, hardware: Hardware) -> None:
         self.plan = plan
         self.steps = self._earlier_steps = 0
-        self._lazy = hardware.device == "cuda"
         self._clocks = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
         self._executor = hardware.executor(plan)
         for parameter in plan.parameters:
@@ -104,8 +102,7 @@ class Learner:
             total_weights = np.add.reduceat(samples.weights[order[:]].astype(np.float64), starts)
         steps = self.steps + 1.0 + np.arange(len(starts))
         clock = Clock(steps, np.asarray(epochs_done), total_epochs, self._earlier_steps)
-        rows: Any = order if self._lazy else order[:]
-        losses = self._executor.train(samples, rows, self._advance(clock, total_weights))
+        losses = self._executor.train(samples, order, self._advance(clock, total_weights))
         return losses, total_weights
 
     def _advance(self, clock: Clock, total_weights: np.ndarray) -> np.ndarray:
@@ -270,7 +267,7 @@ def _check_inputs(plan: Plan, samples: Samples) -> None:
 
 def _check_targets(plan: Plan, samples: Samples) -> None:
     loss = next(operation for operation in plan.operations if isinstance(operation, RuleLoss | SoftmaxLoss))
-    columns = plan.outputs.width
+    columns = loss.outputs.width
     if isinstance(loss, RuleLoss):
         columns *= loss.rule.arrays - 1
     elif samples.targets is not None and samples.targets.shape[1:] == (1,):

@@ -7,7 +7,7 @@ import numpy as np
 
 from ranvier.plan.operands import Features
 from ranvier.plan.operations import Plan
-from ranvier.samples import Samples, SparseRows
+from ranvier.samples import Order, Samples, SparseRows
 
 Tensors = dict[str, np.ndarray]
 
@@ -24,8 +24,8 @@ class Executor(Protocol):
     def prefetch(self, samples: Samples) -> None:
         """Get ready for samples that will be trained on soon. May be called from a second thread."""
 
-    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
-        """Take a step for each row of `settings`, on successive batches of the rows in `order` (int64).
+    def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
+        """Take a step for each row of `settings`, on successive batches of the rows in `order`.
 
         Only the last batch may be short. Returns each step's sum of weighted losses.
         """
@@ -43,4 +43,4 @@ def most_entries(plan: Plan, samples: Samples, order: np.ndarray) -> int:
         lengths = samples.inputs.starts[order + 1] - samples.inputs.starts[order]
         return int(np.add.reduceat(lengths, np.arange(0, len(order), plan.batch_size)).max())
     feature_set = plan.inputs.feature_set if isinstance(plan.inputs, Features) else None
-    return plan.batch_size * feature_set.views * feature_set.max_active if feature_set else 0
+    return plan.batch_size * plan.inputs.views * feature_set.max_active if feature_set else 0

@@ -29,8 +29,18 @@ from ranvier.chess.board import (
 )
 from ranvier.jit import native
 from ranvier.plan.operands import FeatureSet
-from ranvier.recipe.inputs import Chess768, HalfKAv2Hm, HalfKP, Input, KingBuckets, MirroredHalfKP, Records
+from ranvier.recipe.inputs import (
+    Chess768,
+    HalfKAv2Hm,
+    HalfKP,
+    Input,
+    KingBuckets,
+    MirroredHalfKP,
+    Records,
+    Words,
+)
 from ranvier.records.features import function_of
+from ranvier.records.windows import window_features
 
 # For each piece code on a1, both views' features as one word. Another square only flips bits in each.
 _CHESS768_ON_A1 = np.array(
@@ -211,6 +221,8 @@ _KING_RELATIVE: dict[type, Callable[[Any], _KingRelative]] = {
 
 def feature_set(input: Input) -> FeatureSet | None:
     """The feature set that a recipe's input names, if it names one. Equal inputs give the same object."""
+    if isinstance(input, Words):
+        return window_features(input)
     return function_of(input).feature_set if isinstance(input, Records) else _built_in(input)
 
 

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, Parameter, Setting, Value
@@ -16,9 +16,11 @@ class Builder:
     def __init__(self, training: bool, seed: int) -> None:
         self.training = training
         self.features: Features | None = None
+        self.corrupted = False  # the network is being laid over the second window of a ranking pair
         self.operations: list[ops.Operation] = []
         self.parameters: list[Parameter] = []
         self.trained: list[Parameter] = []
+        self.tables: dict[Parameter, Value] = {}  # each with the sums of its rows
         self.settings: list[Setting | ops.RunningLog] = []
         self._seed = seed
         self._noises = 0
@@ -49,21 +51,48 @@ class Builder:
         return out
 
     def noise(self, width: int) -> Value:
-        self._noises += 1
         out = Value(width)
-        self.add(ops.Noise(out, key=(self._seed * 0x9E3779B1 + self._noises * 0x85EBCA77) % 2**32))
+        self.add(ops.Noise(out, self.random_key()))
+        return out
+
+    def random_key(self) -> int:
+        self._noises += 1
+        return (self._seed * 0x9E3779B1 + self._noises * 0x85EBCA77) % 2**32
+
+    def slice(self, value: Value, start: int, stop: int) -> Value:
+        if stop - start == value.width and value.views == 1:
+            return value
+        out = self.join(ops.Piece(value, start, stop - start))
+        before, after = ops.Piece(None, 0, start), ops.Piece(None, 0, value.width - stop)
+
+        def backward(gradient: Value) -> None:
+            self.pass_back(value, lambda: self.join(before, ops.Piece(gradient, 0, out.width), after))
+
+        self.on_backward(out, [value], backward)
+        return out
+
+    def concat(self, values: Sequence[Value]) -> Value:
+        out = self.join(*(ops.Piece(value, 0, value.width) for value in values))
+
+        def backward(gradient: Value) -> None:
+            start = 0
+            for value in values:
+                self.pass_back(value, partial(self.join, ops.Piece(gradient, start, value.width)))
+                start += value.width
+
+        self.on_backward(out, values, backward)
         return out
 
     def affine(
         self, inputs: Value | Features, weights: Parameter, bias: Parameter | None, frozen: bool
     ) -> Value:
-        parameters = [weights, bias] if bias else [weights]
-        self.parameters += parameters
+        """Parameters of one name are shared."""
         learns = self.training and not frozen
-        if learns:
-            self.trained += parameters
+        weights, bias = self._shared(weights, learns), bias and self._shared(bias, learns)
+        if weights in self.tables:
+            return self.tables[weights]
         if isinstance(inputs, Features):
-            out = Value(inputs.views * weights.units, inputs.views)
+            out = self.tables[weights] = Value(inputs.views * weights.units, inputs.views)
             self.add(ops.SparseProduct(out, inputs, weights, bias))
         else:
             out = Value(weights.units)
@@ -87,6 +116,14 @@ class Builder:
         if learns or inputs in self._tape:
             self._tape[out] = backward
         return out
+
+    def _shared(self, parameter: Parameter, learns: bool) -> Parameter:
+        if known := next((each for each in self.parameters if each.name == parameter.name), None):
+            return known
+        self.parameters.append(parameter)
+        if learns:
+            self.trained.append(parameter)
+        return parameter
 
     def on_backward(self, out: Value, inputs: Sequence[Value], backward: Backward) -> None:
         """Say how the gradient of `out` reaches `inputs`. It is skipped when nothing below them learns."""

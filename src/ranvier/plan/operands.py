@@ -44,14 +44,19 @@ class FeatureSet:
 
 @dataclass(frozen=True, eq=False)
 class Features:
-    """The batch's sparse input: sparse rows, or records that `feature_set` expands."""
+    """The batch's sparse input: sparse rows, or records that `feature_set` expands.
+
+    With a `draw_key`, every view has one feature, and there is one more view, whose feature is uniformly
+    random: a hash of the key, the step (0 in prediction) and the record's other features.
+    """
 
     count: int
     feature_set: FeatureSet | None = None
+    draw_key: int | None = None
 
     @property
     def views(self) -> int:
-        return self.feature_set.views if self.feature_set else 1
+        return self.feature_set.views + (self.draw_key is not None) if self.feature_set else 1
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+
 from ranvier.plan.operands import Features, Parameter, Setting, Value
 from ranvier.plan.rules import Rule
 
@@ -177,14 +179,26 @@ class CatchUp:
 
 
 @dataclass(frozen=True, eq=False)
+class Factors:
+    """A constant for each element of a parameter: its row's number times its column's. Both are float32."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
 class Update:
-    """Steps a parameter with a rule from (gradient, weights, *moments) to (weights, *moments)."""
+    """Steps a parameter with a rule from (gradient, weights, *moments) to (weights, *moments).
+
+    The gradient is the sum of those that earlier operations gave. Any `factors` follow the moments.
+    """
 
     parameter: Parameter
     moments: tuple[str, ...]
     rule: Rule
     settings: tuple[int, ...]
     catch_up: CatchUp | None = None
+    factors: Factors | None = None
 
 
 Operation = (

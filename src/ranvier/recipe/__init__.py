@@ -13,6 +13,7 @@ from ranvier.recipe.inputs import (
     Records,
     SparseInput,
     TableInput,
+    Words,
 )
 from ranvier.recipe.layers import (
     Add,
@@ -20,13 +21,21 @@ from ranvier.recipe.layers import (
     Concat,
     Dense,
     Dropout,
+    Embedding,
     Multiply,
     Pairwise,
     Scale,
     Slice,
     Sparse,
 )
-from ranvier.recipe.losses import BinaryCrossEntropy, Poisson, ScoreResult, SoftmaxCrossEntropy, SquaredError
+from ranvier.recipe.losses import (
+    BinaryCrossEntropy,
+    Poisson,
+    Ranking,
+    ScoreResult,
+    SoftmaxCrossEntropy,
+    SquaredError,
+)
 from ranvier.recipe.optimizers import SGD, Adam
 from ranvier.recipe.recipe import Checkpoints, Recipe
 from ranvier.recipe.schedules import Constant, Cosine, Exponential, Linear, StepDecay
@@ -45,6 +54,7 @@ __all__ = [
     "Dense",
     "DenseInput",
     "Dropout",
+    "Embedding",
     "Exponential",
     "Filter",
     "HalfKAv2Hm",
@@ -55,6 +65,7 @@ __all__ = [
     "Multiply",
     "Pairwise",
     "Poisson",
+    "Ranking",
     "Recipe",
     "RecordField",
     "Records",
@@ -68,4 +79,5 @@ __all__ = [
     "StepDecay",
     "StoredTensor",
     "TableInput",
+    "Words",
 ]

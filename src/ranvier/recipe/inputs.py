@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta, field
 
 from ranvier.errors import InputError
-from ranvier.recipe.table import FeatureCount, Name, Positive, Table
+from ranvier.recipe.table import Count, FeatureCount, Name, Positive, Table
 
 
 class DenseInput(Table, frozen=True, kw_only=True, tag="dense"):
@@ -47,6 +47,18 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
     decimal: Literal[".", ","] | None = None
     date_format: str | None = None
     features: FeatureCount | None = None
+
+
+class Words(Table, frozen=True, kw_only=True, tag="words"):
+    """Every run of `window` words in plain text, or rows of as many word numbers below `vocabulary`.
+
+    Of a text, the commonest words that occur `min_count` times are kept; `vocabulary` becomes their count.
+    """
+
+    window: Annotated[int, Meta(ge=1, le=1024)] = 11
+    vocabulary: Annotated[int, Meta(ge=2, le=2**24)] = 100_000
+    min_count: Count = 5
+    lowercase: bool = True
 
 
 class Chess768(Table, frozen=True, kw_only=True, tag="chess768"):
@@ -112,4 +124,4 @@ class Records(Table, frozen=True, kw_only=True, tag="records"):
 
 
 ChessInput = Chess768 | KingBuckets | HalfKP | MirroredHalfKP | HalfKAv2Hm
-Input = DenseInput | SparseInput | TableInput | ChessInput | Records
+Input = DenseInput | SparseInput | TableInput | Words | ChessInput | Records

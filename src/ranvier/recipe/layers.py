@@ -3,7 +3,6 @@
 import math
 import operator
 from collections.abc import Sequence
-from functools import partial
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -54,7 +53,19 @@ class WeightedLayer(BaseLayer, frozen=True, kw_only=True):
         limit = self.initial_range or 1 / math.sqrt(rows)
         weights = Parameter(f"{name}.weights", (rows + virtual_rows, self.units), limit, virtual_rows)
         bias = Parameter(f"{name}.bias", (self.units,), limit) if self.bias else None
-        return activate(builder, self.activation, builder.affine(inputs, weights, bias, self.frozen))
+        sums = builder.affine(inputs, weights, bias, self.frozen)
+        if isinstance(inputs, Features) and inputs.draw_key is not None:
+            sums = _window_of_pair(builder, sums, self.units)
+        return activate(builder, self.activation, sums)
+
+
+def _window_of_pair(builder: Builder, vectors: Value, units: int) -> Value:
+    """The vectors of a window's words or, for its corrupted twin, with the drawn word's in the centre."""
+    end, center = vectors.width - units, (vectors.views - 1) // 2 * units
+    if not builder.corrupted:
+        return builder.slice(vectors, 0, end)
+    runs = (0, center), (end, end + units), (center + units, end)
+    return builder.concat([builder.slice(vectors, start, stop) for start, stop in runs if start < stop])
 
 
 class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
@@ -81,6 +92,20 @@ class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
         if self.factorize and not virtual_features:
             raise InputError("`factorize` is set, but this input has no virtual features")
         return self._affine(builder, name, features, virtual_features * (self.factorize and builder.training))
+
+
+class Embedding(WeightedLayer, frozen=True, kw_only=True, tag="embedding"):
+    """A vector of `units` numbers for each word of a window, side by side. All places share one table."""
+
+    bias: bool = False
+    initial_range: Positive | None = 0.1
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        features = inputs[0]
+        feature_set = features.feature_set if isinstance(features, Features) else None
+        if len(inputs) != 1 or not feature_set or feature_set.max_active != 1:
+            raise InputError('an embedding layer reads an input of type = "words" alone')
+        return self._affine(builder, name, features)
 
 
 class Dropout(BaseLayer, frozen=True, kw_only=True, tag="dropout"):
@@ -119,31 +144,14 @@ class Slice(BaseLayer, frozen=True, kw_only=True, tag="slice"):
         value = _one_value(inputs)
         if not self.start < self.stop <= value.width:
             raise InputError(f"columns {self.start} to {self.stop} are not among its input's {value.width}")
-        out = builder.join(Piece(value, self.start, self.stop - self.start))
-        before, after = Piece(None, 0, self.start), Piece(None, 0, value.width - self.stop)
-
-        def backward(gradient: Value) -> None:
-            builder.pass_back(value, lambda: builder.join(before, Piece(gradient, 0, out.width), after))
-
-        builder.on_backward(out, [value], backward)
-        return out
+        return builder.slice(value, self.start, self.stop)
 
 
 class Concat(BaseLayer, frozen=True, kw_only=True, tag="concat"):
     """Its inputs side by side."""
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
-        values = _values(inputs)
-        out = builder.join(*(Piece(value, 0, value.width) for value in values))
-
-        def backward(gradient: Value) -> None:
-            start = 0
-            for value in values:
-                builder.pass_back(value, partial(builder.join, Piece(gradient, start, value.width)))
-                start += value.width
-
-        builder.on_backward(out, values, backward)
-        return out
+        return builder.concat(_values(inputs))
 
 
 class Add(BaseLayer, frozen=True, kw_only=True, tag="add"):
@@ -261,7 +269,7 @@ class Bucket(BaseLayer, frozen=True, kw_only=True, tag="bucket"):
         return tuple(picked.clip(0, self.buckets - 1).tolist())
 
 
-Layer = Dense | Sparse | Dropout | Slice | Concat | Add | Multiply | Pairwise | Scale | Bucket
+Layer = Dense | Sparse | Embedding | Dropout | Slice | Concat | Add | Multiply | Pairwise | Scale | Bucket
 
 
 def _run_width(value: Value, runs: int, what: str) -> int:

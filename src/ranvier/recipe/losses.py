@@ -1,5 +1,6 @@
 """Losses. Each takes the last layer's raw outputs, and a batch's loss is its weighted mean over samples."""
 
+import operator
 from typing import Annotated
 
 import numpy as np
@@ -8,7 +9,7 @@ from msgspec import Meta
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
 from ranvier.plan.operands import Clock, Setting, Value
-from ranvier.plan.operations import RuleLoss, SoftmaxLoss
+from ranvier.plan.operations import Piece, RuleLoss, SoftmaxLoss
 from ranvier.plan.rules import Number, Rule
 from ranvier.recipe.activations import sigmoid
 from ranvier.recipe.schedules import Schedule, highest, setting
@@ -144,4 +145,36 @@ def _power_and_slope(error: Number, exponent: float) -> tuple[Number, Number]:
     return lesser_power * np.abs(error), exponent * lesser_power * sign
 
 
-Loss = SquaredError | Poisson | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult
+class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
+    """`h = max(0, margin - s⁺ + s⁻)`, or `h² / 2` if `squared`, for a network with one output.
+
+    `s⁺` scores a window of words, and `s⁻` the same with a uniformly drawn word in its centre (Collobert and
+    Weston, 2008). The plan's outputs are both scores. A sample's target multiplies the margin, and is 1.
+    """
+
+    margin: Positive = 1
+    squared: bool = False
+
+    def predictions(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs[:, :1]
+
+    def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
+        return super().sample_losses(-np.diff(outputs.astype(np.float64)), targets, clock)
+
+    def target_columns(self, units: int) -> tuple[int, ...]:
+        return (1,)
+
+    def lower(self, builder: Builder, outputs: Value) -> Value:
+        real, corrupted = (builder.join(Piece(outputs, column, 1)) for column in (0, 1))
+        slope = super().lower(builder, builder.map(operator.sub, real, corrupted))
+        return builder.join(Piece(slope, 0, 1), Piece(builder.map(operator.neg, slope), 0, 1))
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        def rule(lead: Number, wanted: Number) -> tuple[Number, Number]:
+            h = np.maximum(self.margin * wanted - lead, 0)
+            return (0.5 * h * h, -h) if self.squared else (h, np.where(h > 0, -1, 0))
+
+        return Rule(rule, arrays=2), []
+
+
+Loss = SquaredError | Poisson | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult | Ranking

@@ -9,10 +9,10 @@ import numpy as np
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
 from ranvier.plan.operands import LOSS_SCALE, Clock, Parameter, Setting
-from ranvier.plan.operations import CatchUp, RunningLog, Update
+from ranvier.plan.operations import CatchUp, Factors, RunningLog, Update
 from ranvier.plan.rules import Number, Rule
 from ranvier.recipe.schedules import Schedule, highest, setting
-from ranvier.recipe.table import NonNegative, Positive, ShareBelowOne, Table
+from ranvier.recipe.table import Count, NonNegative, Positive, ShareBelowOne, Table
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,9 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
     `l2_penalty` is scikit-learn's `alpha`: the gradient is that of a batch's summed loss plus half the
     penalty times the squared weights, biases excepted. The reported loss leaves it out.
 
+    `row_rates` lists (rows, factor): a table's first so many rows, or those after the pair before, move by
+    that factor. Words are numbered by falling frequency, so these are tiers of frequency.
+
     With lazy `sparse_updates`, a table's row is stepped only in batches that use it, after catching up on
     the decay of its weights and moments. The moves it would have made on leftover momentum are dropped.
     """
@@ -38,13 +41,14 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
     weight_decay: NonNegative = 0
     l2_penalty: NonNegative = 0
     clip_weights: Positive | None = None
+    row_rates: tuple[tuple[Count, NonNegative], ...] = ()
     sparse_updates: Literal["lazy", "dense"] = "lazy"
 
     def lower(self, builder: Builder, parameter: Parameter, is_table: bool) -> None:
         if highest(self.learning_rate) * self.weight_decay >= 1:
             raise InputError("learning_rate times weight_decay must be below 1, or a step erases the weights")
         method = self._method()
-        rate = setting(self.learning_rate)
+        rate, factors = setting(self.learning_rate), self._factors(parameter, is_table)
 
         def kept(clock: Clock) -> Number:
             return 1 - rate(clock) * self.weight_decay
@@ -53,7 +57,9 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
             *arguments, kept_share, loss_scale = others
             if self.l2_penalty and len(parameter.shape) == 2:
                 gradient = gradient + self.l2_penalty * loss_scale * weights
+            factor = arguments.pop(len(method.moments)) if factors else None
             move, *moments = method.move(gradient, *arguments)
+            move = move if factor is None else move * factor
             weights = (weights * kept_share if self.weight_decay else weights) + move
             if self.clip_weights:
                 weights = np.clip(weights, -self.clip_weights, self.clip_weights)
@@ -63,14 +69,22 @@ class BaseOptimizer(Table, frozen=True, kw_only=True):
         settings = (*map(builder.setting, [*method.settings, kept]), LOSS_SCALE)
         catch_up = None
         if is_table and self.sparse_updates == "lazy":
-            factors = {parameter.name: kept, **moments}
+            decays = {parameter.name: kept, **moments}
             before, after = (
-                tuple(builder.setting(RunningLog(f"{name}.clock", factors[name], now)) for name in factors)
+                tuple(builder.setting(RunningLog(f"{name}.clock", decays[name], now)) for name in decays)
                 for now in (False, True)
             )
             catch_up = CatchUp(f"{parameter.name}.seen", before, after)
-        rule = Rule(step, 2 + len(moments), len(settings))
-        builder.add(Update(parameter, tuple(moments), rule, settings, catch_up))
+        rule = Rule(step, 2 + len(moments) + bool(factors), len(settings))
+        builder.add(Update(parameter, tuple(moments), rule, settings, catch_up, factors))
+
+    def _factors(self, parameter: Parameter, is_table: bool) -> Factors | None:
+        if not (self.row_rates and is_table):
+            return None
+        rows = np.ones(parameter.rows, np.float32)
+        for stop, factor in sorted(self.row_rates, reverse=True):
+            rows[:stop] = factor
+        return Factors(rows, np.ones(parameter.units, np.float32))
 
     def _method(self) -> _Method:
         raise NotImplementedError

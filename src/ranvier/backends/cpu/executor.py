@@ -10,7 +10,7 @@ from ranvier.backends.cpu.program import Program
 from ranvier.backends.cpu.translation import Translation, is_narrow
 from ranvier.backends.executor import most_entries
 from ranvier.plan.operations import Plan, Product
-from ranvier.samples import Samples
+from ranvier.samples import Order, Samples
 
 # Waking a thread takes about as long as this many multiplications.
 WORTH_WAKING = 2**21
@@ -47,9 +47,9 @@ class CpuExecutor:
     def prefetch(self, samples: Samples) -> None:
         """The samples are used where they lie."""
 
-    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+    def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         losses = np.zeros((len(settings), self._partials))
-        self._run(samples, order, settings, losses)
+        self._run(samples, order[:], settings, losses)
         return np.asarray(losses.cumsum(axis=1)[:, -1])
 
     def predict(self, samples: Samples) -> np.ndarray:

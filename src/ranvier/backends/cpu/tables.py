@@ -27,6 +27,9 @@ from ranvier.plan.operands import Features, Parameter
 from ranvier.plan.operations import CatchUp, Plan
 
 TABLE_BLOCK_ROWS = 32
+# By the number of views.
+_SUMMING: dict[int, Callable[..., int]] = {1: sparse.sum_rows, 2: sparse.sum_row_pairs}
+_SPREADING: dict[int, Callable[..., int]] = {1: sparse.spread_rows, 2: sparse.spread_row_pairs}
 
 
 def integers(*numbers: int) -> Array:
@@ -41,6 +44,7 @@ class FeatureLists:
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
         self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
+        self._training = bool(plan.updates)
         self._lazy = any(update.catch_up for update in plan.updates)
         virtual_rows = max(parameter.virtual_rows for parameter in plan.parameters)
         self._table_rows = features.count + virtual_rows
@@ -67,11 +71,13 @@ class FeatureLists:
     def listing_calls(self, feed: Feed) -> list[Call]:
         lists: list[Argument] = [writes_all(self.bounds), writes_all(self.indices)]
         if feature_set := self._features.feature_set:
-            shape = integers(
-                feature_set.record_bytes, feature_set.views, feature_set.max_active, feature_set.features
-            )
+            views, count = self._features.views, feature_set.features
+            shape = integers(feature_set.record_bytes, views, feature_set.max_active, count)
             lists += [feed.inputs, feed.order, int(feature_set.compile().address), shape]
             calls = [self._by_rows(listing.decode_records, lists)]
+            if (key := self._features.draw_key) is not None:
+                drawing: list[Argument] = [writes_all(self.indices), views, count, key, int(self._training)]
+                calls.append(self._by_rows(listing.draw_last_view, drawing))
         else:
             placing: list[Argument] = [writes_all(self.bounds), feed.row_starts, feed.order]
             lists += [writes_all(self.values), feed.row_starts, feed.inputs, feed.row_values, feed.order]
@@ -99,19 +105,24 @@ class FeatureLists:
         return Call(kernel, arguments, self._batch, split=Split.ROWS)
 
     def product_call(self, out: Buffer, table: Buffer, bias: Buffer | None, split: Split | None) -> Call:
-        kernel = sparse.sum_rows if self._features.views == 1 else sparse.sum_row_pairs
+        kernel = _SUMMING.get(self._features.views, sparse.sum_views)
         return Call(
             kernel, [writes(out), reads(table), reads(bias), *self._lists()], self._batch, table.tiles, split
         )
 
     def gradient_call(self, gradient: Buffer, deltas: Buffer, split: Split | None) -> Call:
-        kernel = sparse.spread_rows if self._features.views == 1 else sparse.spread_row_pairs
+        kernel = _SPREADING.get(self._features.views, sparse.spread_views)
         return Call(
             kernel, [sums_into(gradient), reads(deltas), *self._lists()], self._batch, gradient.tiles, split
         )
 
     def _lists(self) -> list[Argument]:
-        return [reads_all(array) for array in (self.bounds, self.indices, self.values)]
+        views = self._features.views
+        return [
+            reads_all(self.bounds),
+            reads_all(self.indices),
+            reads_all(self.values) if views == 1 else views,
+        ]
 
     def sharing_call(self, compact: Buffer, backward: bool) -> Call:
         arguments: list[Argument] = [sums_into(compact), reads_all(self.touched), reads_all(self.slots)]
@@ -123,7 +134,7 @@ class TouchedRows:
     """Moves one table's touched rows, and its moments', to and from compact buffers."""
 
     def __init__(self, lists: FeatureLists, table: Parameter, catch_up: CatchUp | None) -> None:
-        self._touched, self._catch_up = lists.touched, catch_up
+        self.rows, self._catch_up = lists.touched, catch_up
         self.slots = lists.slots_of(table)
         tensors = len(catch_up.before) if catch_up else 0
         self._missed = np.zeros((tensors, round_up(self.slots.limit, TILE)), np.float32)
@@ -132,17 +143,17 @@ class TouchedRows:
     def catch_up_call(self, seen: np.ndarray) -> Call:
         assert self._catch_up
         clocks = [integers(*self._catch_up.before), integers(*self._catch_up.after)]
-        arguments: list[Argument] = [writes_all(self._all_missed), Array(seen), reads_all(self._touched)]
+        arguments: list[Argument] = [writes_all(self._all_missed), Array(seen), reads_all(self.rows)]
         return Call(
             listing.measure_missed, [*arguments, *clocks, exponential_address()], self.slots, split=Split.ROWS
         )
 
     def fetch_call(self, compact: Buffer, table: Buffer, tensor: int) -> Call:
         """`tensor` is 0 for the weights, and counts on through the moments."""
-        arguments: list[Argument] = [writes(compact), reads(table), reads_all(self._touched)]
+        arguments: list[Argument] = [writes(compact), reads(table), reads_all(self.rows)]
         missed: list[Argument] = [reads_all(self._all_missed), tensor * self._missed.shape[1]]
         return Call(sparse.fetch_rows, arguments + missed, self.slots, table.tiles, Split.COLUMNS)
 
     def put_call(self, table: Buffer, compact: Buffer) -> Call:
-        arguments: list[Argument] = [writes(table), reads(compact), reads_all(self._touched)]
+        arguments: list[Argument] = [writes(table), reads(compact), reads_all(self.rows)]
         return Call(sparse.put_rows, arguments, self.slots, table.tiles, Split.COLUMNS)

@@ -1,5 +1,6 @@
 """Translates a plan's operations into kernel calls, choosing by shape how each is split among threads."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -15,7 +16,6 @@ from ranvier.backends.cpu.calls import (
     reads,
     reads_all,
     sums_into,
-    tiles_for,
     writes,
     writes_all,
 )
@@ -37,6 +37,7 @@ PARAMETER_BLOCK_ROWS = TILE
 # With fewer rows than this to a thread, reading a large layer's weights costs more than using them.
 FEW_ROWS = 24
 LARGE_LAYER = 2**15
+_SUM = Rule(lambda left, right: (left + right,), arrays=2)
 
 
 def is_narrow(weights: Parameter) -> bool:
@@ -56,7 +57,8 @@ class Translation:
     ) -> None:
         self.calls: list[Call] = []
         self._plan, self._seen, self._feed, self._partials = plan, seen, feed, partials
-        products = (op.weights for op in plan.operations if isinstance(op, ops.Product))
+        products = {op.weights for op in plan.operations if isinstance(op, ops.Product)}
+        self._narrow = set(filter(is_narrow, products))
         cached = sum(weights.rows * weights.units for weights in products) < CACHED_FLOATS
         self._batch = Extent(plan.batch_size, BATCH_BLOCK_ROWS if cached else LONG_BLOCK_ROWS, ROWS, None)
         self._updates = {update.parameter: update for update in plan.updates}
@@ -72,9 +74,8 @@ class Translation:
             self._lists = FeatureLists(plan, plan.inputs, self._batch, entries)
         self._values: dict[Value, Buffer] = {}
         self._touched: dict[Parameter, TouchedRows] = {}
-        # A gradient is summed as the batch goes by, or made from its two factors just before its update.
-        self._summed: dict[Parameter, Buffer] = {}
-        self._deferred: dict[Parameter, tuple[Buffer, Buffer]] = {}
+        # Each term of a gradient is summed as the batch goes by, or made from its two factors when needed.
+        self._terms: dict[Parameter, list[Buffer | tuple[Buffer, Buffer]]] = defaultdict(list)
         for operation in plan.operations:
             self._translate(operation)
         if not plan.updates:
@@ -144,13 +145,11 @@ class Translation:
             case ops.WeightGradient():
                 self._weight_gradient(op.parameter, *given)
             case ops.TableGradient():
-                gradient = self._summed[op.parameter] = Buffer(
-                    self._touched[op.parameter].slots, op.parameter.units
-                )
+                gradient = self._summed_term(op.parameter)
                 deltas = self._views_apart(given[0], op.parameter.units)
                 self.calls.append(self._lists.gradient_call(gradient, deltas, self._table_split(op.inputs)))
             case ops.BiasGradient():
-                gradient = self._summed[op.parameter] = self._like(op.parameter)
+                gradient = self._summed_term(op.parameter)
                 deltas, views = (
                     self._views_apart(given[0], op.parameter.units),
                     op.deltas.width // op.parameter.units,
@@ -174,7 +173,13 @@ class Translation:
         return self._stored[bias.name] if bias else None
 
     def _like(self, parameter: Parameter) -> Buffer:
-        return Buffer(self._stored[parameter.name].extent, self._stored[parameter.name].width)
+        """Room for the parameter as it is stored or, for a table, for its touched rows."""
+        stored, touched = self._stored[parameter.name], self._touched.get(parameter)
+        return Buffer(touched.slots if touched else stored.extent, stored.width)
+
+    def _summed_term(self, parameter: Parameter) -> Buffer:
+        self._terms[parameter].append(term := self._like(parameter))
+        return term
 
     def _product_split(self, weights: Parameter, out: Buffer) -> Split | None:
         size, own_rows = weights.rows * weights.units, self._batch.limit / self._partials
@@ -200,10 +205,8 @@ class Translation:
         operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
         assert len(operands) <= elementwise.MAX_RULE_ARRAYS
         arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
-        first = results[0]
-        self.calls.append(
-            Call(elementwise.apply_rule, arguments, first.extent, first.tiles, split, len(results) == 1)
-        )
+        first, in_place = results[0], len(results) == 1
+        self.calls.append(Call(elementwise.apply_rule, arguments, first.extent, first.tiles, split, in_place))
 
     def _join(self, out: Buffer, pieces: Sequence[tuple[Buffer | None, int, int]]) -> None:
         """Each piece is a source or None for zeros, the first column to take, and a width."""
@@ -220,12 +223,12 @@ class Translation:
             column += width
 
     def _views_apart(self, value: Buffer, units: int) -> Buffer:
-        """The value with its second view starting on a tile, as the sparse kernels need it."""
+        """The value with each view starting on a tile, as the sparse kernels need it."""
         if value.width == units or units % TILE == 0:
             return value
-        gap = -units % TILE
-        apart = Buffer(self._batch, 2 * units + gap)
-        self._join(apart, [(value, 0, units), (None, 0, gap), (value, units, units)])
+        gap, starts = -units % TILE, range(0, value.width, units)
+        apart = Buffer(self._batch, len(starts) * (units + gap) - gap)
+        self._join(apart, [piece for start in starts for piece in ((value, start, units), (None, 0, gap))])
         return apart
 
     def _sparse_product(self, op: ops.SparseProduct, out: Buffer) -> None:
@@ -233,12 +236,13 @@ class Translation:
         if self._plan.updates:
             table = self._compact_copy(op.weights)
         aligned = op.inputs.views == 1 or units % TILE == 0
-        sums = out if aligned else Buffer(self._batch, tiles_for(units) * TILE + units)
+        starts = range(0, op.inputs.views * table.tiles * TILE, table.tiles * TILE)
+        sums = out if aligned else Buffer(self._batch, starts[-1] + units)
         self.calls.append(
             self._lists.product_call(sums, table, self._bias(op.bias), self._table_split(op.inputs))
         )
         if not aligned:
-            self._join(out, [(sums, 0, units), (sums, sums.width - units, units)])
+            self._join(out, [(sums, start, units) for start in starts])
 
     def _compact_copy(self, table: Parameter) -> Buffer:
         catch_up = self._updates[table].catch_up if table in self._updates else None
@@ -263,32 +267,50 @@ class Translation:
     def _weight_gradient(self, weights: Parameter, inputs: Buffer, deltas: Buffer) -> None:
         left, right = (deltas, inputs) if is_narrow(weights) else (inputs, deltas)
         if self._worth_summing(weights.rows * weights.units, weights.rows + weights.units):
-            gradient = self._summed[weights] = self._like(weights)
+            gradient = self._summed_term(weights)
             self._on_batch(
                 dense.add_block_gradient, [sums_into(gradient), reads_all(left), reads(right)], right.tiles
             )
         else:
-            self._deferred[weights] = left, right
+            self._terms[weights].append((left, right))
+
+    def _gradient(self, parameter: Parameter) -> Buffer:
+        terms = [self._finished_term(parameter, term) for term in self._terms[parameter]]
+        for term in terms[1:]:
+            self._apply(_SUM, (), [terms[0], term], terms[:1], Split.COLUMNS)
+        return terms[0]
+
+    def _finished_term(self, parameter: Parameter, term: Buffer | tuple[Buffer, Buffer]) -> Buffer:
+        out = self._like(parameter)
+        if isinstance(term, tuple):
+            self._by_columns(dense.batch_gradient, out, reads_all(term[0]), reads(term[1]))
+            return out
+        if parameter.virtual_rows:
+            self.calls.append(self._lists.sharing_call(term, backward=True))
+        self._by_columns(elementwise.drain_gradient, out, writes(term))
+        return out
+
+    def _by_columns(self, kernel: Callable[..., int], out: Buffer, *arguments: Argument) -> None:
+        self.calls.append(Call(kernel, [writes(out), *arguments], out.extent, out.tiles, Split.COLUMNS))
+
+    def _factors(self, parameter: Parameter, factors: ops.Factors) -> Buffer:
+        out, touched = self._like(parameter), self._touched.get(parameter)
+        rows, columns = factors.rows, factors.columns
+        if parameter in self._narrow:
+            rows, columns = columns, rows
+        padded = np.pad(columns, (0, -len(columns) % TILE))
+        slots = reads_all(touched.rows) if touched else None
+        self._by_columns(elementwise.fill_factors, out, Array(rows), Array(padded), slots)
+        return out
 
     def _update(self, update: ops.Update) -> None:
         parameter, touched = update.parameter, self._touched.get(update.parameter)
-        stored = [self._stored[name] for name in (parameter.name, *update.moments)]
-        gradient = Buffer(touched.slots, parameter.units) if touched else self._like(parameter)
-        if parameter.virtual_rows:
-            self.calls.append(self._lists.sharing_call(self._summed[parameter], backward=True))
-        kernel: Callable[..., int]
-        if parameter in self._deferred:
-            left, right = self._deferred[parameter]
-            kernel, factors = dense.batch_gradient, [reads_all(left), reads(right)]
-        else:
-            kernel, factors = elementwise.drain_gradient, [writes(self._summed[parameter])]
-        self.calls.append(
-            Call(kernel, [writes(gradient), *factors], gradient.extent, gradient.tiles, Split.COLUMNS)
-        )
-        state = stored
+        state = stored = [self._stored[name] for name in (parameter.name, *update.moments)]
+        gradient = self._gradient(parameter)
         if touched:
-            state = [Buffer(touched.slots, parameter.units) for _ in stored]
+            state = [self._like(parameter) for _ in stored]
             self.calls += map(touched.fetch_call, state, stored, range(len(stored)))
-        self._apply(update.rule, update.settings, [gradient, *state], state, Split.COLUMNS)
+        factors = [self._factors(parameter, update.factors)] if update.factors else []
+        self._apply(update.rule, update.settings, [gradient, *state, *factors], state, Split.COLUMNS)
         if touched:
             self.calls += map(touched.put_call, stored, state)

@@ -46,7 +46,7 @@ class CudaExecutor:
     def prefetch(self, samples: Samples) -> None:
         self._residents.copy_of(samples)
 
-    def train(self, samples: Samples, order: Order | np.ndarray, settings: np.ndarray) -> np.ndarray:
+    def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         if resident := self._residents.copy_of(samples):
             return self._train(samples, resident, order, settings)
         losses = []

@@ -35,7 +35,9 @@ _SHARED_WORDS = 2**13
 
 
 class SparseInput:
-    def __init__(self, values: Values, features: Features, tables: Sequence[Parameter], entries: int) -> None:
+    def __init__(
+        self, values: Values, features: Features, tables: Sequence[Parameter], entries: int, training: bool
+    ) -> None:
         """`tables` are those that need to know the touched rows. A batch has at most `entries`."""
         self._values, self._features = values, features
         self._lines = values.batch_size * features.views
@@ -74,7 +76,7 @@ class SparseInput:
 
         self.counters = [self._used, self._touched_count, self._tallies]  # a step must leave these at zero
         self.fault = Buffer("unsigned", 1, zeroed=True) if feature_set else None
-        self._load(census=bool(tables))
+        self._load(census=bool(tables), training=training)
         if tables:
             self._list_by_feature()
 
@@ -161,18 +163,22 @@ class SparseInput:
         fields = *map(kernel.writes, written), kernel.reads(self._virtual_rows)
         return instance("Census", *shape) + braced(*fields)
 
-    def _load(self, census: bool) -> None:
+    def _load(self, census: bool, training: bool) -> None:
         rows, feature_set = self._values.batch_size, self._features.feature_set
         kernel = Kernel("load_features", blocks_for(rows * WARP))
         lists = kernel.writes(self._entries), kernel.writes(self._spans)
         batch = kernel.reads(self._values.feed), "rows"
         count = self._census(kernel) if census else "NoCensus{}"
         if feature_set and self.fault:
-            views, most = feature_set.views, feature_set.max_active
+            views, most = self._features.views, feature_set.max_active
             block_rows = min(_SHARED_WORDS // (most * views + 2), WARP)
             kernel.blocks = blocks_for(rows, block_rows)
             shape = [feature_set.features, views, most, feature_set.record_bytes, block_rows]
-            decode = "[](const unsigned char* record, unsigned* indices) { return decode(record, indices); }"
+            body = "int entries = decode(record, indices); "
+            if (key := self._features.draw_key) is not None:
+                step = f"{batch[0]}->step()" if training else "0"
+                body += f"draw_last_view<{views}, {feature_set.features}>(indices, {key}u + {step}); "
+            decode = f"[&](const unsigned char* record, unsigned* indices) {{ {body}return entries; }}"
             kernel.call("expand_records", shape, *lists, kernel.writes(self.fault), *batch, decode, count)
         else:
             kernel.call("copy_sparse_rows", [], *lists, kernel.writes(self._used), *batch, count)

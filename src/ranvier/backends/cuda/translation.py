@@ -1,8 +1,9 @@
 """Translates a plan into launches."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from functools import partial
+from functools import partial, reduce
 
 from ranvier.backends.cuda.formulas import Scope, cell
 from ranvier.backends.cuda.launches import (
@@ -57,7 +58,7 @@ class Translation:
         self._updates = {update.parameter: update for update in plan.updates}
         self._operand_type = "Bfloat16" if plan.precision == "bf16" else "float"
         self._rounded: dict[Parameter, Buffer] = {}
-        self._gradients: dict[Parameter, Buffer] = {}
+        self._gradients: dict[Parameter, list[Buffer]] = defaultdict(list)
         self._tables: set[Parameter] = set()
         self.feed = Buffer("Feed", 1)
         self._values = Values(plan.batch_size, self.feed)
@@ -81,7 +82,7 @@ class Translation:
                     each.weights for each in self._plan.operations if isinstance(each, ops.SparseProduct)
                 ]
                 listed = [table for table in tables if table in self._updates or table.virtual_rows]
-                self._sparse = SparseInput(values, op.out, listed, self._entries)
+                self._sparse = SparseInput(values, op.out, listed, self._entries, bool(self._updates))
             case ops.Product() if _is_narrow(op.weights):
                 self._narrow_product(op)
             case ops.Product():
@@ -110,17 +111,17 @@ class Translation:
                 deltas, weights = self._operand(op.deltas), self._weights(op.weights, transposed=True)
                 self._multiply(values.allocate(op.out), deltas, weights)
             case ops.WeightGradient() if _is_narrow(op.parameter):
-                self._gradients[op.parameter] = values.column_sums(op.inputs, op.deltas)
+                self._gradients[op.parameter].append(values.column_sums(op.inputs, op.deltas))
             case ops.WeightGradient():
-                gradient = self._gradients[op.parameter] = Buffer("float", math.prod(op.parameter.shape))
+                gradient = Buffer("float", math.prod(op.parameter.shape))
+                self._gradients[op.parameter].append(gradient)
                 self._multiply(gradient, self._operand(op.inputs, transposed=True), self._operand(op.deltas))
             case ops.TableGradient():
                 self._tables.add(op.parameter)
-                self._gradients[op.parameter] = self._sparse.sum_pieces(
-                    op.parameter, values.stored(op.deltas)
-                )
+                sums = self._sparse.sum_pieces(op.parameter, values.stored(op.deltas))
+                self._gradients[op.parameter].append(sums)
             case ops.BiasGradient():
-                self._gradients[op.parameter] = values.column_sums(op.deltas)
+                self._gradients[op.parameter].append(values.column_sums(op.deltas))
             case ops.Update():
                 values.finish_sums()
                 self._update(op)
@@ -206,19 +207,24 @@ class Translation:
 
     def _update(self, update: ops.Update) -> None:
         parameter, tensors = update.parameter, self._tensors(update)
-        count, units, summed = tensors[0].count, parameter.units, self._gradients[parameter]
+        count, units, terms = tensors[0].count, parameter.units, self._gradients[parameter]
         size = pack_size(units if parameter in self._tables else count)
         kernel = Kernel("update")
         scope = self._values.scope(kernel, size)
         if parameter in self._tables:
-            gradient = self._sparse.gradient(kernel, parameter, summed)
+            gradient = self._sparse.gradient(kernel, parameter, *terms)
             if update.catch_up:
                 scope.add(f"Index offset = row * {units} + column;")
             else:
                 scope.add(f"Index row = offset / {units}, column = offset % {units};")
         else:
-            gradient = f"sum_parts<{size}>({kernel.reads(summed)} + offset, {summed.count // count}, {count})"
+            sums = (
+                f"sum_parts<{size}>({kernel.reads(t)} + offset, {t.count // count}, {count})" for t in terms
+            )
+            gradient = reduce("add({}, {})".format, sums)
         arrays = [scope.let(scope.load(tensor, "offset")) for tensor in tensors]
+        if update.factors:
+            arrays.append(_factors(scope, update.factors, parameter.name in transposed_tensors(self._plan)))
         results = scope.apply(update.rule, [gradient, *arrays], update.settings)
         for tensor, result in zip(tensors, results, strict=True):
             scope.store(tensor, "offset", result)
@@ -247,6 +253,13 @@ class Translation:
 def _loaded(op: ops.Load, scope: Scope) -> str:
     start = f"(const float*){scope.feed}->inputs + {scope.feed}->sample(row) * {op.out.width} + column"
     return f"multiply(load<{scope.size}>({start}), {scope.constant(op.scale)})"
+
+
+def _factors(scope: Scope, factors: ops.Factors, transposed: bool) -> str:
+    arrays = (factors.columns, factors.rows) if transposed else (factors.rows, factors.columns)
+    rows, columns = (scope.kernel.reads(Buffer("float", each.size, initial=each)) for each in arrays)
+    product = f"{rows}[(offset + i) / {arrays[1].size}] * {columns}[(offset + i) % {arrays[1].size}]"
+    return f"each<{scope.size}>([&](int i) {{ return {product}; }})"
 
 
 def _mapped(op: ops.Map, scope: Scope) -> str:

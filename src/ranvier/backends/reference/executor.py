@@ -1,6 +1,7 @@
 """Runs a plan one operation at a time, on whole batches."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from scipy import sparse, special
 from ranvier.backends.engine import state_shapes
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import LOSS_SCALE, STEP, Features, FeatureSet, Parameter, Value
-from ranvier.samples import Samples, SparseRows
+from ranvier.samples import Order, Samples, SparseRows
 
 
 class ReferenceExecutor:
@@ -28,7 +29,7 @@ class ReferenceExecutor:
     def prefetch(self, samples: Samples) -> None:
         """The samples are used where they lie."""
 
-    def train(self, samples: Samples, order: np.ndarray, settings: np.ndarray) -> np.ndarray:
+    def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         size = self._plan.batch_size
         batches = (order[start : start + size] for start in range(0, len(order), size))
         return np.array([self._run(samples, *step).loss for step in zip(batches, settings, strict=True)])
@@ -53,7 +54,7 @@ class _Batch:
         self.tensors, self.samples, self.rows, self.settings = tensors, samples, rows, settings
         self.updates = {update.parameter: update for update in plan.updates}
         self.values: dict[Any, Any] = {}
-        self.gradients: dict[Parameter, np.ndarray] = {}
+        self.gradients: dict[Parameter, Any] = defaultdict(float)
         self.touched: dict[Parameter, np.ndarray] = {}
         self.loss = 0.0
 
@@ -63,7 +64,8 @@ class _Batch:
             case ops.Load():
                 values[op.out] = np.asarray(self.samples.inputs)[self.rows].astype(np.float64) * op.scale
             case ops.LoadFeatures():
-                values[op.out] = _views(op.out, self.samples.inputs, self.rows)
+                step = int(self.settings[STEP]) if self.updates else 0
+                values[op.out] = _views(op.out, self.samples.inputs, self.rows, step)
             case ops.Product():
                 values[op.out] = values[op.inputs] @ tensors[op.weights.name] + self._bias(op.bias)
             case ops.SparseProduct():
@@ -98,13 +100,13 @@ class _Batch:
             case ops.InputGradient():
                 values[op.out] = values[op.deltas] @ tensors[op.weights.name].T
             case ops.WeightGradient():
-                self.gradients[op.parameter] = values[op.inputs].T @ values[op.deltas]
+                self.gradients[op.parameter] += values[op.inputs].T @ values[op.deltas]
             case ops.TableGradient():
                 views = self._with_virtual_features(op.inputs, op.parameter)
                 deltas = np.vstack(np.split(values[op.deltas], len(views), axis=1))
-                self.gradients[op.parameter] = sparse.vstack(views).T @ deltas
+                self.gradients[op.parameter] += sparse.vstack(views).T @ deltas
             case ops.BiasGradient():
-                self.gradients[op.parameter] = values[op.deltas].reshape(-1, op.parameter.units).sum(axis=0)
+                self.gradients[op.parameter] += values[op.deltas].reshape(-1, op.parameter.units).sum(axis=0)
             case ops.Update():
                 self._update(op)
 
@@ -158,6 +160,9 @@ class _Batch:
         rows = self.touched.get(update.parameter, slice(None))
         tensors = [self.tensors[name] for name in (update.parameter.name, *update.moments)]
         arguments = [self.gradients[update.parameter][rows], *(tensor[rows] for tensor in tensors)]
+        if update.factors:
+            factors = np.outer(update.factors.rows, update.factors.columns).reshape(update.parameter.shape)
+            arguments.append(factors[rows])
         results = update.rule.function(*arguments, *self.settings[list(update.settings)])
         for tensor, result in zip(tensors, results, strict=True):
             tensor[rows] = result
@@ -170,6 +175,14 @@ def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:
     return np.asarray((_mix(row_keys[:, np.newaxis] + column_keys) >> 8) / 2**24)
 
 
+def drawn(key: int, step: int, others: np.ndarray, features: int) -> int:
+    """The feature of a drawn view."""
+    bits = _mix(np.array([(key + step) % 2**32], np.uint32))
+    for feature in others:
+        bits = _mix(bits ^ np.uint32(feature))
+    return int(bits[0]) * features >> 32
+
+
 def _mix(bits: np.ndarray) -> np.ndarray:
     """MurmurHash3's 32-bit finaliser."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
@@ -177,7 +190,9 @@ def _mix(bits: np.ndarray) -> np.ndarray:
     return np.asarray(bits ^ (bits >> 16))
 
 
-def _views(features: Features, inputs: np.ndarray | SparseRows, rows: np.ndarray) -> list[sparse.csr_array]:
+def _views(
+    features: Features, inputs: np.ndarray | SparseRows, rows: np.ndarray, step: int
+) -> list[sparse.csr_array]:
     if isinstance(inputs, SparseRows):
         values = np.ones(len(inputs.indices)) if inputs.values is None else inputs.values.astype(np.float64)
         return [
@@ -185,6 +200,8 @@ def _views(features: Features, inputs: np.ndarray | SparseRows, rows: np.ndarray
         ]
     assert features.feature_set
     lists = [decode(features.feature_set, inputs[row]) for row in rows]
+    if (key := features.draw_key) is not None:
+        lists = [np.append(each, [[drawn(key, step, each[0], features.count)]], axis=1) for each in lists]
     starts = np.cumsum([0, *map(len, lists)])
     shape = (len(rows), features.count)
     return [sparse.csr_array((np.ones(len(view)), view, starts), shape) for view in np.vstack(lists).T]

@@ -69,11 +69,11 @@ def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting
 
 def fill_noise(work: Work, out: Matrix, key: int) -> int:
     result = block(out, work, work.tile)
-    step_key = _mix(np.uint32(key + np.int64(setting(work, STEP))))
+    step_key = mix(np.uint32(key + np.int64(setting(work, STEP))))
     for row in range(work.start, work.stop):
-        row_key = _mix(np.uint32(step_key ^ row))
+        row_key = mix(np.uint32(step_key ^ row))
         for lane in range(TILE):
-            bits = _mix(np.uint32(row_key + (work.tile * TILE + lane) * 0x9E3779B9))
+            bits = mix(np.uint32(row_key + (work.tile * TILE + lane) * 0x9E3779B9))
             result[np.uint64((row - work.start) * TILE + lane)] = np.float32(
                 np.int32(bits >> 8)
             ) * np.float32(2**-24)
@@ -81,7 +81,7 @@ def fill_noise(work: Work, out: Matrix, key: int) -> int:
 
 
 @inlined
-def _mix(bits: np.uint32) -> np.uint32:
+def mix(bits: np.uint32) -> np.uint32:
     bits = np.uint32((bits ^ (bits >> np.uint32(16))) * np.uint32(0x85EBCA6B))
     bits = np.uint32((bits ^ (bits >> np.uint32(13))) * np.uint32(0xC2B2AE35))
     return np.uint32(bits ^ (bits >> np.uint32(16)))
@@ -124,4 +124,14 @@ def drain_gradient(work: Work, out: Matrix, gradient: Matrix) -> int:
             total += load(parts, part * gradient.part_stride + at)
             store(parts, part * gradient.part_stride + at, splat(0.0))
         store(result, at, total)
+    return DONE
+
+
+def fill_factors(work: Work, out: Matrix, rows: Span, columns: Span, touched: Span) -> int:
+    """out[slot] = rows[touched[slot]] * columns, which fill whole tiles. `touched` may be left out."""
+    result, by_row, row_of = block(out, work, work.tile), items(rows, np.float32), items(touched, np.uint32)
+    by_column = load(items(columns, np.float32), work.tile * TILE)
+    for slot in range(work.start, work.stop):
+        row = np.int64(row_of[slot]) if touched.size else slot
+        store(result, (slot - work.start) * TILE, by_column * splat(by_row[row]))
     return DONE

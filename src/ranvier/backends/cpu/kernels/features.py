@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.elementwise import mix
 from ranvier.backends.cpu.kernels.frames import DONE, MAX_BLOCK_ROWS, Span, Work, items, setting
 from ranvier.backends.cpu.kernels.simd import prefetch
 from ranvier.jit import inlined
+from ranvier.plan.operands import STEP
 
 FAN = 8  # the marks in one 64-bit word
 AHEAD = 32  # samples
@@ -38,6 +40,18 @@ def decode_records(
     for entry in _block_entries(work, bounds):
         highest = max(highest, entries[entry])
     return DONE if highest < features else 0
+
+
+def draw_last_view(work: Work, indices: Span, views: int, features: int, key: int, by_step: int) -> int:
+    """Each row has one entry a view. The last becomes a hash of the others."""
+    entries = items(indices, np.uint32)
+    start = mix(np.uint32(key + (np.int64(setting(work, STEP)) if by_step else 0)))
+    for row in range(work.start, work.stop):
+        bits = start
+        for entry in range(row * views, (row + 1) * views - 1):
+            bits = mix(np.uint32(bits ^ entries[entry]))
+        entries[(row + 1) * views - 1] = np.uint64(bits) * np.uint64(features) >> np.uint64(32)
+    return DONE
 
 
 def place_rows(work: Work, bounds: Span, row_starts: Span, order: Span) -> int:

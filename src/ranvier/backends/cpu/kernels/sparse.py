@@ -162,6 +162,35 @@ def _spread_row_pairs(
             entry = after(entry)
 
 
+def sum_views(
+    work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span, views: int
+) -> int:
+    """Any number of views of binary features, such as the places of a window."""
+    start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
+    limits, entries, rows = items(bounds, np.int64), items(indices, np.uint32), whole(table, work, work.tile)
+    for view in range(views):
+        result = block(out, work, work.tile + view * ((table.width + TILE - 1) // TILE))
+        for row in range(work.start, work.stop):
+            total = start
+            for entry in range(limits[2 * row] + view, limits[2 * row + 1], views):
+                total += load(rows, entries[entry] * TILE)
+            store(result, (row - work.start) * TILE, total)
+    return DONE
+
+
+def spread_views(
+    work: Work, gradient: Matrix, deltas: Matrix, bounds: Span, indices: Span, views: int
+) -> int:
+    limits, entries = items(bounds, np.int64), items(indices, np.uint32)
+    rows = own_part(gradient, work, work.tile)
+    for view in range(views):
+        given = block(deltas, work, work.tile + view * ((gradient.width + TILE - 1) // TILE))
+        for row in range(work.start, work.stop):
+            for entry in range(limits[2 * row] + view, limits[2 * row + 1], views):
+                add_to(rows, entries[entry] * TILE, load(given, (row - work.start) * TILE))
+    return DONE
+
+
 def fetch_rows(work: Work, out: Matrix, table: Matrix, touched: Span, missed: Span, offset: int) -> int:
     """out[slot] = table[touched[slot]] * missed[offset + slot]. `missed` may be left out."""
     result, rows = block(out, work, work.tile), whole(table, work, work.tile)

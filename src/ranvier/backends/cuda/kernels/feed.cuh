@@ -14,6 +14,7 @@ struct Feed {
 
     INLINE Index sample(Index row) const { return __ldg(order + row); }
     INLINE float setting(int column) const { return __ldg(settings + column); }
+    INLINE unsigned step() const { return (Index)__ldg(exact_settings + STEP); }
     INLINE float weight(Index sample) const { return weights ? weights[sample] : 1; }
 
     INLINE void advance(int rows, int setting_columns) {
@@ -29,10 +30,17 @@ INLINE unsigned mix(unsigned bits) {
 }
 
 template <int N> INLINE Pack<N> noise(const Feed* feed, unsigned key, Index row, int column) {
-    unsigned row_key = mix(mix(key + (unsigned)(Index)__ldg(feed->exact_settings + STEP)) ^ (unsigned)row);
+    unsigned row_key = mix(mix(key + feed->step()) ^ (unsigned)row);
     return each<N>([&](int i) {
         return (mix(row_key + (column + i) * 0x9E3779B9) >> 8) * (1.0f / (1 << 24));
     });
+}
+
+// Each view has one feature. The last becomes a hash of the others.
+template <int VIEWS, int FEATURES> INLINE void draw_last_view(unsigned* indices, unsigned key) {
+    unsigned bits = mix(key);
+    for (int view = 0; view < VIEWS - 1; view++) bits = mix(bits ^ indices[view]);
+    indices[VIEWS - 1] = (unsigned long long)bits * FEATURES >> 32;
 }
 
 INLINE void clear(unsigned* counters, int count) {
