@@ -16,6 +16,7 @@ from ranvier.plan.operands import Value
 from ranvier.plan.rules import PRIMITIVES, Rule
 from ranvier.recipe import Chess768, MirroredHalfKP, SoftmaxCrossEntropy, SparseInput
 from ranvier.samples import Samples, SparseRows
+from tests.backends import stages
 from tests.backends.cases import (
     CASES,
     OPTIMIZERS,
@@ -67,6 +68,11 @@ def test_agrees_with_the_reference(name, cuda):
 @given(st.randoms(use_true_random=True))
 def test_random_graphs_agree_with_the_reference(cuda, random):
     assert_matches_reference(random_network(random.choice), cuda, seed=random.choice([0, 1]), steps=3)
+
+
+@pytest.mark.parametrize("name", ["narrow-layers", "word-ranking"])
+def test_norms(name, cuda):
+    stages.assert_runs_as_the_reference(CASES[name], stages.with_norms, cuda)
 
 
 def by_batch_size(size):

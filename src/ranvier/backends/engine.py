@@ -10,7 +10,7 @@ import numpy as np
 
 from ranvier.backends.executor import Executor, Tensors
 from ranvier.errors import InputError
-from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, Parameter, Value
+from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, HostTensor, Parameter, Value
 from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss, Update
 from ranvier.samples import Order, Samples, SparseRows
 
@@ -126,15 +126,16 @@ class Learner:
 
     def weights(self) -> Tensors:
         """The model's tensors, with the decay that lazy rows have missed applied and factorisers unfolded."""
-        tensors = {parameter.name: self._executor.read(parameter.name) for parameter in self.plan.parameters}
-        for update in self.plan.updates:
-            if update.catch_up:
-                tensors[update.catch_up.seen] = self._executor.read(update.catch_up.seen)
+        names = [parameter.name for parameter in self.plan.model_parameters]
+        names += [update.catch_up.seen for update in self.plan.updates if update.catch_up]
+        names += [update.offset for update in self.plan.updates if update.offset]
+        tensors = {name: self._executor.read(name) for name in names}
         return weights_of(self.plan, tensors | {name: np.array([now]) for name, now in self._clocks.items()})
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Start from a model's weights, before any step."""
-        self._executor.write(_matching(weights, {each.name: each.shape for each in self.plan.parameters}))
+        shapes = {each.name: each.shape for each in self.plan.model_parameters}
+        self._executor.write(_matching(weights, shapes))
 
     def take_over_moments(self, plan: Plan, state: Mapping[str, np.ndarray]) -> None:
         """Before any step, take the moments that fit from the `state()` of another run, which ran `plan`."""
@@ -143,7 +144,7 @@ class Learner:
             name: _caught_up(state, name, update, column)
             for update in plan.updates
             for column, name in enumerate(update.moments, 1)
-            if shapes.get(name) == update.parameter.shape
+            if shapes.get(name) == update.parameter.shape and name != update.offset
         }
         if moments:
             self._executor.write(_matching(moments, {name: shapes[name] for name in moments}))
@@ -170,7 +171,8 @@ class Learner:
 
 def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
     """The tensors that an executor holds."""
-    shapes = {parameter.name: parameter.shape for parameter in plan.parameters}
+    tensors: list[Parameter | HostTensor] = [*plan.parameters, *plan.host_tensors]
+    shapes = {tensor.name: tensor.shape for tensor in tensors}
     for update in plan.updates:
         shapes |= dict.fromkeys(update.moments, update.parameter.shape)
         if update.catch_up:
@@ -180,9 +182,13 @@ def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
 
 def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
     """The model's tensors within a `Learner.state()` of the same training plan."""
-    weights = _matching(state, {parameter.name: parameter.shape for parameter in plan.parameters})
+    weights = _matching(state, {parameter.name: parameter.shape for parameter in plan.model_parameters})
     for update in plan.updates:
-        weights[update.parameter.name] = _caught_up(state, update.parameter.name, update, column=0)
+        if (name := update.parameter.name) in weights:
+            weights[name] = _caught_up(state, name, update, column=0)
+        if update.offset:
+            column = 1 + update.moments.index(update.offset)
+            weights[name] = weights[name] + _caught_up(state, update.offset, update, column)
     return weights
 
 

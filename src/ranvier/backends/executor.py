@@ -16,7 +16,7 @@ class Executor(Protocol):
     """Runs one plan. It trusts its arguments: `Learner` and `Predictor` check them."""
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Set some of the parameters, moments and `seen` tables. All start at zero."""
+        """Set some of the parameters, moments, host tensors and `seen` tables. All start at zero."""
 
     def read(self, name: str) -> np.ndarray:
         """A copy of one of those tensors, in plain layout."""

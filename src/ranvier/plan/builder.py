@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from ranvier.plan import operations as ops
-from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, Parameter, Setting, Value
+from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, GradientOf, Parameter, Setting, Value
 from ranvier.plan.rules import Number, Rule
 
 # Given the gradient of a layer's output, appends the operations that pass it on.
@@ -33,6 +33,11 @@ class Builder:
     def setting(self, setting: Setting | ops.RunningLog) -> int:
         self.settings.append(setting)
         return FIRST_PLANNED_SETTING + len(self.settings) - 1
+
+    def sum_of_squares(self, *terms: Value | GradientOf) -> int:
+        """The setting that will hold it."""
+        self.add(ops.SumOfSquares(setting := self.setting(lambda clock: 0.0), terms))
+        return setting
 
     def map(self, function: Callable[..., Number], *inputs: Value, settings: Sequence[int] = ()) -> Value:
         """Apply an element-wise function. It has no gradient until `on_backward` gives it one."""

@@ -1,4 +1,4 @@
-"""What operations work on. All are compared by identity."""
+"""What operations work on. Values, features and parameters are compared by identity."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -63,13 +63,15 @@ class Features:
 class Parameter:
     """A tensor of weights, (inputs, units), or of biases, (units,). It starts uniform in ±`initial_range`.
 
-    The last `virtual_rows` rows of a table belong to its factoriser, and start at zero.
+    The last `virtual_rows` rows of a table belong to its factoriser, and start at zero. An
+    `auxiliary` one serves training alone: checkpoints hold it, and models do not.
     """
 
     name: str
     shape: tuple[int, ...]
     initial_range: float
     virtual_rows: int = 0
+    auxiliary: bool = False
 
     @property
     def rows(self) -> int:
@@ -78,6 +80,31 @@ class Parameter:
     @property
     def units(self) -> int:
         return self.shape[-1]
+
+
+@dataclass(frozen=True)
+class GradientOf:
+    """The sum of a parameter's gradients so far, in its shape. A lazy table's has only its `RowsOf`."""
+
+    parameter: Parameter
+
+
+@dataclass(frozen=True)
+class RowsOf:
+    """The rows of a table that its update will step, in ascending order."""
+
+    parameter: Parameter
+
+
+@dataclass(frozen=True)
+class HostTensor:
+    """State that only host stages use. It is float64, starts at zero, and is kept in checkpoints."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+Operand = Value | Parameter | GradientOf | RowsOf | HostTensor
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """The operations that every executor runs. `backends.reference` is their definition in code."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-from ranvier.plan.operands import Features, Parameter, Setting, Value
+from ranvier.plan.operands import Features, GradientOf, HostTensor, Operand, Parameter, Setting, Value
 from ranvier.plan.rules import Rule
 
 
@@ -19,9 +20,13 @@ class Load:
 
 @dataclass(frozen=True, eq=False)
 class LoadFeatures:
-    """The batch's sparse inputs."""
+    """The batch's sparse inputs.
+
+    `widen` maps the features that the batch uses to those that lazy updates count as used. Both ascend.
+    """
 
     out: Features
+    widen: Callable[[np.ndarray], np.ndarray] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +61,14 @@ class Map:
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """Uniform numbers in [0, 1): a hash of the key, the step, the row's place in the batch and the column."""
+    """Uniform numbers in [0, 1): a hash of the key, the step, the row's place in the batch and the column.
+
+    Where the batch is a share of a larger one, the setting `first_row` says where it starts.
+    """
 
     out: Value
     key: int
+    first_row: int | None = None
 
 
 @dataclass(frozen=True)
@@ -163,6 +172,46 @@ class BiasGradient:
     deltas: Value
 
 
+@dataclass(frozen=True, eq=False)
+class SumOfSquares:
+    """Puts the sum of the squares of all elements of `terms` in a setting, for later operations."""
+
+    setting: int
+    terms: tuple[Value | GradientOf, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class LimitNorms:
+    """Scales down each column of a dense layer's weights whose length exceeds the setting `limit`."""
+
+    parameter: Parameter
+    limit: int
+
+
+@dataclass(frozen=True, eq=False)
+class HostStage:
+    """Calls Python with the step's row of settings and an array for each operand.
+
+    What it `writes` and does not `read` holds what an earlier stage left there, and an operand's array stays
+    in place through a step, so work can go on between two stages. Stages run in order, on any one thread,
+    while other threads do what does not depend on them. At most one value is written, and it is a new one.
+    """
+
+    name: str
+    function: Callable[[np.ndarray, Mapping[Operand, np.ndarray]], None]
+    reads: tuple[Operand, ...] = ()
+    writes: tuple[Operand, ...] = ()
+    changes_settings: bool = False
+
+    @property
+    def operands(self) -> list[Operand]:
+        return list(dict.fromkeys(self.reads + self.writes))
+
+    @property
+    def out(self) -> Value | None:
+        return next((each for each in self.writes if isinstance(each, Value)), None)
+
+
 @dataclass(frozen=True)
 class CatchUp:
     """Makes an update lazy: only the rows of a table that the batch touches are stepped.
@@ -191,6 +240,7 @@ class Update:
     """Steps a parameter with a rule from (gradient, weights, *moments) to (weights, *moments).
 
     The gradient is the sum of those that earlier operations gave. Any `factors` follow the moments.
+    The moment named `offset` is added to the weights wherever they leave training, as for an average.
     """
 
     parameter: Parameter
@@ -199,6 +249,7 @@ class Update:
     settings: tuple[int, ...]
     catch_up: CatchUp | None = None
     factors: Factors | None = None
+    offset: str | None = None
 
 
 Operation = (
@@ -218,6 +269,9 @@ Operation = (
     | WeightGradient
     | TableGradient
     | BiasGradient
+    | SumOfSquares
+    | LimitNorms
+    | HostStage
     | Update
 )
 Gradient = WeightGradient | TableGradient | BiasGradient
@@ -239,6 +293,10 @@ def values_read(operation: Operation) -> tuple[Value, ...]:
             return (operation.inputs, operation.deltas)
         case InputGradient() | TableGradient() | BiasGradient():
             return (operation.deltas,)
+        case SumOfSquares():
+            return tuple(each for each in operation.terms if isinstance(each, Value))
+        case HostStage():
+            return tuple(each for each in operation.reads if isinstance(each, Value))
     return ()
 
 
@@ -264,7 +322,7 @@ Precision = Literal["float32", "tf32", "bf16"]
 class Plan:
     """One training step or one prediction, for batches of up to `batch_size` rows.
 
-    Each value is written once, and no operation reads a parameter after its `Update`.
+    Each value is written once, and only `LimitNorms` and host stages use a parameter after its `Update`.
     """
 
     operations: tuple[Operation, ...]
@@ -278,3 +336,16 @@ class Plan:
     @property
     def updates(self) -> list[Update]:
         return [operation for operation in self.operations if isinstance(operation, Update)]
+
+    @property
+    def model_parameters(self) -> list[Parameter]:
+        return [parameter for parameter in self.parameters if not parameter.auxiliary]
+
+    @property
+    def host_stages(self) -> list[HostStage]:
+        return [operation for operation in self.operations if isinstance(operation, HostStage)]
+
+    @property
+    def host_tensors(self) -> list[HostTensor]:
+        operands = (each for stage in self.host_stages for each in stage.operands)
+        return list(dict.fromkeys(each for each in operands if isinstance(each, HostTensor)))

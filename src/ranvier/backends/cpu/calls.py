@@ -1,6 +1,6 @@
 """Kernel calls, with what the scheduler needs to know of them: the rows they cover and what they touch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -105,10 +105,11 @@ class Call:
     tiles: int = 1
     split: Split | None = None  # None follows its neighbours, or else splits by rows
     in_place: bool = False  # its result may overwrite an argument that nothing needs afterwards
+    also: Sequence[Use] = ()  # what it touches by other ways than its arguments
     uses: list[Use] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.uses = list(self._uses())
+        self.uses = [*self._uses(), *self.also]
 
     def _uses(self) -> Iterator[Use]:
         if self.extent.counted_in:

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 import numpy as np
 
 from ranvier.backends.cpu.feed import Feed
+from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.memory import TiledTensor
 from ranvier.backends.cpu.program import Program
 from ranvier.backends.cpu.translation import Translation, is_narrow
 from ranvier.backends.executor import most_entries
+from ranvier.errors import TrainingError
 from ranvier.plan.operations import Plan, Product
 from ranvier.samples import Order, Samples
 
@@ -21,28 +23,30 @@ class CpuExecutor:
         self._plan, self._threads, self._partials = plan, threads, partials
         narrow = {op.weights for op in plan.operations if isinstance(op, Product) and is_narrow(op.weights)}
         self._tensors = {each.name: TiledTensor(each.shape, each in narrow) for each in plan.parameters}
-        self._seen: dict[str, np.ndarray] = {}
+        self._plain_state = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
         for update in plan.updates:
             parameter = update.parameter
             self._tensors |= {
                 name: TiledTensor(parameter.shape, parameter in narrow) for name in update.moments
             }
             if update.catch_up:
-                self._seen[update.catch_up.seen] = np.zeros((parameter.rows, len(update.catch_up.before)))
+                self._plain_state[update.catch_up.seen] = np.zeros(
+                    (parameter.rows, len(update.catch_up.before))
+                )
         self._weight_count = sum(each.rows * each.units for each in plan.parameters)
-        self._feed = Feed()
+        self._feed, self._host = Feed(), Host()
         self._entries = 0
         self._program: Program | None = None
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, tensor in tensors.items():
-            if name in self._seen:
-                self._seen[name][...] = tensor
+            if name in self._plain_state:
+                self._plain_state[name][...] = tensor
             else:
                 self._tensors[name].write(tensor)
 
     def read(self, name: str) -> np.ndarray:
-        return self._seen[name].copy() if name in self._seen else self._tensors[name].read()
+        return self._plain_state[name].copy() if name in self._plain_state else self._tensors[name].read()
 
     def prefetch(self, samples: Samples) -> None:
         """The samples are used where they lie."""
@@ -67,10 +71,13 @@ class CpuExecutor:
     def _run(self, samples: Samples, order: np.ndarray, settings: np.ndarray, results: np.ndarray) -> None:
         program = self._program_for(most_entries(self._plan, samples, order))
         self._feed.point_at(samples, order, results)
-        program.run(
-            len(order), settings, self._threads if len(order) * self._weight_count > WORTH_WAKING else 1
-        )
+        self._host.settings = settings
+        workers = self._threads if len(order) * self._weight_count > WORTH_WAKING else 1
+        done = program.run(len(order), settings, workers)
         self._feed.release()
+        if not done:
+            error, self._host.error = self._host.error, None
+            raise error or TrainingError("a CPU kernel failed: a feature or an index was out of range")
 
     def _program_for(self, entries: int) -> Program:
         """The program is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
@@ -78,7 +85,13 @@ class CpuExecutor:
             self.close()
             self._entries = entries + entries // 2 + 1
             translation = Translation(
-                self._plan, self._tensors, self._seen, self._feed, self._partials, self._entries
+                self._plan,
+                self._tensors,
+                self._plain_state,
+                self._feed,
+                self._host,
+                self._partials,
+                self._entries,
             )
             self._program = Program(translation.calls, self._plan.batch_size, self._threads, self._partials)
         return self._program

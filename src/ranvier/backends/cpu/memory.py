@@ -34,7 +34,7 @@ class TiledTensor:
     """A parameter or a moment. A narrow layer's is `transposed`, so that its vectors run along the inputs."""
 
     def __init__(self, shape: tuple[int, ...], transposed: bool) -> None:
-        self._shape, self._transposed = shape, transposed
+        self._shape, self.transposed = shape, transposed
         plain = shape if len(shape) == 2 else (1, *shape)
         self.rows, self.width = plain[::-1] if transposed else plain
         padded = (tiles_for(self.width), _padded_rows(self.rows, TILE), TILE)
@@ -51,7 +51,7 @@ class TiledTensor:
         return tensor
 
     def _pairs(self, tensor: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
-        plain = np.atleast_2d(tensor.T if self._transposed else tensor)
+        plain = np.atleast_2d(tensor.T if self.transposed else tensor)
         runs = [plain[:, start : start + TILE] for start in range(0, self.width, TILE)]
         return [
             (tile[: self.rows, : run.shape[1]], run) for tile, run in zip(self.storage, runs, strict=True)

@@ -12,7 +12,6 @@ from ranvier.backends.cpu.kernels import team
 from ranvier.backends.cpu.kernels.frames import DONE, MATRIX, dtype_of, kernel_address
 from ranvier.backends.cpu.memory import Placement
 from ranvier.backends.cpu.schedule import Chain, Job, schedule
-from ranvier.errors import TrainingError
 
 if sys.platform == "win32":
     _YIELD = ctypes.windll.kernel32.SwitchToThread
@@ -56,8 +55,8 @@ class Program:
         self._take_part = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(kernel_address(team.take_part))
         self._pool = futures.ThreadPoolExecutor(max(1, threads - 1), "ranvier")
 
-    def run(self, samples: int, settings: np.ndarray, workers: int) -> None:
-        """Take one step for each row of `settings`, over `samples` samples in all."""
+    def run(self, samples: int, settings: np.ndarray, workers: int) -> bool:
+        """Take one step for each row of `settings`, over `samples` samples in all. False if a call failed."""
         burst = self._burst
         burst["steps"], burst["samples"], burst["workers"] = len(settings), samples, workers
         burst["settings"], burst["settings_row_bytes"] = settings.ctypes.data, settings.strides[0]
@@ -69,8 +68,7 @@ class Program:
         finally:
             # No task waits for a particular thread, so one that has not woken yet is not needed.
             futures.wait([helper for helper in helpers if not helper.cancel()])
-        if outcome != DONE:
-            raise TrainingError("a CPU kernel failed: a feature or an index was out of range")
+        return outcome == DONE
 
     def close(self) -> None:
         self._pool.shutdown()

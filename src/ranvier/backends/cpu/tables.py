@@ -1,6 +1,6 @@
 """The calls for a sparse input and the tables that read it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -18,13 +18,14 @@ from ranvier.backends.cpu.calls import (
     writes_all,
 )
 from ranvier.backends.cpu.feed import Feed
+from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.kernels import features as listing
 from ranvier.backends.cpu.kernels import sparse
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import round_up
 from ranvier.backends.cpu.rules import exponential_address
 from ranvier.plan.operands import Features, Parameter
-from ranvier.plan.operations import CatchUp, Plan
+from ranvier.plan.operations import CatchUp, LoadFeatures, Plan
 
 TABLE_BLOCK_ROWS = 32
 # By the number of views.
@@ -44,6 +45,7 @@ class FeatureLists:
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
         self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
+        self._widen = next(op.widen for op in plan.operations if isinstance(op, LoadFeatures))
         self._training = bool(plan.updates)
         self._lazy = any(update.catch_up for update in plan.updates)
         virtual_rows = max(parameter.virtual_rows for parameter in plan.parameters)
@@ -53,7 +55,7 @@ class FeatureLists:
             self.virtual = Array((features.count + features.feature_set.virtual_rows).astype(np.uint32))
             self.virtual_per_feature = features.feature_set.virtual_rows.shape[1]
         # Without a lazy update, every row counts as touched and is its own slot.
-        real = min(features.count, entries) if self._lazy else features.count
+        real = min(features.count, entries) if self._lazy and not self._widen else features.count
         counts = np.array([real, real + virtual_rows], np.int64)
         self._counts = Array(counts)
         self._real, self._all = (
@@ -68,7 +70,7 @@ class FeatureLists:
     def slots_of(self, table: Parameter) -> Extent:
         return self._all if table.virtual_rows else self._real
 
-    def listing_calls(self, feed: Feed) -> list[Call]:
+    def listing_calls(self, feed: Feed, host: Host) -> list[Call]:
         lists: list[Argument] = [writes_all(self.bounds), writes_all(self.indices)]
         if feature_set := self._features.feature_set:
             views, count = self._features.views, feature_set.features
@@ -87,19 +89,36 @@ class FeatureLists:
             ]
         if not self._lazy:
             return calls
-        groups = round_up(self._table_rows, listing.FAN**3) // listing.FAN**2
-        marks = [writes_all(Array(np.zeros(size, np.uint8))) for size in (groups * listing.FAN**2, groups)]
+        return [*calls, *self._renumbering_calls(host)]
+
+    def _renumbering_calls(self, host: Host) -> Iterator[Call]:
+        group_rows = listing.FAN**2
+        groups = np.zeros(round_up(self._table_rows, listing.FAN**3) // group_rows, np.uint8)
+        rows = np.zeros(len(groups) * group_rows, np.uint8)
+        marks = [writes_all(Array(each)) for each in (rows, groups)]
         found = [writes_all(array) for array in (self._counts, self.touched, self.slots)]
-        return [
-            *calls,
-            self._by_rows(listing.mark_rows, [*marks, reads_all(self.bounds), reads_all(self.indices)]),
-            Call(
-                listing.collect_rows, [*found, *marks, self.virtual, self._features.count], Extent.fixed(1, 1)
-            ),
-            self._by_rows(
-                listing.renumber, [reads_all(self.bounds), writes_all(self.indices), reads_all(self.slots)]
-            ),
+        collecting: list[Argument] = [*found, *marks, self.virtual, self._features.count]
+        yield self._by_rows(listing.mark_rows, [*marks, reads_all(self.bounds), reads_all(self.indices)])
+        yield Call(listing.collect_rows, collecting, Extent.fixed(1, 1))
+        if widen := self._widen:
+
+            def mark_again(settings: np.ndarray, batch_rows: int) -> None:
+                features = widen(self.rows_in(self._real))
+                rows[features] = groups[features // group_rows] = 1
+
+            yield host.call(mark_again, [*marks, *found])
+            yield Call(listing.collect_rows, collecting, Extent.fixed(1, 1))
+        renumbering: list[Argument] = [
+            reads_all(self.bounds),
+            writes_all(self.indices),
+            reads_all(self.slots),
         ]
+        yield self._by_rows(listing.renumber, renumbering)
+
+    def rows_in(self, slots: Extent) -> np.ndarray:
+        """The table's row in each slot, during a step."""
+        assert self.touched.data is not None and slots.count is not None
+        return self.touched.data[: slots.count[0]]
 
     def _by_rows(self, kernel: Callable[..., int], arguments: list[Argument]) -> Call:
         return Call(kernel, arguments, self._batch, split=Split.ROWS)

@@ -1,6 +1,5 @@
 """Translates a plan's operations into kernel calls, choosing by shape how each is split among threads."""
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -20,24 +19,23 @@ from ranvier.backends.cpu.calls import (
     writes_all,
 )
 from ranvier.backends.cpu.feed import Feed
-from ranvier.backends.cpu.kernels import buckets, dense, elementwise, losses
+from ranvier.backends.cpu.host import Host
+from ranvier.backends.cpu.kernels import buckets, dense, elementwise, exchange, losses, norms
 from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS
 from ranvier.backends.cpu.kernels.simd import ROWS, TILE
 from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.parameters import Calls, ParameterCalls
 from ranvier.backends.cpu.rules import exponential_address, rule_address
-from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
+from ranvier.backends.cpu.tables import FeatureLists, integers
 from ranvier.plan import operations as ops
-from ranvier.plan.operands import Features, Parameter, Value
-from ranvier.plan.rules import Rule
+from ranvier.plan.operands import Features, GradientOf, Operand, Parameter, RowsOf, Value
 
 BATCH_BLOCK_ROWS = 64
 # Weights that outgrow L2 are fetched anew for each block, so they are worth more rows.
 LONG_BLOCK_ROWS = 128
-PARAMETER_BLOCK_ROWS = TILE
 # With fewer rows than this to a thread, reading a large layer's weights costs more than using them.
 FEW_ROWS = 24
 LARGE_LAYER = 2**15
-_SUM = Rule(lambda left, right: (left + right,), arrays=2)
 
 
 def is_narrow(weights: Parameter) -> bool:
@@ -50,32 +48,25 @@ class Translation:
         self,
         plan: ops.Plan,
         tensors: Mapping[str, TiledTensor],
-        seen: Mapping[str, np.ndarray],
+        plain_state: Mapping[str, np.ndarray],
         feed: Feed,
+        host: Host,
         partials: int,
         entries: int,
     ) -> None:
-        self.calls: list[Call] = []
-        self._plan, self._seen, self._feed, self._partials = plan, seen, feed, partials
+        self.calls, self._host = Calls(), host
+        self._plan, self._plain_state, self._feed, self._partials = plan, plain_state, feed, partials
         products = {op.weights for op in plan.operations if isinstance(op, ops.Product)}
-        self._narrow = set(filter(is_narrow, products))
         cached = sum(weights.rows * weights.units for weights in products) < CACHED_FLOATS
         self._batch = Extent(plan.batch_size, BATCH_BLOCK_ROWS if cached else LONG_BLOCK_ROWS, ROWS, None)
-        self._updates = {update.parameter: update for update in plan.updates}
-        self._stored: dict[str, Buffer] = {}
-        for parameter in plan.parameters:
-            extent = Extent.fixed(tensors[parameter.name].rows, PARAMETER_BLOCK_ROWS)
-            for name in (
-                parameter.name,
-                *(self._updates[parameter].moments if parameter in self._updates else ()),
-            ):
-                self._stored[name] = Buffer(extent, tensors[name].width, tensors[name].storage)
+        updates = {update.parameter: update for update in plan.updates}
+        self._parameters = {
+            each: ParameterCalls(self.calls, each, updates.get(each), tensors) for each in plan.parameters
+        }
         if isinstance(plan.inputs, Features):
             self._lists = FeatureLists(plan, plan.inputs, self._batch, entries)
         self._values: dict[Value, Buffer] = {}
-        self._touched: dict[Parameter, TouchedRows] = {}
-        # Each term of a gradient is summed as the batch goes by, or made from its two factors when needed.
-        self._terms: dict[Parameter, list[Buffer | tuple[Buffer, Buffer]]] = defaultdict(list)
+        self._plain_values: dict[Value, Array] = {}
         for operation in plan.operations:
             self._translate(operation)
         if not plan.updates:
@@ -94,9 +85,9 @@ class Translation:
                     elementwise.load_inputs, [writes_all(out), feed.inputs, feed.order, scale], 1, Split.ROWS
                 )
             case ops.LoadFeatures():
-                self.calls += self._lists.listing_calls(feed)
+                self.calls += self._lists.listing_calls(feed, self._host)
             case ops.Product():
-                weights, bias = self._stored[op.weights.name], reads(self._bias(op.bias))
+                weights, bias = self._parameters[op.weights].stored, reads(self._bias(op.bias))
                 if is_narrow(op.weights):
                     self._on_batch(
                         dense.multiply_narrow, [writes(out), *map(reads_all, (*given, weights)), bias]
@@ -105,7 +96,7 @@ class Translation:
                     arguments = [writes(out), reads_all(*given), reads(weights), bias]
                     self._on_batch(dense.multiply, arguments, out.tiles, self._product_split(op.weights, out))
             case ops.InputGradient():
-                weights, split = self._stored[op.weights.name], self._product_split(op.weights, out)
+                weights, split = self._parameters[op.weights].stored, self._product_split(op.weights, out)
                 if is_narrow(op.weights):
                     self._on_batch(
                         dense.multiply,
@@ -119,9 +110,10 @@ class Translation:
             case ops.SparseProduct():
                 self._sparse_product(op, out)
             case ops.Map():
-                self._apply(op.rule, op.settings, given, [out], None)
+                self.calls.apply(op.rule, op.settings, given, [out], None)
             case ops.Noise():
-                self._on_batch(elementwise.fill_noise, [writes(out), op.key], out.tiles)
+                first_row = -1 if op.first_row is None else op.first_row
+                self._on_batch(elementwise.fill_noise, [writes(out), op.key, first_row], out.tiles)
             case ops.Join():
                 self._join(
                     out,
@@ -145,11 +137,11 @@ class Translation:
             case ops.WeightGradient():
                 self._weight_gradient(op.parameter, *given)
             case ops.TableGradient():
-                gradient = self._summed_term(op.parameter)
+                gradient = self._parameters[op.parameter].summed_term()
                 deltas = self._views_apart(given[0], op.parameter.units)
                 self.calls.append(self._lists.gradient_call(gradient, deltas, self._table_split(op.inputs)))
             case ops.BiasGradient():
-                gradient = self._summed_term(op.parameter)
+                gradient = self._parameters[op.parameter].summed_term()
                 deltas, views = (
                     self._views_apart(given[0], op.parameter.units),
                     op.deltas.width // op.parameter.units,
@@ -157,8 +149,14 @@ class Translation:
                 self._on_batch(
                     dense.add_bias_gradient, [sums_into(gradient), reads(deltas), views], gradient.tiles
                 )
+            case ops.SumOfSquares():
+                self._sum_of_squares(op)
+            case ops.LimitNorms():
+                self._parameters[op.parameter].limit_norms(op.limit)
+            case ops.HostStage():
+                self._host_stage(op)
             case ops.Update():
-                self._update(op)
+                self._parameters[op.parameter].step()
 
     def _on_batch(
         self,
@@ -170,16 +168,7 @@ class Translation:
         self.calls.append(Call(kernel, list(arguments), self._batch, tiles, split))
 
     def _bias(self, bias: Parameter | None) -> Buffer | None:
-        return self._stored[bias.name] if bias else None
-
-    def _like(self, parameter: Parameter) -> Buffer:
-        """Room for the parameter as it is stored or, for a table, for its touched rows."""
-        stored, touched = self._stored[parameter.name], self._touched.get(parameter)
-        return Buffer(touched.slots if touched else stored.extent, stored.width)
-
-    def _summed_term(self, parameter: Parameter) -> Buffer:
-        self._terms[parameter].append(term := self._like(parameter))
-        return term
+        return self._parameters[bias].stored if bias else None
 
     def _product_split(self, weights: Parameter, out: Buffer) -> Split | None:
         size, own_rows = weights.rows * weights.units, self._batch.limit / self._partials
@@ -193,20 +182,6 @@ class Translation:
 
     def _table_split(self, features: Features) -> Split | None:
         return None if self._worth_summing(features.count, features.views) else Split.COLUMNS
-
-    def _apply(
-        self,
-        rule: Rule,
-        settings: Sequence[int],
-        given: list[Buffer],
-        results: list[Buffer],
-        split: Split | None,
-    ) -> None:
-        operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
-        assert len(operands) <= elementwise.MAX_RULE_ARRAYS
-        arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
-        first, in_place = results[0], len(results) == 1
-        self.calls.append(Call(elementwise.apply_rule, arguments, first.extent, first.tiles, split, in_place))
 
     def _join(self, out: Buffer, pieces: Sequence[tuple[Buffer | None, int, int]]) -> None:
         """Each piece is a source or None for zeros, the first column to take, and a width."""
@@ -232,9 +207,9 @@ class Translation:
         return apart
 
     def _sparse_product(self, op: ops.SparseProduct, out: Buffer) -> None:
-        table, units = self._stored[op.weights.name], op.weights.units
+        table, units = self._parameters[op.weights].stored, op.weights.units
         if self._plan.updates:
-            table = self._compact_copy(op.weights)
+            table = self._parameters[op.weights].compact_copy(self._lists, self._plain_state)
         aligned = op.inputs.views == 1 or units % TILE == 0
         starts = range(0, op.inputs.views * table.tiles * TILE, table.tiles * TILE)
         sums = out if aligned else Buffer(self._batch, starts[-1] + units)
@@ -243,17 +218,6 @@ class Translation:
         )
         if not aligned:
             self._join(out, [(sums, start, units) for start in starts])
-
-    def _compact_copy(self, table: Parameter) -> Buffer:
-        catch_up = self._updates[table].catch_up if table in self._updates else None
-        touched = self._touched[table] = TouchedRows(self._lists, table, catch_up)
-        compact = Buffer(touched.slots, table.units)
-        if catch_up:
-            self.calls.append(touched.catch_up_call(self._seen[catch_up.seen]))
-        self.calls.append(touched.fetch_call(compact, self._stored[table.name], 0))
-        if table.virtual_rows:
-            self.calls.append(self._lists.sharing_call(compact, backward=False))
-        return compact
 
     def _loss(
         self, kernel: Callable[..., int], out: Buffer, outputs: Buffer, details: Sequence[Argument]
@@ -265,52 +229,81 @@ class Translation:
         )
 
     def _weight_gradient(self, weights: Parameter, inputs: Buffer, deltas: Buffer) -> None:
-        left, right = (deltas, inputs) if is_narrow(weights) else (inputs, deltas)
+        left, right = (deltas, inputs) if self._parameters[weights].tensor.transposed else (inputs, deltas)
         if self._worth_summing(weights.rows * weights.units, weights.rows + weights.units):
-            gradient = self._summed_term(weights)
+            gradient = self._parameters[weights].summed_term()
             self._on_batch(
                 dense.add_block_gradient, [sums_into(gradient), reads_all(left), reads(right)], right.tiles
             )
         else:
-            self._terms[weights].append((left, right))
+            self._parameters[weights].add_factored_term(left, right)
 
-    def _gradient(self, parameter: Parameter) -> Buffer:
-        terms = [self._finished_term(parameter, term) for term in self._terms[parameter]]
-        for term in terms[1:]:
-            self._apply(_SUM, (), [terms[0], term], terms[:1], Split.COLUMNS)
-        return terms[0]
+    def _sum_of_squares(self, op: ops.SumOfSquares) -> None:
+        all_sums, one_row = [], Extent.fixed(1, 1)
+        for term in op.terms:
+            source = (
+                self._values[term] if isinstance(term, Value) else self._parameters[term.parameter].gradient()
+            )
+            all_sums.append(sums := Buffer(one_row, source.width))
+            split = None if isinstance(term, Value) else Split.COLUMNS
+            self.calls.append(
+                Call(norms.add_squares, [sums_into(sums), reads(source)], source.extent, source.tiles, split)
+            )
+        arguments: list[Argument] = [op.setting, list(map(writes_all, all_sums))]
+        self.calls.append(
+            Call(
+                norms.drain_into_setting,
+                arguments,
+                Extent.fixed(1, 1),
+                also=[writes_all(self.calls.settings)],
+            )
+        )
 
-    def _finished_term(self, parameter: Parameter, term: Buffer | tuple[Buffer, Buffer]) -> Buffer:
-        out = self._like(parameter)
-        if isinstance(term, tuple):
-            self._by_columns(dense.batch_gradient, out, reads_all(term[0]), reads(term[1]))
-            return out
-        if parameter.virtual_rows:
-            self.calls.append(self._lists.sharing_call(term, backward=True))
-        self._by_columns(elementwise.drain_gradient, out, writes(term))
-        return out
+    def _host_stage(self, stage: ops.HostStage) -> None:
+        uses, getters = [writes_all(self.calls.settings)] if stage.changes_settings else [], {}
+        for operand in stage.operands:
+            target, getters[operand] = self._on_host(operand, operand in stage.reads)
+            uses.append(Use(target, operand in stage.writes, own_tile=False))
+        written = [each for each in stage.writes if isinstance(each, Parameter)]
 
-    def _by_columns(self, kernel: Callable[..., int], out: Buffer, *arguments: Argument) -> None:
-        self.calls.append(Call(kernel, [writes(out), *arguments], out.extent, out.tiles, Split.COLUMNS))
+        def run(settings: np.ndarray, batch_rows: int) -> None:
+            arrays = {operand: get(batch_rows) for operand, get in getters.items()}
+            stage.function(settings, arrays)
+            for parameter in written:
+                self._parameters[parameter].tensor.write(arrays[parameter])
 
-    def _factors(self, parameter: Parameter, factors: ops.Factors) -> Buffer:
-        out, touched = self._like(parameter), self._touched.get(parameter)
-        rows, columns = factors.rows, factors.columns
-        if parameter in self._narrow:
-            rows, columns = columns, rows
-        padded = np.pad(columns, (0, -len(columns) % TILE))
-        slots = reads_all(touched.rows) if touched else None
-        self._by_columns(elementwise.fill_factors, out, Array(rows), Array(padded), slots)
-        return out
+        self.calls.append(self._host.call(run, uses))
+        if stage.out:
+            out, plain = self._values[stage.out], self._plain_values[stage.out]
+            self._on_batch(exchange.load_plain, [writes(out), reads_all(plain), out.width, 1], out.tiles)
 
-    def _update(self, update: ops.Update) -> None:
-        parameter, touched = update.parameter, self._touched.get(update.parameter)
-        state = stored = [self._stored[name] for name in (parameter.name, *update.moments)]
-        gradient = self._gradient(parameter)
-        if touched:
-            state = [self._like(parameter) for _ in stored]
-            self.calls += map(touched.fetch_call, state, stored, range(len(stored)))
-        factors = [self._factors(parameter, update.factors)] if update.factors else []
-        self._apply(update.rule, update.settings, [gradient, *state, *factors], state, Split.COLUMNS)
-        if touched:
-            self.calls += map(touched.put_call, stored, state)
+    def _on_host(self, operand: Operand, read: bool) -> tuple[Buffer | Array, Callable[[int], np.ndarray]]:
+        """What a host stage touches through the operand, and its array for a batch of some rows."""
+        match operand:
+            case Value():
+                if operand not in self._plain_values:
+                    plain = self._plain_values[operand] = Array(
+                        np.zeros((self._batch.limit, operand.width), np.float32)
+                    )
+                    if read:
+                        value = self._values[operand]
+                        self._on_batch(
+                            exchange.store_plain,
+                            [writes_all(plain), reads(value), value.width, 1],
+                            value.tiles,
+                        )
+                rows = np.asarray(self._plain_values[operand].data)
+                return self._plain_values[operand], lambda batch_rows: rows[:batch_rows]
+            case GradientOf():
+                own = self._parameters[operand.parameter]
+                own.send_gradient()
+                gradient = np.asarray(own.plain_gradient.data)
+                return (
+                    own.plain_gradient,
+                    lambda _: gradient[: len(own.rows())] if gradient.ndim == 2 else gradient,
+                )
+            case RowsOf():
+                return self._lists.touched, lambda _: self._parameters[operand.parameter].rows()
+            case Parameter():
+                return self._parameters[operand].stored, lambda _: self._parameters[operand].tensor.read()
+        return Array(), lambda _: self._plain_state[operand.name]

@@ -22,12 +22,14 @@ from ranvier.backends.cuda.launches import (
 from ranvier.backends.cuda.sparse import SparseInput
 from ranvier.backends.cuda.values import Values
 from ranvier.backends.engine import state_shapes
+from ranvier.errors import InputError
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, Parameter, Value
 
 # A product with so few units is bound by reading its inputs, so it pays to fuse it with their formula.
 NARROW_UNITS = 16
 _WORKSPACE_FLOATS = 2**22
+_SQUARING_BLOCKS = 128
 _ROW = "Index row, int column"
 
 
@@ -56,6 +58,7 @@ class Translation:
     def __init__(self, plan: ops.Plan, state: Mapping[str, Buffer], entries: int) -> None:
         self._plan, self._state, self._entries = plan, state, entries
         self._updates = {update.parameter: update for update in plan.updates}
+        self._transposed = transposed_tensors(plan)
         self._operand_type = "Bfloat16" if plan.precision == "bf16" else "float"
         self._rounded: dict[Parameter, Buffer] = {}
         self._gradients: dict[Parameter, list[Buffer]] = defaultdict(list)
@@ -92,7 +95,7 @@ class Translation:
             case ops.Map():
                 values.define(op.out, partial(_mapped, op))
             case ops.Noise():
-                values.define(op.out, lambda s: f"noise<{s.size}>({s.feed}, {op.key}u, row, column)")
+                values.define(op.out, partial(_noise, op))
             case ops.Join():
                 sources = [values.stored(piece.source) if piece.source else None for piece in op.pieces]
                 values.define(op.out, partial(_joined, op, sources))
@@ -110,7 +113,7 @@ class Translation:
             case ops.InputGradient():
                 deltas, weights = self._operand(op.deltas), self._weights(op.weights, transposed=True)
                 self._multiply(values.allocate(op.out), deltas, weights)
-            case ops.WeightGradient() if _is_narrow(op.parameter):
+            case ops.WeightGradient() if op.parameter.name in self._transposed:
                 self._gradients[op.parameter].append(values.column_sums(op.inputs, op.deltas))
             case ops.WeightGradient():
                 gradient = Buffer("float", math.prod(op.parameter.shape))
@@ -122,8 +125,13 @@ class Translation:
                 self._gradients[op.parameter].append(sums)
             case ops.BiasGradient():
                 self._gradients[op.parameter].append(values.column_sums(op.deltas))
+            case ops.SumOfSquares():
+                self._sum_of_squares(op)
+            case ops.LimitNorms():
+                self._limit_norms(op)
+            case ops.HostStage():
+                raise InputError(f"{op.name} runs in NumPy, which a GPU cannot do; use --device cpu")
             case ops.Update():
-                values.finish_sums()
                 self._update(op)
 
     def _bias(self, op: ops.Product | ops.SparseProduct) -> Buffer | None:
@@ -199,32 +207,65 @@ class Translation:
         kernel.call(name, [width, lanes], *written, scope.feed, "rows", function)
         self._values.launch(kernel)
         total = Kernel("total_loss")
-        total.call("total_loss", [], total.reads(self.feed), total.reads(row_losses), "rows")
+        total.call("add_up", [], f"{total.reads(self.feed)}->loss", total.reads(row_losses), "rows")
         self._values.launch(total)
 
     def _tensors(self, update: ops.Update) -> list[Buffer]:
         return [self._state[name] for name in (update.parameter.name, *update.moments)]
 
+    def _gradient_scope(self, name: str, parameter: Parameter, by_rows: bool = False) -> tuple[Scope, str]:
+        """A new kernel's code for a pack at `offset`, or at `row` and `column`, and the gradient there."""
+        self._values.finish_sums()
+        count, units, terms = math.prod(parameter.shape), parameter.units, self._gradients[parameter]
+        scope = self._values.scope(Kernel(name), pack_size(units if parameter in self._tables else count))
+        if parameter in self._tables:
+            scope.add(f"Index offset = row * {units} + column;" if by_rows else _place(units))
+            return scope, self._sparse.gradient(scope.kernel, parameter, *terms)
+        sums = (
+            f"sum_parts<{scope.size}>({scope.kernel.reads(term)} + offset, {term.count // count}, {count})"
+            for term in terms
+        )
+        return scope, reduce("add({}, {})".format, sums)
+
+    def _sum_of_squares(self, op: ops.SumOfSquares) -> None:
+        sums = Buffer("float", len(op.terms) * _SQUARING_BLOCKS)
+        for position, term in enumerate(op.terms):
+            if isinstance(term, Value):
+                scope = self._values.scope(Kernel("add_squares"), pack_size(term.width))
+                scope.add(_place(term.width))
+                element, count = scope.value(term), f"(Index)rows * {term.width}"
+            else:
+                scope, element = self._gradient_scope("add_squares", term.parameter)
+                count = str(math.prod(term.parameter.shape))
+            own, scope.kernel.blocks = (
+                f"{scope.kernel.writes(sums)} + {position * _SQUARING_BLOCKS}",
+                _SQUARING_BLOCKS,
+            )
+            scope.kernel.call(
+                "add_squares", [scope.size], own, count, scope.function("Index offset", element)
+            )
+            self._values.launch(scope.kernel)
+        total = Kernel("total_squares")
+        total.call(
+            "add_up", [], f"{total.writes(self.feed)}->settings + {op.setting}", total.reads(sums), sums.count
+        )
+        self._values.launch(total)
+
+    def _limit_norms(self, op: ops.LimitNorms) -> None:
+        rows, units = op.parameter.shape
+        *strides, lanes = (1, rows, 1) if op.parameter.name in self._transposed else (units, 1, WARP)
+        kernel = Kernel("limit_norms", blocks_for(units, lanes))
+        weights, feed = kernel.writes(self._state[op.parameter.name]), kernel.reads(self.feed)
+        kernel.call("limit_norms", [rows, units, *strides, lanes], weights, f"{feed}->setting({op.limit})")
+        self._values.launch(kernel)
+
     def _update(self, update: ops.Update) -> None:
         parameter, tensors = update.parameter, self._tensors(update)
-        count, units, terms = tensors[0].count, parameter.units, self._gradients[parameter]
-        size = pack_size(units if parameter in self._tables else count)
-        kernel = Kernel("update")
-        scope = self._values.scope(kernel, size)
-        if parameter in self._tables:
-            gradient = self._sparse.gradient(kernel, parameter, *terms)
-            if update.catch_up:
-                scope.add(f"Index offset = row * {units} + column;")
-            else:
-                scope.add(f"Index row = offset / {units}, column = offset % {units};")
-        else:
-            sums = (
-                f"sum_parts<{size}>({kernel.reads(t)} + offset, {t.count // count}, {count})" for t in terms
-            )
-            gradient = reduce("add({}, {})".format, sums)
+        scope, gradient = self._gradient_scope("update", parameter, by_rows=bool(update.catch_up))
+        kernel, size, count, units = scope.kernel, scope.size, tensors[0].count, parameter.units
         arrays = [scope.let(scope.load(tensor, "offset")) for tensor in tensors]
         if update.factors:
-            arrays.append(_factors(scope, update.factors, parameter.name in transposed_tensors(self._plan)))
+            arrays.append(_factors(scope, update.factors, parameter.name in self._transposed))
         results = scope.apply(update.rule, [gradient, *arrays], update.settings)
         for tensor, result in zip(tensors, results, strict=True):
             scope.store(tensor, "offset", result)
@@ -250,6 +291,10 @@ class Translation:
         self._values.launch(kernel)
 
 
+def _place(width: int) -> str:
+    return f"Index row = offset / {width}, column = offset % {width};"
+
+
 def _loaded(op: ops.Load, scope: Scope) -> str:
     start = f"(const float*){scope.feed}->inputs + {scope.feed}->sample(row) * {op.out.width} + column"
     return f"multiply(load<{scope.size}>({start}), {scope.constant(op.scale)})"
@@ -260,6 +305,11 @@ def _factors(scope: Scope, factors: ops.Factors, transposed: bool) -> str:
     rows, columns = (scope.kernel.reads(Buffer("float", each.size, initial=each)) for each in arrays)
     product = f"{rows}[(offset + i) / {arrays[1].size}] * {columns}[(offset + i) % {arrays[1].size}]"
     return f"each<{scope.size}>([&](int i) {{ return {product}; }})"
+
+
+def _noise(op: ops.Noise, scope: Scope) -> str:
+    first = "0" if op.first_row is None else f"(Index){scope.feed}->setting({op.first_row})"
+    return f"noise<{scope.size}>({scope.feed}, {op.key}u, {first} + row, column)"
 
 
 def _mapped(op: ops.Map, scope: Scope) -> str:

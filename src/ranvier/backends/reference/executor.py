@@ -10,7 +10,17 @@ from scipy import sparse, special
 
 from ranvier.backends.engine import state_shapes
 from ranvier.plan import operations as ops
-from ranvier.plan.operands import LOSS_SCALE, STEP, Features, FeatureSet, Parameter, Value
+from ranvier.plan.operands import (
+    LOSS_SCALE,
+    STEP,
+    Features,
+    FeatureSet,
+    GradientOf,
+    Operand,
+    Parameter,
+    RowsOf,
+    Value,
+)
 from ranvier.samples import Order, Samples, SparseRows
 
 
@@ -56,6 +66,8 @@ class _Batch:
         self.values: dict[Any, Any] = {}
         self.gradients: dict[Parameter, Any] = defaultdict(float)
         self.touched: dict[Parameter, np.ndarray] = {}
+        self.on_host: dict[Operand, np.ndarray] = {}
+        self.others_features = np.empty(0, np.int64)
         self.loss = 0.0
 
     def run(self, op: ops.Operation) -> None:
@@ -66,18 +78,23 @@ class _Batch:
             case ops.LoadFeatures():
                 step = int(self.settings[STEP]) if self.updates else 0
                 values[op.out] = _views(op.out, self.samples.inputs, self.rows, step)
+                if op.widen and any(update.catch_up for update in self.updates.values()):
+                    self.others_features = op.widen(_used(values[op.out]))
             case ops.Product():
                 values[op.out] = values[op.inputs] @ tensors[op.weights.name] + self._bias(op.bias)
             case ops.SparseProduct():
                 views = self._with_virtual_features(op.inputs, op.weights)
-                self._catch_up(op.weights, np.unique(np.concatenate([view.indices for view in views])))
+                self._catch_up(op.weights, np.union1d(_used(views), self._others_rows(op)))
                 sums = [view @ tensors[op.weights.name] + self._bias(op.bias) for view in views]
                 values[op.out] = np.hstack(sums)
             case ops.Map():
                 arguments = [values[value] for value in op.inputs]
                 (values[op.out],) = op.rule.function(*arguments, *self.settings[list(op.settings)])
             case ops.Noise():
-                values[op.out] = noise(op.key, int(self.settings[STEP]), len(self.rows), op.out.width)
+                first = 0 if op.first_row is None else int(self.settings[op.first_row])
+                values[op.out] = noise(
+                    op.key, int(self.settings[STEP]), first + len(self.rows), op.out.width
+                )[first:]
             case ops.Join():
                 values[op.out] = np.hstack([self._piece(piece) for piece in op.pieces])
             case ops.LoadBuckets():
@@ -100,15 +117,58 @@ class _Batch:
             case ops.InputGradient():
                 values[op.out] = values[op.deltas] @ tensors[op.weights.name].T
             case ops.WeightGradient():
-                self.gradients[op.parameter] += values[op.inputs].T @ values[op.deltas]
+                self.gradients[op.parameter] += (values[op.inputs].T @ values[op.deltas]).reshape(
+                    op.parameter.shape
+                )
             case ops.TableGradient():
                 views = self._with_virtual_features(op.inputs, op.parameter)
                 deltas = np.vstack(np.split(values[op.deltas], len(views), axis=1))
                 self.gradients[op.parameter] += sparse.vstack(views).T @ deltas
             case ops.BiasGradient():
                 self.gradients[op.parameter] += values[op.deltas].reshape(-1, op.parameter.units).sum(axis=0)
+            case ops.SumOfSquares():
+                self.settings[op.setting] = sum(np.square(self._array(term)).sum() for term in op.terms)
+            case ops.LimitNorms():
+                limit, weights = self.settings[op.limit], tensors[op.parameter.name]
+                weights *= limit / np.maximum(np.linalg.norm(weights, axis=0), limit)
+            case ops.HostStage():
+                self._host_stage(op)
             case ops.Update():
                 self._update(op)
+
+    def _array(self, operand: Operand) -> Any:
+        match operand:
+            case Value():
+                return self.values.get(operand, np.zeros((len(self.rows), operand.width)))
+            case GradientOf():
+                return self.gradients[operand.parameter][self.touched.get(operand.parameter, slice(None))]
+            case RowsOf():
+                return self.touched.get(operand.parameter, np.arange(operand.parameter.rows))
+        return self.tensors[operand.name]
+
+    def _host_stage(self, stage: ops.HostStage) -> None:
+        for operand in stage.operands:
+            if operand not in self.on_host:
+                self.on_host[operand] = self._array(operand).copy()
+            elif operand in stage.reads:
+                self.on_host[operand][...] = self._array(operand)
+        stage.function(self.settings, {operand: self.on_host[operand] for operand in stage.operands})
+        for operand in stage.writes:
+            if isinstance(operand, Value):
+                self.values[operand] = self.on_host[operand]
+            elif isinstance(operand, GradientOf):
+                rows = self.touched.get(operand.parameter, slice(None))
+                self.gradients[operand.parameter][rows] = self.on_host[operand]
+            else:
+                self._array(operand)[...] = self.on_host[operand]
+
+    def _others_rows(self, op: ops.SparseProduct) -> np.ndarray:
+        feature_set = op.inputs.feature_set
+        if not (op.weights.virtual_rows and feature_set and feature_set.virtual_rows is not None):
+            return self.others_features
+        return np.append(
+            self.others_features, op.inputs.count + feature_set.virtual_rows[self.others_features]
+        )
 
     def _bias(self, bias: Parameter | None) -> np.ndarray | float:
         return self.tensors[bias.name] if bias else 0.0
@@ -166,6 +226,10 @@ class _Batch:
         results = update.rule.function(*arguments, *self.settings[list(update.settings)])
         for tensor, result in zip(tensors, results, strict=True):
             tensor[rows] = result
+
+
+def _used(views: list[sparse.csr_array]) -> np.ndarray:
+    return np.unique(np.concatenate([view.indices for view in views]))
 
 
 def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:

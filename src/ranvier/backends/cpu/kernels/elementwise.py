@@ -67,11 +67,13 @@ def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting
     return DONE
 
 
-def fill_noise(work: Work, out: Matrix, key: int) -> int:
+def fill_noise(work: Work, out: Matrix, key: int, first_row: int) -> int:
+    """`first_row` is a column of the settings, or negative for none."""
     result = block(out, work, work.tile)
+    first = np.int64(setting(work, first_row)) if first_row >= 0 else 0
     step_key = mix(np.uint32(key + np.int64(setting(work, STEP))))
     for row in range(work.start, work.stop):
-        row_key = mix(np.uint32(step_key ^ row))
+        row_key = mix(np.uint32(step_key ^ (first + row)))
         for lane in range(TILE):
             bits = mix(np.uint32(row_key + (work.tile * TILE + lane) * 0x9E3779B9))
             result[np.uint64((row - work.start) * TILE + lane)] = np.float32(

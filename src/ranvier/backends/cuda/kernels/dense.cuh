@@ -69,3 +69,37 @@ template <int N, int IN, int OUT> INLINE Pack<N> spread(const float* row, int bu
 template <int N, class Visit> INLINE void walk_tensor(Index size, Visit visit) {
     for (Index offset = thread_number() * N; offset < size; offset += thread_count() * N) visit(offset);
 }
+
+// Each block's share of the sum of the squares of element(offset).
+template <int N, class Element> INLINE void add_squares(float* sums, Index size, Element element) {
+    Pack<1> sum = splat<1>(0);
+    walk_tensor<N>(size, [&](Index offset) {
+        Pack<N> pack = element(offset);
+        UNROLL for (int i = 0; i < N; i++) sum.at[0] = fmaf(pack.at[i], pack.at[i], sum.at[0]);
+    });
+    sum = sum_over_block<1>(sum);
+    if (threadIdx.x == 0) sums[blockIdx.x] = sum.at[0];
+}
+
+// Runs as one block.
+INLINE void add_up(float* total, const float* terms, int count) {
+    int own = (count - (int)threadIdx.x + THREADS - 1) / THREADS;
+    float sum = sum_over_block<1>(sum_parts<1>(terms + threadIdx.x, own, THREADS)).at[0];
+    if (threadIdx.x == 0) *total = sum;
+}
+
+// Shortens each unit's weights to the limit. A block takes LANES units, and rows lie ROW_STRIDE apart.
+template <int ROWS, int UNITS, int ROW_STRIDE, int UNIT_STRIDE, int LANES>
+INLINE void limit_norms(float* weights, float limit) {
+    __shared__ float factors[LANES];
+    Index unit = blockIdx.x * LANES + threadIdx.x % LANES, first = unit < UNITS ? threadIdx.x / LANES : ROWS;
+    float* own = weights + unit * UNIT_STRIDE;
+    Pack<1> sum = splat<1>(0);
+    for (Index row = first; row < ROWS; row += THREADS / LANES)
+        sum.at[0] = fmaf(own[row * ROW_STRIDE], own[row * ROW_STRIDE], sum.at[0]);
+    sum = sum_over_block<LANES>(sum);
+    if (threadIdx.x < LANES) factors[threadIdx.x] = limit / fmaxf(sqrtf(sum.at[0]), limit);
+    __syncthreads();
+    for (Index row = first; row < ROWS; row += THREADS / LANES)
+        own[row * ROW_STRIDE] *= factors[threadIdx.x % LANES];
+}

@@ -8,7 +8,7 @@ struct Feed {
     const float* weights;  // null where every weight is 1
     Index target_columns;
     const Index* order;
-    const float* settings;
+    float* settings;
     const double* exact_settings;
     float* loss;
 

@@ -52,10 +52,3 @@ INLINE void softmax_loss(float* gradient, float* row_losses, const Feed* feed, i
     loss = sum_over_lanes<LANES>(loss);
     if (writes && lane == 0) row_losses[row] = loss * weight;
 }
-
-// Runs as one block.
-INLINE void total_loss(const Feed* feed, const float* row_losses, int rows) {
-    int count = (rows - (int)threadIdx.x + THREADS - 1) / THREADS;
-    float total = sum_over_block<1>(sum_parts<1>(row_losses + threadIdx.x, count, THREADS)).at[0];
-    if (threadIdx.x == 0) *feed->loss = total;
-}

@@ -1,0 +1,36 @@
+"""Python that runs within a step. The thread that claims its task calls back into the interpreter."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from ranvier.backends.cpu.calls import Array, Call, Extent, Use, writes_all
+from ranvier.backends.cpu.kernels.exchange import call_host
+from ranvier.backends.cpu.kernels.frames import DONE
+
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+
+
+class Host:
+    def __init__(self) -> None:
+        self.settings = np.empty((0, 0))  # the burst's
+        self.error: BaseException | None = None
+        self._turn = Array()  # every callback writes it, which keeps them in order
+        self._callbacks: list[object] = []
+
+    def call(self, function: Callable[[np.ndarray, int], None], uses: Sequence[Use]) -> Call:
+        """`function` gets the step's settings and the batch's number of rows."""
+
+        def callback(address: int, batch_rows: int) -> int:
+            try:
+                step = (address - self.settings.ctypes.data) // max(self.settings.strides[0], 1)
+                function(self.settings[step], batch_rows)
+            except BaseException as error:  # it cannot pass through compiled code
+                self.error = error
+                return 0
+            return DONE
+
+        self._callbacks.append(native := _CALLBACK(callback))
+        address = ctypes.cast(native, ctypes.c_void_p).value
+        return Call(call_host, [address], Extent.fixed(1, 1), also=[*uses, writes_all(self._turn)])

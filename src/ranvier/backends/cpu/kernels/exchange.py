@@ -1,0 +1,40 @@
+"""Kernels that hand matrices to Python, and take them back, as plain arrays."""
+
+import numpy as np
+
+from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, lanes_used
+from ranvier.backends.cpu.kernels.simd import TILE, load, splat, store
+
+
+def store_plain(work: Work, plain: Span, source: Matrix, row_stride: int, column_stride: int) -> int:
+    result, values, lanes = (
+        items(plain, np.float32),
+        block(source, work, work.tile),
+        lanes_used(source, work.tile),
+    )
+    for row in range(work.stop - work.start):
+        at = (work.start + row) * row_stride + work.tile * TILE * column_stride
+        if lanes == TILE and column_stride == 1:
+            store(result, at, load(values, row * TILE))
+        else:
+            for lane in range(lanes):
+                result[np.uint64(at + lane * column_stride)] = values[np.uint64(row * TILE + lane)]
+    return DONE
+
+
+def load_plain(work: Work, out: Matrix, plain: Span, row_stride: int, column_stride: int) -> int:
+    result, values, lanes = block(out, work, work.tile), items(plain, np.float32), lanes_used(out, work.tile)
+    for row in range(work.stop - work.start):
+        at = (work.start + row) * row_stride + work.tile * TILE * column_stride
+        if lanes == TILE and column_stride == 1:
+            store(result, row * TILE, load(values, at))
+        else:
+            store(result, row * TILE, splat(0.0))
+            for lane in range(lanes):
+                result[np.uint64(row * TILE + lane)] = values[np.uint64(at + lane * column_stride)]
+    return DONE
+
+
+def call_host(work: Work, function: int) -> int:
+    return machine.call(function, (work.settings, work.batch_rows))

@@ -1,0 +1,189 @@
+"""The calls that take a parameter from the terms of its gradient to its update."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ranvier.backends.cpu.calls import (
+    Argument,
+    Array,
+    Buffer,
+    Call,
+    Extent,
+    Split,
+    Use,
+    reads,
+    reads_all,
+    writes,
+    writes_all,
+)
+from ranvier.backends.cpu.kernels import dense, elementwise, exchange, norms
+from ranvier.backends.cpu.kernels.simd import TILE
+from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.rules import rule_address
+from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
+from ranvier.plan.operands import Parameter
+from ranvier.plan.operations import Factors, Update
+from ranvier.plan.rules import Rule
+
+PARAMETER_BLOCK_ROWS = TILE
+_SUM = Rule(lambda left, right: (left + right,), arrays=2)
+
+
+class Calls(list[Call]):
+    """A step's calls so far."""
+
+    def __init__(self) -> None:
+        self.settings = Array()  # stands for the step's settings, which some calls change
+
+    def apply(
+        self,
+        rule: Rule,
+        settings: Sequence[int],
+        given: list[Buffer],
+        results: list[Buffer],
+        split: Split | None,
+    ) -> None:
+        operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
+        assert len(operands) <= elementwise.MAX_RULE_ARRAYS
+        arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
+        first, in_place = results[0], len(results) == 1
+        also = [reads_all(self.settings)] if settings else []
+        self.append(Call(elementwise.apply_rule, arguments, first.extent, first.tiles, split, in_place, also))
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """A term that each part of the batch sums as its rows go by."""
+
+    sums: Buffer
+
+
+@dataclass(frozen=True)
+class _Factored:
+    """A term that is made as `left.T @ right` just before it is needed."""
+
+    left: Buffer
+    right: Buffer
+
+
+class ParameterCalls:
+    def __init__(
+        self, calls: Calls, parameter: Parameter, update: Update | None, tensors: Mapping[str, TiledTensor]
+    ) -> None:
+        self._calls, self._parameter, self._update = calls, parameter, update
+        self.tensor = tensors[parameter.name]
+        extent = Extent.fixed(self.tensor.rows, PARAMETER_BLOCK_ROWS)
+        names = parameter.name, *(update.moments if update else ())
+        self._state = [Buffer(extent, tensors[name].width, tensors[name].storage) for name in names]
+        self.stored = self._state[0]
+        self._terms: list[_Parts | _Factored | Buffer | Array] = []
+        self._lists: FeatureLists
+        self._touched: TouchedRows | None = None
+
+    def compact_copy(self, lists: FeatureLists, seen: Mapping[str, np.ndarray]) -> Buffer:
+        """The table's touched rows, caught up and folded. Its gradient and update then cover only those."""
+        catch_up = self._update.catch_up if self._update else None
+        self._lists, self._touched = lists, TouchedRows(lists, self._parameter, catch_up)
+        compact = self._room()
+        if catch_up:
+            self._calls.append(self._touched.catch_up_call(seen[catch_up.seen]))
+        self._calls.append(self._touched.fetch_call(compact, self.stored, 0))
+        if self._parameter.virtual_rows:
+            self._calls.append(lists.sharing_call(compact, backward=False))
+        return compact
+
+    def summed_term(self) -> Buffer:
+        self._terms.append(term := _Parts(self._room()))
+        return term.sums
+
+    def add_factored_term(self, left: Buffer, right: Buffer) -> None:
+        self._terms.append(_Factored(left, right))
+
+    def gradient(self) -> Buffer:
+        total, *others = map(self._finished, self._terms)
+        for term in others:
+            self._calls.apply(_SUM, (), [total, term], [total], Split.COLUMNS)
+        self._terms = [total]
+        return total
+
+    @cached_property
+    def plain_gradient(self) -> Array:
+        return Array(np.zeros(self._parameter.shape, np.float32))
+
+    def rows(self) -> np.ndarray:
+        """Those that the gradient covers, during a step."""
+        return self._lists.rows_in(self._touched.slots) if self._touched else np.arange(self._parameter.rows)
+
+    def send_gradient(self) -> None:
+        """Move it to `plain_gradient`, where it stays until it is needed."""
+        if self._terms != [self.plain_gradient]:
+            gradient = self.gradient()
+            self._by_columns(
+                exchange.store_plain,
+                gradient,
+                writes_all(self.plain_gradient),
+                reads(gradient),
+                *self._strides,
+            )
+        self._terms = [self.plain_gradient]
+
+    def step(self) -> None:
+        assert self._update
+        state, gradient = self._state, self.gradient()
+        if self._touched:
+            state = [self._room() for _ in state]
+            self._calls += map(self._touched.fetch_call, state, self._state, range(len(state)))
+        factors = [self._factors(self._update.factors)] if self._update.factors else []
+        arguments = [gradient, *state, *factors]
+        self._calls.apply(self._update.rule, self._update.settings, arguments, state, Split.COLUMNS)
+        if self._touched:
+            self._calls += map(self._touched.put_call, self._state, state)
+
+    def limit_norms(self, limit: int) -> None:
+        stored = self.stored
+        if self.tensor.transposed:
+            self._calls.append(
+                Call(norms.limit_rows, [writes_all(stored), limit], stored.extent, 1, Split.ROWS)
+            )
+        else:
+            arguments: list[Argument] = [writes(stored), self.tensor.rows, limit]
+            self._calls.append(
+                Call(norms.limit_columns, arguments, Extent.fixed(1, 1), stored.tiles, Split.COLUMNS)
+            )
+
+    @property
+    def _strides(self) -> tuple[int, int]:
+        """In a plain array, of the stored rows and columns."""
+        return (1, self._parameter.units) if self.tensor.transposed else (self._parameter.units, 1)
+
+    def _room(self) -> Buffer:
+        return Buffer(self._touched.slots if self._touched else self.stored.extent, self.stored.width)
+
+    def _finished(self, term: _Parts | _Factored | Buffer | Array) -> Buffer:
+        if isinstance(term, Buffer):
+            return term
+        out = self._room()
+        if isinstance(term, Array):
+            self._by_columns(exchange.load_plain, out, writes(out), reads_all(term), *self._strides)
+        elif isinstance(term, _Factored):
+            self._by_columns(dense.batch_gradient, out, writes(out), reads_all(term.left), reads(term.right))
+        else:
+            if self._parameter.virtual_rows:
+                self._calls.append(self._lists.sharing_call(term.sums, backward=True))
+            self._by_columns(elementwise.drain_gradient, out, writes(out), writes(term.sums))
+        return out
+
+    def _factors(self, factors: Factors) -> Buffer:
+        rows, columns = (
+            (factors.columns, factors.rows) if self.tensor.transposed else (factors.rows, factors.columns)
+        )
+        out, padded = self._room(), np.pad(columns, (0, -len(columns) % TILE))
+        slots = reads_all(self._touched.rows) if self._touched else None
+        self._by_columns(elementwise.fill_factors, out, writes(out), Array(rows), Array(padded), slots)
+        return out
+
+    def _by_columns(self, kernel: Callable[..., int], over: Buffer, *arguments: Argument) -> None:
+        self._calls.append(Call(kernel, list(arguments), over.extent, over.tiles, Split.COLUMNS))
