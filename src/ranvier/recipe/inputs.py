@@ -30,7 +30,7 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
 
     `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
     A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
-    `buckets` features. `separator`, `header`, `skip_rows`, `decimal` and `date_format` settle how files are
+    `buckets` features. `separator`, `header`, `skip_rows`, `decimal` and `day_first` settle how files are
     read where that cannot be told from them. `features` is always taken from the data.
     """
 
@@ -45,7 +45,7 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
     header: bool | None = None
     skip_rows: Annotated[int, Meta(ge=0, le=2**20)] | None = None
     decimal: Literal[".", ","] | None = None
-    date_format: str | None = None
+    day_first: bool | None = None
     features: FeatureCount | None = None
 
 
