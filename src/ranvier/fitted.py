@@ -4,7 +4,7 @@ A recipe says what the user asks for. These say how raw values become the networ
 outputs mean. Each docstring is the whole formula.
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
@@ -105,12 +105,17 @@ Column = NumberColumn | DateColumn | CategoryColumn | HashedColumn | TextColumn
 class Columns(Step, frozen=True, kw_only=True, tag="columns"):
     """A table's row as the features of `columns`, side by side in this order.
 
-    `names` lists every column of the training table, for reading files that have no header.
+    `names` lists every column of the training table, for reading files that have no header. `decimal` and
+    `day_first` are how it wrote numbers and dates, for cells that could be read either way. With `lines`, it
+    was fastText's lines, so a text file has a sample on each line and no header.
     """
 
     columns: tuple[Column, ...]
     names: tuple[str, ...] = ()
     weight: str | None = None
+    decimal: Literal[".", ","] = "."
+    day_first: bool | None = None
+    lines: bool = False
 
     @property
     def width(self) -> int:

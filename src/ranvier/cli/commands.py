@@ -28,10 +28,14 @@ log = logging.getLogger("ranvier")
 ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file, a run's folder or a checkpoint.")]
 DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
 Target = Annotated[
-    list[Path] | None, Option(metavar="FILE", help="The targets; give it once for each data file.")
+    list[str] | None,
+    Option(
+        metavar="COLUMN|FILE", help="A table's column to predict, or a file of targets for each data file."
+    ),
 ]
 SampleWeight = Annotated[
-    list[Path] | None, Option(metavar="FILE", help="A weight for each sample; once for each data file.")
+    list[str] | None,
+    Option(metavar="COLUMN|FILE", help="A table's column of weights, or a file of them for each data file."),
 ]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
@@ -108,6 +112,9 @@ def train(
 def predict(
     model: ModelPath,
     data: DataPaths,
+    ids: Annotated[
+        list[str] | None, Option("--id", metavar="COLUMN", help="A table's column to copy; may be repeated.")
+    ] = None,
     threads: Threads = None,
     device: Device = "cpu",
     plugins: Plugins = None,
@@ -115,7 +122,7 @@ def predict(
     """Print predictions as CSV, one row a sample."""
     from ranvier.cli.predictions import csv_blocks
 
-    for block in csv_blocks(ranvier.load(model), data, threads, device):
+    for block in csv_blocks(ranvier.load(model), data, ids or [], threads, device):
         display.output(block)
 
 

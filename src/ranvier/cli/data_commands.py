@@ -15,7 +15,7 @@ from typer import Argument, Option
 from ranvier.cli import display
 from ranvier.cli.commands import SampleWeight, Target
 from ranvier.errors import InputError
-from ranvier.recipe import Filter, text
+from ranvier.recipe import Filter, TableInput, text
 
 Piece = TypeVar("Piece", bound=Sized)
 
@@ -41,9 +41,16 @@ def info(
     from ranvier.chess.statistics import position_statistics
     from ranvier.data import format_name, open_source, read_in_order
     from ranvier.data.statistics import matrix_statistics
+    from ranvier.tables.describing import facts_of, lines_of
+    from ranvier.tables.opening import holds_a_table, opened
 
+    if holds_a_table(data, FORMATS):
+        with opened(data, TableInput()) as table:
+            facts = facts_of(table)
+        display.output(json.dumps(facts) + "\n" if as_json else _table(facts | {"columns": lines_of(facts)}))
+        return
     source = open_source(data, formats=FORMATS)
-    facts: dict[str, Any] = {"format": ", ".join(dict.fromkeys(format_name(path, FORMATS) for path in data))}
+    facts = {"format": ", ".join(dict.fromkeys(format_name(path, FORMATS) for path in data))}
     pieces = _reporting(read_in_order(source), source.rows)
     is_chess = source.layout.kind == "records"
     facts |= position_statistics(pieces) if is_chess else matrix_statistics(source.layout, pieces)

@@ -1,35 +1,84 @@
 """Predictions as CSV."""
 
+import csv
 import io
-from collections.abc import Iterator
-from contextlib import closing
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
 
 from ranvier.backends.engine import Hardware
-from ranvier.recipe import SoftmaxCrossEntropy
-from ranvier.training.inference import Inference, predictions
+from ranvier.errors import InputError
+from ranvier.fitted import Classes, Columns
+from ranvier.recipe import SoftmaxCrossEntropy, TableInput
+from ranvier.tables.opening import opened
+from ranvier.tables.source import inputs_in
+from ranvier.tables.table import Table, find
+from ranvier.training.feeding import inputs_for
+from ranvier.training.inference import Inference, predictions, probabilities
 from ranvier.training.model import Model
-from ranvier.training.suiting import inputs_for
+from ranvier.training.suiting import as_inputs
+
+# What a spreadsheet would compute: not a lone sign, nor a signed number.
+_FORMULA = re.compile(r"\s*(?![-+][\d.,]*([eE][-+]?\d+)?\s*\Z)[-+=@]")
 
 
-def csv_blocks(model: Model, data: list[Path], threads: int | None, device: str) -> Iterator[str]:
+def csv_blocks(
+    model: Model, data: list[Path], ids: Sequence[str], threads: int | None, device: str
+) -> Iterator[str]:
     """The text in pieces, so that data of any size can pass. The first piece has the header."""
-    source = inputs_for(model.recipe, data)
-    with closing(Inference(model.recipe, model.weights, Hardware(device, threads))) as inference:
-        for position, (_, outputs) in enumerate(inference.blocks(source)):
-            names, table = _table(model, outputs)
+    recipe, fitted = model.recipe, model.fitted
+    with ExitStack() as stack:
+        table, copied, done = None, [], 0
+        if isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns):
+            table = stack.enter_context(opened(data, recipe.input, fitted.inputs))
+            copied = _id_positions(table, recipe.input, ids)
+            source = as_inputs(inputs_in(table, recipe, fitted), recipe)
+        elif ids:
+            raise InputError("--id names a table's column, and this model does not read tables")
+        else:
+            source = inputs_for(recipe, fitted, data)
+        inference = stack.enter_context(closing(Inference(recipe, model.weights, Hardware(device, threads))))
+        for _, outputs in inference.blocks(source):
+            rows = range(done, done + len(outputs))
+            columns = [(table.names[at], _texts(table.texts(at, rows))) for at in copied if table]
+            names, cells = zip(*columns, *_results(model, outputs), strict=True)
             block = io.StringIO()
-            # Nine digits give a float32 back exactly.
-            np.savetxt(block, table, "%.9g", ",", header="" if position else ",".join(names), comments="")
+            writer = csv.writer(block, lineterminator="\n")
+            writer.writerows([] if done else [_texts(names)])
+            writer.writerows(zip(*cells, strict=True))
             yield block.getvalue()
+            done = rows.stop
 
 
-def _table(model: Model, outputs: np.ndarray) -> tuple[list[str], np.ndarray]:
-    recipe = model.recipe
-    predicted, units = predictions(recipe, model.fitted, outputs), range(outputs.shape[1])
-    if isinstance(recipe.loss, SoftmaxCrossEntropy):
-        names = ["prediction", *(f"probability_{unit}" for unit in units)]
-        return names, np.column_stack([predicted, recipe.loss.predictions(outputs)])
-    return ["prediction"] if predicted.ndim == 1 else [f"prediction_{unit}" for unit in units], predicted
+def _id_positions(table: Table, settings: TableInput, asked: Sequence[str]) -> list[int]:
+    if asked:
+        return [table.position(name, " for --id") for name in asked]
+    found = (find(table.names, name) for name, role in settings.roles.items() if role == "id")
+    return [at for at in found if at is not None]
+
+
+def _results(model: Model, outputs: np.ndarray) -> list[tuple[str, list[str]]]:
+    recipe, fitted = model.recipe, model.fitted
+    predicted = predictions(recipe, fitted, outputs)
+    if isinstance(fitted.target, Classes) or isinstance(recipe.loss, SoftmaxCrossEntropy):
+        labels = fitted.target.labels if isinstance(fitted.target, Classes) else range(outputs.shape[1])
+        chances = zip(labels, probabilities(recipe, fitted, outputs).T, strict=True)
+        others = [(f"probability_{label}", _numbers(column)) for label, column in chances]
+        return [("prediction", _texts(predicted.tolist())), *others]
+    if predicted.ndim == 1:
+        return [("prediction", _numbers(predicted))]
+    return [(f"prediction_{unit}", _numbers(column)) for unit, column in enumerate(predicted.T)]
+
+
+def _numbers(values: np.ndarray) -> list[str]:
+    """Nine digits give a float32 back exactly. A table's target keeps its large mean in a float64."""
+    return list(map(("%.9g" if values.dtype == np.float32 else "%.12g").__mod__, values.tolist()))
+
+
+def _texts(cells: Sequence[object]) -> list[str]:
+    """A carriage return would end the row unquoted, and begin another with whatever follows."""
+    texts = (str(cell).replace("\r", "\n") for cell in cells)
+    return [f"'{text}" if _FORMULA.match(text) else text for text in texts]

@@ -1,7 +1,7 @@
 """From arrays and files to checked, shuffled samples."""
 
 from ranvier.data.adapting import TargetCheck, adapted
-from ranvier.data.opening import Data, Format, format_name, open_inputs, open_source
+from ranvier.data.opening import Data, Format, format_name, open_inputs, open_source, paths_in
 from ranvier.data.reading import TargetSummary, cached, read_in_order, target_summary
 from ranvier.data.skipping import thinned
 from ranvier.data.source import Kind, Layout, Source
@@ -23,6 +23,7 @@ __all__ = [
     "format_name",
     "open_inputs",
     "open_source",
+    "paths_in",
     "read_in_order",
     "split",
     "target_summary",

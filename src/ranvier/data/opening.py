@@ -61,6 +61,11 @@ def format_name(path: Path, formats: Sequence[Format] = ()) -> str:
     return _recognised(DataFile(path), formats)[0]
 
 
+def paths_in(data: Data) -> list[Path]:
+    """Empty if the data is in memory."""
+    return [Path(each) for each in _listed(data) if _is_path(each)]
+
+
 def _is_path(data: Data) -> bool:
     return isinstance(data, str | os.PathLike)
 
@@ -143,5 +148,6 @@ def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callabl
     known = ", ".join([".npy", ".npz", "HDF5", "IDX", "svmlight", *(each.name for each in formats)])
     raise InputError(
         f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
-        "Unpack an archive first, and save text as UTF-8"
+        "Unpack an archive first, and save text as UTF-8. A table or plain text needs a recipe whose input "
+        "is `table` or `words`"
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from ranvier.backends.executor import Tensors
 from ranvier.errors import InputError
-from ranvier.export import bullet, custom, ethereal, onnx, stockfish
+from ranvier.export import bullet, custom, ethereal, onnx, stockfish, word2vec
 from ranvier.export.checking import ExportReport
 from ranvier.export.subject import Subject
 from ranvier.recipe import Recipe, text
@@ -46,6 +46,7 @@ _FORMATS = {
     "stockfish-15": _engine_file(stockfish, "stockfish-15"),
     "custom": _engine_file(custom, None),
     "onnx": NetworkFormat(onnx.Settings, onnx.write),
+    "word2vec": NetworkFormat(word2vec.Settings, word2vec.write),
 }
 
 

@@ -72,3 +72,16 @@ class NumberedWindows(DerivedSource):
                 f"word's number from 0 to {self._words - 1}; see input.vocabulary"
             )
         return replace(samples, inputs=as_records(numbers))
+
+
+class WithTargetsOfOne(DerivedSource):
+    """The ranking loss asks the same margin of every window."""
+
+    def __init__(self, inner: Source) -> None:
+        super().__init__(inner)
+        self.layout = replace(inner.layout, target_columns=1)
+        self.row_bytes += 4
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        samples = self.inner.read(start, stop)
+        return replace(samples, targets=np.ones((len(samples), 1), np.float32))

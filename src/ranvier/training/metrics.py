@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 
 from ranvier.plan.operands import Clock
-from ranvier.recipe import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy
+from ranvier.recipe import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, losses
 from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples
 from ranvier.training.ranking_metrics import MOST_COLUMNS, Ranking
@@ -16,10 +16,11 @@ class Metrics:
     """scikit-learn's definitions, weighted where samples have weights, and averaged evenly over outputs.
 
     Schedules are read at the clock's one step. A metric that the data leaves undefined is left out.
+    Errors are multiplied by `unit`, which undoes a scaling of the targets; the loss is not.
     """
 
-    def __init__(self, loss: Loss, clock: Clock, *, loss_only: bool = False) -> None:
-        self._loss, self._clock, self._loss_only = loss, clock, loss_only
+    def __init__(self, loss: Loss, clock: Clock, *, loss_only: bool = False, unit: float = 1) -> None:
+        self._loss, self._clock, self._loss_only, self._unit = loss, clock, loss_only, unit
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._samples = 0
         self._weight = 0.0
@@ -37,6 +38,8 @@ class Metrics:
                 elif isinstance(self._loss, BinaryCrossEntropy):
                     log_loss = values["loss"] / outputs.shape[1]
                     values |= {"accuracy": self._add_labels(*block), "log_loss": log_loss}
+                elif isinstance(self._loss, losses.Ranking):
+                    values["accuracy"] = outputs[:, 0] > outputs[:, 1]
                 else:
                     values |= self._add_numbers(*block)
             for name, value in values.items():
@@ -47,7 +50,8 @@ class Metrics:
     def result(self) -> dict[str, float]:
         means = {name: total / self._weight if self._weight else 0.0 for name, total in self._sums.items()}
         if "rmse" in means:
-            means["rmse"] = math.sqrt(means["rmse"])
+            means["rmse"] = math.sqrt(means["rmse"]) * self._unit
+            means["mae"] *= self._unit
         if self._summary and self._weight and math.isfinite(means["loss"]):
             means |= self._summary.result()
         return {"samples": self._samples, **means}

@@ -15,18 +15,18 @@ from ranvier.backends.engine import Hardware, weights_of
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
-from ranvier.fitted import NOTHING_FITTED, Fitted
+from ranvier.fitted import NOTHING_FITTED, Fitted, Standardized
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
 from ranvier.training.checkpoint import Checkpoint
+from ranvier.training.feeding import check_fitted, examples_for, inputs_for
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions, probabilities
-from ranvier.training.labels import open_labelled
 from ranvier.training.metrics import Metrics
-from ranvier.training.suiting import as_examples, filtered, inputs_for, plan_of
+from ranvier.training.suiting import plan_of
 
 PathLike = str | os.PathLike[str]
 
@@ -54,7 +54,7 @@ class Model:
         self._opened: Inference | None = None
 
     def predict(self, data: Data) -> np.ndarray:
-        """Class numbers, probabilities of labels, numbers or the mover's scores, according to the loss.
+        """Classes, probabilities of labels, numbers or the mover's scores, according to the loss.
 
         The shape is (samples,), or (samples, outputs) where there are several.
         """
@@ -72,7 +72,8 @@ class Model:
         """`samples`, `loss`, and the metrics of a classifier or of a regressor."""
         # Just before the end, so that a scheduled loss has the value of the last epoch.
         end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)
-        metrics = Metrics(self.recipe.loss, end)
+        unit = self.fitted.target.deviation if isinstance(self.fitted.target, Standardized) else 1
+        metrics = Metrics(self.recipe.loss, end, unit=unit)
         for samples, outputs in self._labelled_outputs(data, target, sample_weight):
             metrics.add(samples, outputs)
         return metrics.result()
@@ -81,10 +82,9 @@ class Model:
         self, data: Data, target: Data | None, sample_weight: Data | None = None
     ) -> Iterator[tuple[Samples, np.ndarray]]:
         """Samples with the targets that the loss reads, and their raw outputs. Reports use it too."""
-        source = open_labelled(data, target, sample_weight, self.recipe.input, self.fitted)
-        source = as_examples(source, self.recipe, self._inference.predictor.plan.outputs.width)
-        source = thinned(filtered(source, self.recipe), self.recipe.filter.skip, self.recipe.seed)
-        return self._inference.blocks(source)
+        outputs = self._inference.predictor.plan.outputs.width
+        source = examples_for(self.recipe, self.fitted, outputs, data, target, sample_weight)
+        return self._inference.blocks(thinned(source, self.recipe.filter.skip, self.recipe.seed))
 
     def export(
         self,
@@ -97,7 +97,7 @@ class Model:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
 
         def first_block(data: Data) -> tuple[Samples, np.ndarray]:
-            return next(self._inference.blocks(inputs_for(self.recipe, data)))
+            return next(self._inference.blocks(inputs_for(self.recipe, self.fitted, data)))
 
         known, subject = format_named(format), Subject(self, data, first_block)
         return known.write(_writable(path), subject, known.settings_from(settings or {}))
@@ -107,7 +107,7 @@ class Model:
         tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe, self.fitted), self.weights)
 
     def _outputs(self, data: Data) -> Iterator[np.ndarray]:
-        source = inputs_for(self.recipe, data)
+        source = inputs_for(self.recipe, self.fitted, data)
         return (outputs for _, outputs in self._inference.blocks(source))
 
     @property
@@ -137,6 +137,7 @@ def read_model(path: Path, hardware: Hardware) -> tuple[Model, Checkpoint | None
     recipe = text.convert(header.recipe, Recipe, str(path))
     with blaming(path), np.errstate(over="ignore"):
         plan = plan_of(recipe, training=True)
+        check_fitted(recipe, header.fitted, plan.outputs.width)
         weights = weights_of(plan, tensors) if checkpoint else tensors
         model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware, header.fitted)
         shapes = {parameter.name: parameter.shape for parameter in plan.parameters}

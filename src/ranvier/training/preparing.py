@@ -1,17 +1,22 @@
 """From a user's data to a resolved recipe, what was fitted, and the samples to train and validate on."""
 
+import logging
 import numbers
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ranvier.data import Data, Source, split
+from ranvier.data import Data, Source, paths_in, split
 from ranvier.errors import InputError
-from ranvier.fitted import Fitted
-from ranvier.recipe import Recipe, text
+from ranvier.fitted import Fitted, Vocabulary
+from ranvier.recipe import Recipe, Words, text
+from ranvier.records.corpus import Corpus
+from ranvier.training.feeding import examples_for, refuse_labels_of_text
 from ranvier.training.holding_out import split_off_last
 from ranvier.training.labels import open_labelled
 from ranvier.training.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
+
+log = logging.getLogger("ranvier")
 
 
 @dataclass(frozen=True)
@@ -58,16 +63,24 @@ class Prepared:
 
 
 def prepare_numbers(request: Request) -> Prepared:
-    """Arrays and records, which the network reads as they are."""
+    """Arrays and records, which the network reads as they are, and text, whose words it reads by number."""
     known, fitted = request.known, request.fitted
     input = known.input if known else None
-    source = open_labelled(request.data, request.target, request.sample_weight, input, fitted)
+    if known and isinstance(input, Words) and (paths := paths_in(request.data)):
+        refuse_labels_of_text(request.target, request.sample_weight)
+        corpus = Corpus(paths, input)
+        words = fitted.inputs if isinstance(fitted.inputs, Vocabulary) else corpus.vocabulary()
+        log.info("%s", f"The vocabulary has {len(words.words) - 1:,} words.")
+        known, fitted = text.changed(known, {"input.vocabulary": len(words.words)}), Fitted(inputs=words)
+        source = corpus.windows(words)
+    else:
+        source = open_labelled(request.data, request.target, request.sample_weight, input, fitted)
     recipe = resolved(known or text.changed(picked_recipe(source), request.changes), source, request.earlier)
     outputs = plan_of(recipe, training=True).outputs.width
     source = filtered(as_examples(source, recipe, outputs), recipe)
     if request.valid_data is not None:
-        held_out = open_labelled(request.valid_data, request.valid_target, None, recipe.input, fitted)
-        held_out = filtered(as_examples(held_out, recipe, outputs, "--valid-target"), recipe)
+        data, target = request.valid_data, request.valid_target
+        held_out = examples_for(recipe, fitted, outputs, data, target, option="--valid-target")
         return Prepared(recipe, fitted, source, held_out)
     if (share := request.valid_share(recipe)) is None:
         return Prepared(recipe, fitted, source, None)

@@ -25,6 +25,7 @@ from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
 from ranvier.training.model import Model, PathLike, blaming, read_model
 from ranvier.training.preparing import Prepared, Request, prepare_numbers
+from ranvier.training.preparing_tables import is_for_a_table, prepare_table
 from ranvier.training.suiting import plan_of
 
 log = logging.getLogger("ranvier")
@@ -118,7 +119,7 @@ def train(
 
 
 def _prepared(request: Request) -> Prepared:
-    return prepare_numbers(request)
+    return prepare_table(request) if is_for_a_table(request) else prepare_numbers(request)
 
 
 def _count(source: Source) -> str:

@@ -1,23 +1,26 @@
 """Makes a recipe and its data suit each other. The kernels trust what passes here."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
 
 from ranvier import chess
 from ranvier.chess.features import feature_set
-from ranvier.data import Data, Kind, Source, adapted, open_inputs, open_source, target_summary
+from ranvier.data import Data, Format, Kind, Source, adapted, open_source, target_summary
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
 from ranvier.recipe import (
     BinaryCrossEntropy,
     DenseInput,
     Poisson,
+    Ranking,
     Recipe,
     ScoreResult,
     SoftmaxCrossEntropy,
     SparseInput,
+    Words,
     builtin,
     text,
 )
@@ -27,6 +30,7 @@ from ranvier.recipe.losses import Loss
 from ranvier.recipe.lowering import lower
 from ranvier.recipe.table import MAX_UNITS
 from ranvier.records.source import checked_for, formats_for
+from ranvier.records.windows import NumberedWindows, WithTargetsOfOne
 
 _MOST_GUESSED_CLASSES = 1000
 _LEAST_SAMPLES_A_CLASS = 5
@@ -40,25 +44,40 @@ def open_data(
     data: Data, target: Data | None = None, sample_weight: Data | None = None, input: Input | None = None
 ) -> Source:
     """Only the recipe's `input` can tell what a file of a user's own records holds."""
-    return checked_for(input, open_source(data, target, sample_weight, formats_for(input, chess.FORMATS)))
+    return checked_for(input, open_source(data, target, sample_weight, formats(input)))
+
+
+def formats(input: Input | None) -> Sequence[Format]:
+    """Windows of words are records too, but a file's are not checked against the vocabulary."""
+    return () if isinstance(input, Words) else formats_for(input, chess.FORMATS)
 
 
 def plan_of(recipe: Recipe, *, training: bool) -> Plan:
-    return lower(recipe, feature_set(recipe.input), training=training)
+    return lower(recipe, feature_set(recipe.network_input), training=training)
 
 
 def picked_recipe(source: Source) -> Recipe:
-    """The built-in recipe that the data calls for. The choice is logged as the options that repeat it."""
+    """The built-in recipe that the data calls for."""
     name = _picked_name(source)
-    recipe = builtin.find(name)
     changes: dict[str, float] = {}
     if source.layout.kind == "dense" and source.layout.byte_valued:
         first_block = np.asarray(source.read(0, int(source.blocks().edges[1])).inputs)
         if first_block.max() > 127:  # pixels, and not flags or small counts
             changes["input.scale"] = 1 / 255
-    batch_size = recipe.batch_size
-    while batch_size > _LEAST_PICKED_BATCH and batch_size * _LEAST_STEPS_AN_EPOCH > source.rows:
-        changes["batch_size"] = batch_size = batch_size // 2
+    changes["batch_size"] = fitting_batch_size(builtin.find(name).batch_size, source.rows)
+    return announced(name, changes)
+
+
+def fitting_batch_size(batch_size: int, rows: int) -> int:
+    while batch_size > _LEAST_PICKED_BATCH and batch_size * _LEAST_STEPS_AN_EPOCH > rows:
+        batch_size //= 2
+    return batch_size
+
+
+def announced(name: str, changes: dict[str, float]) -> Recipe:
+    """A built-in recipe with changes. The choice is logged as the options that repeat it."""
+    recipe = builtin.find(name)
+    changes = {key: value for key, value in changes.items() if value != getattr(recipe, key, None)}
     options = "".join(f" --set {key}={value}" for key, value in changes.items())
     log.info("The data picked: --recipe %s%s", name, options)
     return text.changed(recipe, changes)
@@ -92,6 +111,8 @@ def resolved(recipe: Recipe, source: Source, earlier: Recipe | None = None) -> R
 
 
 def _outputs_needed(loss: Loss, source: Source) -> int:
+    if isinstance(loss, Ranking):
+        return 1
     _require_targets(source)
     columns = source.layout.target_columns
     if isinstance(loss, ScoreResult):
@@ -102,24 +123,24 @@ def _outputs_needed(loss: Loss, source: Source) -> int:
     return columns
 
 
-def inputs_for(recipe: Recipe, data: Data) -> Source:
-    """Data to predict on, as a resolved recipe's network reads it."""
-    source = open_inputs(data, formats_for(recipe.input, chess.FORMATS))
-    return _as_inputs(checked_for(recipe.input, source), recipe)
-
-
-def _as_inputs(source: Source, recipe: Recipe) -> Source:
-    if isinstance(recipe.input, DenseInput | SparseInput):
-        kind: Kind = "dense" if isinstance(recipe.input, DenseInput) else "sparse"
-        return adapted(source, kind, recipe.input.features)
-    features = feature_set(recipe.input)
+def as_inputs(source: Source, recipe: Recipe) -> Source:
+    """As a resolved recipe's network reads them."""
+    input = recipe.network_input
+    if isinstance(input, DenseInput | SparseInput):
+        kind: Kind = "dense" if isinstance(input, DenseInput) else "sparse"
+        return adapted(source, kind, input.features)
+    if isinstance(input, Words) and source.layout.kind != "records":
+        return NumberedWindows(source, input)
+    features = feature_set(input)
     assert features
     return adapted(source, "records", features.record_bytes)
 
 
 def as_examples(source: Source, recipe: Recipe, outputs: int, option: str = "--target") -> Source:
     """Inputs as the network reads them, and targets that suit the loss. A user gives those by `option`."""
-    source = _as_inputs(source, recipe)
+    source = as_inputs(source, recipe)
+    if isinstance(recipe.loss, Ranking) and not source.layout.target_columns:
+        source = WithTargetsOfOne(source)
     _require_targets(source, option)
     loss_name, wanted = recipe.loss.__struct_config__.tag, recipe.loss.target_columns(outputs)
     if source.layout.target_columns not in wanted:

@@ -1,0 +1,167 @@
+"""How a text table is laid out, told from its first lines.
+
+DuckDB can guess this too, but takes every line above a ragged one for a title, and loses those rows silently.
+"""
+
+import csv
+import gzip
+import io
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from ranvier.data.idx import GZIP_MAGIC
+from ranvier.data.stored import DataFile, blaming
+from ranvier.errors import InputError
+from ranvier.recipe import TableInput
+from ranvier.tables.spellings import MISSING, looks_like_a_date, looks_like_a_number
+
+# A tie goes to the earlier one, since a comma may be a decimal mark.
+_SEPARATORS = ("\t", ";", "|", ",")
+_HEAD_BYTES = 2**20
+_HEAD_ROWS = 200
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool
+    lines_above_data: int
+    title_rows: int
+    header: tuple[str, ...] | None
+    width: int
+
+
+@dataclass(frozen=True)
+class _Row:
+    first_line: int  # from 0
+    end_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class _Head:
+    separator: str
+    quoted: bool
+    rows: list[_Row]  # those that are not empty
+
+    @property
+    def width(self) -> int:
+        """The commonest, counting from the end so that a tie goes against a title."""
+        return Counter(len(row.cells) for row in reversed(self.rows)).most_common(1)[0][0]
+
+    @property
+    def regularity(self) -> float:
+        width = self.width
+        return sum(len(row.cells) == width for row in self.rows) / len(self.rows) if width > 1 else 0
+
+
+def folded(name: str) -> str:
+    """Names that differ only in case or in the spaces around them are one name."""
+    return name.strip().casefold()
+
+
+def is_gzipped(file: DataFile) -> bool:
+    return file.head(len(GZIP_MAGIC)) == GZIP_MAGIC
+
+
+def first_bytes(file: DataFile) -> bytes:
+    if not is_gzipped(file):
+        return file.head(_HEAD_BYTES)
+    with blaming(file.name), gzip.open(file.path) as stream:
+        return stream.read(_HEAD_BYTES)
+
+
+def first_lines(file: DataFile) -> str:
+    head = first_bytes(file)
+    if len(head) == _HEAD_BYTES:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
+    try:
+        return head.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = head.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{file.name}, line {line}: this is not UTF-8; save the table as CSV UTF-8"
+        ) from None
+
+
+def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[str]) -> Dialect:
+    """A row with most of the `expected` names is the header, whatever the settings were for another file."""
+    with blaming(name):
+        heads = [_head(text, each) for each in dict.fromkeys([settings.separator or "\t", *_SEPARATORS])]
+    if not all(head.rows for head in heads):
+        raise InputError(f"{name} has no rows")
+    asked, wanted = heads[0], set(map(folded, expected))
+    heads.sort(key=lambda head: -head.regularity)
+    for head in heads if wanted else ():
+        for position, row in enumerate(head.rows[: _MOST_TITLE_ROWS + 1]):
+            if 2 * len(wanted.intersection(map(folded, row.cells))) > len(wanted) and (
+                len(row.cells) > 1 or not heads[0].regularity
+            ):
+                return _dialect(head, position, has_header=True)
+    head = asked if settings.separator else heads[0]
+    titles = _title_rows(name, head, settings.skip_rows)
+    has_header = _begins_with_names(head.rows[titles:]) if settings.header is None else settings.header
+    return _dialect(head, titles, has_header=has_header)
+
+
+def _head(text: str, separator: str) -> _Head:
+    def rows(quoted: bool, strict: bool) -> _Head:
+        lines, quote = io.StringIO(text, newline=""), '"' if quoted else None
+        reader = csv.reader(lines, delimiter=separator, quotechar=quote, strict=strict)
+        found, line = [], 0
+        for cells in islice(reader, _HEAD_ROWS):
+            if any(map(str.strip, cells)):
+                found.append(_Row(line, reader.line_num, cells))
+            line = reader.line_num
+        return _Head(separator, quoted, found)
+
+    try:
+        return rows(quoted=True, strict=separator == "\t")
+    except csv.Error:  # in TSV a quote is often just a character
+        return rows(quoted=False, strict=False)
+
+
+def _title_rows(name: str, head: _Head, skip_rows: int | None) -> int:
+    """A title is narrower than the table, or a lone cell that a spreadsheet has padded."""
+    if skip_rows is not None:
+        if skip_rows > head.rows[-1].first_line:
+            raise InputError(f"{name}: input.skip_rows = {skip_rows} leaves none of its first rows")
+        return sum(row.first_line < skip_rows for row in head.rows)
+    width = head.width
+    for position, row in enumerate(head.rows[: _MOST_TITLE_ROWS + 1]):
+        is_padded = width > 1 and not any(map(str.strip, row.cells[1:])) and not _is_value(row.cells[0])
+        is_narrow = len(row.cells) < width and not all(map(_is_value, row.cells))
+        if not (is_padded or is_narrow):
+            return position
+    return 0
+
+
+def _is_value(cell: str) -> bool:
+    return looks_like_a_number(cell.strip()) or looks_like_a_date(cell.strip())
+
+
+def _begins_with_names(rows: Sequence[_Row]) -> bool:
+    """Names stand out above numbers and dates. Above words, they are what does not come again."""
+    first, *others = (row.cells for row in rows)
+    if not others or (len(first) > 2 and first[:-1] == list(map(str, range(len(first) - 1)))):
+        return not all(map(_is_value, first)) or bool(others)
+    above_values, repeats = [], False
+    for position, cell in enumerate(first):
+        below = [
+            row[position] for row in others if position < len(row) and folded(row[position]) not in MISSING
+        ]
+        if folded(cell) not in MISSING and below:
+            repeats |= cell in below
+            if 2 * sum(map(_is_value, below)) > len(below):
+                above_values.append(cell)
+    return not all(map(_is_value, above_values)) if above_values else not repeats
+
+
+def _dialect(head: _Head, titles: int, *, has_header: bool) -> Dialect:
+    row = head.rows[titles]
+    header = tuple(cell.strip() for cell in row.cells) if has_header else None
+    above = row.end_line if has_header else row.first_line
+    return Dialect(head.separator, head.quoted, above, titles, header, len(row.cells))

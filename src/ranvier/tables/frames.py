@@ -1,0 +1,53 @@
+"""Tables in memory: data frames, dicts of columns, lists of dicts, and a dict that is one row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ranvier.errors import InputError
+
+
+def is_frame(data: Any) -> bool:
+    is_rows = isinstance(data, list | tuple) and bool(data) and isinstance(data[0], Mapping)
+    # SciPy's dictionary of keys is a mapping too.
+    return is_rows or hasattr(data, "columns") or (isinstance(data, Mapping) and not hasattr(data, "shape"))
+
+
+def columns_of(data: Any) -> list[tuple[str, np.ndarray]]:
+    """Each column's name, and its cells as numbers or as Python strings."""
+    if isinstance(data, list | tuple):
+        if not all(isinstance(row, Mapping) for row in data):
+            raise InputError("a list of rows must hold nothing but dicts")
+        data = {name: [row.get(name) for row in data] for name in dict.fromkeys(n for r in data for n in r)}
+    names = list(data if isinstance(data, Mapping) else data.columns)
+    columns = [(str(name), as_column(str(name), data[name])) for name in names]
+    for name, cells in columns:
+        if len(cells) != len(columns[0][1]):
+            raise InputError(
+                f"the column {name!r} has {len(cells)} rows, but {columns[0][0]!r} has {len(columns[0][1])}"
+            )
+    return columns
+
+
+def _are_floats(cells: np.ndarray) -> bool:
+    """Whole numbers alone stay exact, as long ids need."""
+    kinds = set(map(type, cells)) - {type(None)}
+    return any(issubclass(kind, float | np.floating) for kind in kinds) and all(
+        issubclass(kind, float | np.floating)
+        or (kind is int and all(abs(c) < 2**53 for c in cells if type(c) is int))
+        for kind in kinds
+    )
+
+
+def as_column(name: str, values: Any) -> np.ndarray:
+    cells = np.atleast_1d(np.asarray(values) if hasattr(values, "dtype") else np.array(values, object))
+    if cells.ndim > 1:
+        raise InputError(f"the column {name!r} has the shape {cells.shape}; it needs one value a row")
+    if cells.dtype == object and _are_floats(cells):
+        cells = cells.astype(np.float64)
+    if cells.dtype.kind in "iuf":
+        return np.ascontiguousarray(cells, {"i": np.int64, "u": np.uint64, "f": np.float64}[cells.dtype.kind])
+    if cells.dtype.kind == "M":
+        cells = np.datetime_as_string(cells.astype("datetime64[us]"))
+    return np.array(["" if cell is None else str(cell) for cell in cells.tolist()], object)

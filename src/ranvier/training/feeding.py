@@ -1,0 +1,79 @@
+"""A user's data as a resolved recipe's network reads it, through what was fitted."""
+
+from msgspec import structs
+
+from ranvier.data import Data, Source, open_inputs, paths_in
+from ranvier.errors import InputError
+from ranvier.fitted import Classes, Columns, Fitted, Vocabulary
+from ranvier.recipe import BinaryCrossEntropy, Recipe, TableInput, Words
+from ranvier.records.corpus import Corpus
+from ranvier.records.source import checked_for
+from ranvier.tables import source as tables
+from ranvier.tables.opening import opened, with_labels
+from ranvier.training.labels import open_labelled
+from ranvier.training.suiting import as_examples, as_inputs, filtered, formats
+
+
+def inputs_for(recipe: Recipe, fitted: Fitted, data: Data) -> Source:
+    """Data to predict on."""
+    source: Source
+    if isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns):
+        with opened(data, recipe.input, fitted.inputs) as table:
+            source = tables.inputs_in(table, recipe, fitted)
+    elif windows := _windows(recipe, fitted, data):
+        source = windows
+    else:
+        source = checked_for(recipe.input, open_inputs(data, formats(recipe.input)))
+    return as_inputs(source, recipe)
+
+
+def examples_for(
+    recipe: Recipe,
+    fitted: Fitted,
+    outputs: int,
+    data: Data,
+    target: Data | None,
+    sample_weight: Data | None = None,
+    option: str = "--target",
+) -> Source:
+    """Data to evaluate or validate on. A user gives its targets by `option`."""
+    source: Source
+    if isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns):
+        settings, beside = with_labels(recipe.input, target, sample_weight)
+        with opened(data, settings, fitted.inputs, beside) as table:
+            if sample_weight is not None:
+                weight = next(name for name, role in settings.roles.items() if role == "weight")
+                table.position(weight, " to be the weight")
+                fitted = structs.replace(fitted, inputs=structs.replace(fitted.inputs, weight=weight))
+            (source,) = tables.examples_in(table, structs.replace(recipe, input=settings), fitted)
+    elif windows := _windows(recipe, fitted, data):
+        refuse_labels_of_text(target, sample_weight)
+        source = windows
+    else:
+        source = open_labelled(data, target, sample_weight, recipe.input, fitted)
+    return filtered(as_examples(source, recipe, outputs, option), recipe)
+
+
+def _windows(recipe: Recipe, fitted: Fitted, data: Data) -> Source | None:
+    if isinstance(recipe.input, Words) and isinstance(fitted.inputs, Vocabulary) and paths_in(data):
+        return Corpus(paths_in(data), recipe.input).windows(fitted.inputs)
+    return None
+
+
+def refuse_labels_of_text(target: Data | None, sample_weight: Data | None) -> None:
+    if target is not None or sample_weight is not None:
+        raise InputError("the windows of plain text take neither targets nor weights")
+
+
+def check_fitted(recipe: Recipe, fitted: Fitted, outputs: int) -> None:
+    """For a model's file, whose header may have been edited."""
+    inputs, labels = fitted.inputs, fitted.target.labels if isinstance(fitted.target, Classes) else None
+    if isinstance(recipe.input, TableInput):
+        agrees = isinstance(inputs, Columns) and inputs.width == recipe.input.features
+    elif isinstance(inputs, Vocabulary):
+        agrees = isinstance(recipe.input, Words) and len(inputs.words) == recipe.input.vocabulary
+    else:
+        agrees = inputs is None
+    is_binary = outputs == 1 and isinstance(recipe.loss, BinaryCrossEntropy)
+    if not agrees or (labels and len(labels) not in (outputs, outputs + is_binary)):
+        raise InputError("its columns, words or classes do not match its recipe")
