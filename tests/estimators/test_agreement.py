@@ -105,6 +105,13 @@ def test_early_stopping_with_weights_and_a_warm_start(task):
         assert_alike(ours.fit(X, y, WEIGHTS), theirs.fit(X, y, WEIGHTS))
 
 
+def test_a_warm_start_that_gains_nothing_still_learns_its_data():
+    ours, theirs, y = pair("regression", early_stopping=True, warm_start=True)
+    first = ours.fit(X, y).predict(X)
+    assert_alike(ours.fit(X, y[::-1]), theirs.fit(X, y).fit(X, y[::-1]))
+    assert np.abs(ours.predict(X) - first).mean() > 0.1
+
+
 @pytest.mark.parametrize("solver", ["sgd", "adam"])
 @pytest.mark.parametrize("task", ["binary", "multiclass", "multilabel", "multioutput"])
 def test_partial_fit(task, solver):

@@ -96,10 +96,19 @@ def test_partial_fits_of_pickled_copies_make_one_fit(inputs):
     assert_same_weights(stepped, clone(stepped).fit(inputs, Y))
 
 
+def test_partial_fit_takes_up_a_sparse_fit_on_other_columns():
+    fitted, stepped = classifier(max_iter=1), classifier()
+    fitted.fit(WORDS[:300], Y[:300])
+    stepped.partial_fit(WORDS[:300], Y[:300], classes=Y)
+    assert len(pickle.dumps(fitted)) < 0.7 * len(pickle.dumps(stepped))
+    assert_same_weights(*(each.partial_fit(WORDS[300:], Y[300:]) for each in (fitted, stepped)))
+
+
 def test_leaving_out_unused_columns_changes_nothing(monkeypatch):
-    narrow = classifier(alpha=0.1).fit(WORDS[:600], Y[:600], X_val=WORDS[600:], y_val=Y[600:])
+    words = WORDS.astype(np.float32)  # or only the rows that pass through the engine would be rounded
+    narrow = classifier(alpha=0.1).fit(words[:600], Y[:600], X_val=words[600:], y_val=Y[600:])
     monkeypatch.setattr(Problem, "narrowed", lambda problem: problem)
-    whole = clone(narrow).fit(WORDS[:600], Y[:600], X_val=WORDS[600:], y_val=Y[600:])
+    whole = clone(narrow).fit(words[:600], Y[:600], X_val=words[600:], y_val=Y[600:])
     assert_same_weights(narrow, whole)
     np.testing.assert_allclose(narrow.loss_curve_, whole.loss_curve_, rtol=1e-6)
     assert narrow.validation_loss_curve_ == whole.validation_loss_curve_

@@ -28,6 +28,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "tanh": "tanh",
     "relu": "relu",
 }
+_DRAWS_AT_ONCE = 2**14  # they come as float64, which should not leave the cache
 
 
 class _Adam(Adam, frozen=True, kw_only=True):
@@ -102,12 +103,17 @@ class Arguments(BaseEstimator):
             raise InputError(f"hidden_layer_sizes must be > 0, whole and at most {MAX_UNITS}; got {sizes}")
         return [int(size) for size in sizes]
 
-    def _initial_weights(self, widths: Sequence[int], rng: np.random.RandomState) -> list[np.ndarray]:
+    def _initial_weights(
+        self, widths: Sequence[int], dtype: np.dtype, rng: np.random.RandomState
+    ) -> list[np.ndarray]:
         """Glorot's weights and biases by turns, in scikit-learn's order so that a seed means the same."""
         tensors = []
         for inputs, units in pairwise(widths):
             limit = np.sqrt((2 if self.activation == "logistic" else 6) / (inputs + units))
-            tensors += [rng.uniform(-limit, limit, shape) for shape in ((inputs, units), units)]
+            for shape in (inputs, units), (units,):
+                tensors.append(tensor := np.empty(shape, dtype))
+                for piece in np.array_split(tensor.ravel(), 1 + tensor.size // _DRAWS_AT_ONCE):
+                    piece[:] = rng.uniform(-limit, limit, len(piece))
         return tensors
 
     def _recipe(self, widths: Sequence[int], loss: Loss, sparse: bool) -> Recipe:

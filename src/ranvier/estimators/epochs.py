@@ -14,8 +14,9 @@ from ranvier.training.suiting import plan_of
 
 # Ctrl-C waits for a burst, so one makes at most about this many multiplications in its forward passes.
 _BURST_PRODUCTS = 2**33
-# The most that the penalty should move during a burst, as a share of the loss.
-_PENALTY_DRIFT = 0.004
+# The most that a burst's penalty should end from where the last burst's slope points, as a share of the loss.
+# The interpolation is off by about a twelfth of that.
+_PENALTY_BEND = 0.002
 
 
 class _Steered(BaseSchedule, frozen=True, kw_only=True):
@@ -30,7 +31,7 @@ class _Steered(BaseSchedule, frozen=True, kw_only=True):
 class Epochs:
     """scikit-learn adds the penalty on the weights of the moment to each batch's loss. Reading them at every
     step would cost as much as the step, so they are read between bursts and the penalty is interpolated.
-    A burst is short while the penalty moves fast.
+    A burst is short while the penalty's curve bends.
     """
 
     def __init__(
@@ -47,6 +48,7 @@ class Epochs:
         self._norm = squared_norm(self.weights)
         self._idle_norm = 0 if isinstance(problem.rows, slice) else squared_norm(problem.weights) - self._norm
         products = plan.batch_size * sum(each.size for each in self.weights.values())
+        self._slope = 0.0
         self._steps, self._most_steps = 1, max(_BURST_PRODUCTS // products, 1)
 
     def run(self, order: np.ndarray) -> float:
@@ -66,20 +68,22 @@ class Epochs:
         before, self._norm = self._norm, squared_norm(self.weights)
         half_alpha = problem.recipe.optimizer.l2_penalty / 2
         first, change = half_alpha * (before + self._idle_norm), half_alpha * (self._norm - before)
-        sums = problem.loss_factor * losses + first + change / (size * len(starts)) * starts
-        drift = abs(change) * self._steps / len(starts)
-        allowed = _PENALTY_DRIFT * sums.sum() / len(starts)
-        if drift > allowed:
+        if not np.isfinite(change):
+            return np.nan
+        slope = change / len(starts)
+        sums = problem.loss_factor * losses + first + slope * np.arange(len(starts))
+        bend, self._slope = abs(slope - self._slope) * self._steps, slope
+        allowed = _PENALTY_BEND * sums.mean()
+        if bend > allowed:
             self._steps = max(self._steps // 2, 1)
-        elif 2 * drift <= allowed:
+        elif 4 * bend <= allowed:
             self._steps = min(2 * self._steps, self._most_steps)
         lengths = np.minimum(len(rows) - starts, size)
         return float((sums * lengths / np.where(sample_weights > 0, sample_weights, np.inf)).sum())
 
-    def keep_state(self, state: Tensors) -> None:
-        """Put the optimiser's state where a later call can take it up."""
-        own = {name: each for name, each in self._learner.state().items() if name not in self.weights}
-        self._problem.put(state, own)
+    def state(self) -> Tensors:
+        """The optimiser's, for the problem's rows."""
+        return {name: each for name, each in self._learner.state().items() if name not in self.weights}
 
     def close(self) -> None:
         self._learner.close()

@@ -180,7 +180,7 @@ class Perceptron(Arguments):
         return as_samples(X_val, *self._encoded(y_val, weights))
 
     def _start(self, widths: list[int], dtype: np.dtype, rng: np.random.RandomState) -> None:
-        tensors = [each.astype(dtype, copy=False) for each in self._initial_weights(widths, rng)]
+        tensors = self._initial_weights(widths, dtype, rng)
         self.coefs_, self.intercepts_ = tensors[::2], tensors[1::2]
         self.n_iter_ = self.t_ = 0
         if self.solver != "lbfgs" or hasattr(self, "loss_curve_"):

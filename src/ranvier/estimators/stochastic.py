@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -25,10 +25,14 @@ _ANY_TIME = Clock(np.ones(1), np.zeros(1), 1)
 
 @dataclass
 class SolverState:
-    """What `partial_fit` takes up. It is plain data, so that no engine outlives a call."""
+    """What `partial_fit` takes up. It is plain data, so that no engine outlives a call.
+
+    After a `fit`, `tensors` may cover only some `rows` of the first layer. Most fits are never taken up.
+    """
 
     slowdown: float = 1.0
     tensors: Tensors = field(default_factory=dict)
+    rows: np.ndarray | slice = field(default_factory=lambda: slice(None))
 
 
 def fit_stochastic(
@@ -36,10 +40,15 @@ def fit_stochastic(
 ) -> None:
     """Fit the problem's weights, and record the epochs on the estimator. One counts as `rows` samples."""
     state = mlp._solver_state
+    if not isinstance(state.rows, slice):
+        whole: Tensors = {}
+        replace(problem, rows=state.rows).put(whole, state.tensors)
+        state.tensors, state.rows = whole, slice(None)
     with ExitStack() as opened:
         epochs = Epochs(problem, lambda: _rate(mlp), state.tensors, mlp._hardware())
         opened.callback(epochs.close)
         validate = _validator(mlp, problem, opened) if problem.validation else None
+        # A warm start that never beats the earlier fit's score keeps its last epoch, as in scikit-learn.
         order, best, mlp.n_iter_ = np.arange(len(problem.samples)), None, 0
         try:
             for _ in range(1 if incremental else mlp.max_iter):
@@ -61,7 +70,10 @@ def fit_stochastic(
         except KeyboardInterrupt:
             warnings.warn("Training interrupted by user.", stacklevel=4)
         problem.finish(best or epochs.weights)
-        epochs.keep_state(state.tensors)
+        if incremental:
+            problem.put(state.tensors, epochs.state())
+        else:
+            state.tensors, state.rows = epochs.state(), problem.rows
 
 
 def _warn(message: str) -> None:
