@@ -77,7 +77,6 @@ def test_any_edit_gives_a_recipe_or_an_input_error(start, removed, inserted):
     [
         ("epoch=3", "unknown key 'epoch'; did you mean 'epochs'?"),
         ("layers.0.unit=3", "unknown key 'unit' in layers.0; did you mean 'units'?"),
-        ("layers.0.activation=ReLU", "did you mean 'relu'?"),
         ("optimizer.type=adamw", "did you mean 'adam'?"),
         ("layers.2.units=3", "expected a position from 0 to 1"),
         ("layers.².units=3", "expected a position from 0 to 1"),

@@ -85,9 +85,9 @@ def test_ctrl_c_while_data_is_awaited(train, tmp_path, monkeypatch, ctrl_c):
 
 
 def test_ctrl_c_within_validation(train, tmp_path, monkeypatch, ctrl_c):
-    whole, validate = train(out=tmp_path / "whole"), Validation.loss
+    whole, validate = train(out=tmp_path / "whole"), Validation.measure
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Validation, "loss", lambda *arguments: ctrl_c() or validate(*arguments))
+        patch.setattr(Validation, "measure", lambda *arguments: ctrl_c() or validate(*arguments))
         train(out=tmp_path / "parts")
     assert (tmp_path / "parts/history.jsonl").read_text() == ""
     assert losses(train(out=tmp_path / "parts", resume=True).history) == losses(whole.history)

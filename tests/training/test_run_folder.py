@@ -30,7 +30,7 @@ def test_the_files_of_a_run(train, tmp_path):
     lines = [json.loads(line) for line in (tmp_path / "history.jsonl").read_text().splitlines()]
     assert lines == msgspec.to_builtins(model.history)
     assert [(line["epoch"], line["samples"]) for line in lines] == [(epoch, 240) for epoch in (1, 2, 3, 4)]
-    assert lines[0].keys() == {"epoch", "samples", "seconds", "loss", "valid_loss"}
+    assert lines[0].keys() == {"epoch", "samples", "seconds", "loss", "valid_loss", "phases"}
     assert text.read(tmp_path / "recipe.toml") == model.recipe
     assert (model.recipe.input.features, model.recipe.layers[-1].units) == (10, 3)
     assert [path.stem for path in checkpoints(tmp_path)] == ["step-000000000024", "step-000000000032"]

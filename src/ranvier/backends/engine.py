@@ -4,14 +4,18 @@ import importlib
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
+from ranvier.backends.clockwork import Clockwork
 from ranvier.backends.executor import Executor, Tensors
 from ranvier.errors import InputError
-from ranvier.plan.operands import FIRST_PLANNED_SETTING, LOSS_SCALE, STEP, Clock, HostTensor, Parameter, Value
-from ranvier.plan.operations import Plan, RuleLoss, RunningLog, SoftmaxLoss, Update
+from ranvier.plan.operands import HostTensor, Parameter, Value
+from ranvier.plan.operations import Plan, RuleLoss, SoftmaxLoss, Update
 from ranvier.samples import Order, Samples, SparseRows
 
 DEVICES = ("cpu", "cuda", "reference")
@@ -72,12 +76,14 @@ class Learner:
     """Runs a training plan, starting from the weights that `seed` gives."""
 
     def __init__(self, plan: Plan, seed: int, hardware: Hardware) -> None:
-        self.plan = plan
-        self.steps = self._earlier_steps = 0
-        self._clocks = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
+        self.plan, self.clockwork, self._hardware = plan, Clockwork(plan), hardware
         self._executor = hardware.executor(plan)
         for parameter in plan.parameters:
             self._executor.write({parameter.name: _initial_weights(parameter, seed)})
+
+    @property
+    def steps(self) -> int:
+        return self.clockwork.counts["steps"]
 
     def prefetch(self, samples: Samples) -> None:
         """Announce samples that `train` will get soon. Safe to call from one other thread."""
@@ -95,34 +101,26 @@ class Learner:
         starts = np.arange(0, len(order), self.plan.batch_size)
         _check_inputs(self.plan, samples)
         _check_targets(self.plan, samples)
-        order = _checked(order, len(samples))
+        order, rows = _checked(order, len(samples)), np.diff(starts, append=len(order))
         if samples.weights is None:
-            total_weights = np.diff(starts, append=len(order)).astype(np.float64)
+            total_weights = rows.astype(np.float64)
         else:
             total_weights = np.add.reduceat(samples.weights[order[:]].astype(np.float64), starts)
-        steps = self.steps + 1.0 + np.arange(len(starts))
-        clock = Clock(steps, np.asarray(epochs_done), total_epochs, self._earlier_steps)
-        losses = self._executor.train(samples, order, self._advance(clock, total_weights))
-        return losses, total_weights
+        settings = self.clockwork.advance(self.plan, rows, total_weights, epochs_done, total_epochs)
+        # A threaded BLAS would spin on our cores, and its sums would depend on their number.
+        with _blas().limit(limits=1, user_api="blas") if self.plan.host_stages else nullcontext():
+            return self._executor.train(samples, order, settings), total_weights
 
-    def _advance(self, clock: Clock, total_weights: np.ndarray) -> np.ndarray:
-        """Move the clocks past the coming steps, and return the settings table for them."""
-        table = np.zeros((len(clock.step), FIRST_PLANNED_SETTING + len(self.plan.settings)))
-        table[:, STEP] = clock.step
-        np.divide(1, total_weights, out=table[:, LOSS_SCALE], where=total_weights > 0)
-        ends = {}
-        for column, setting in enumerate(self.plan.settings, FIRST_PLANNED_SETTING):
-            if isinstance(setting, RunningLog):
-                # A factor of zero has no logarithm; this floor erases a float32 just as well.
-                logs = np.log(np.maximum(np.broadcast_to(setting.factor(clock), len(table)), 1e-46))
-                totals = np.cumsum(np.append(self._clocks[setting.name], logs))
-                table[:, column] = totals[1:] if setting.includes_this_step else totals[:-1]
-                ends[setting.name] = totals[-1]
-            else:
-                table[:, column] = setting(clock)
-        self._clocks |= ends
-        self.steps += len(table)
-        return table
+    def switch_to(self, plan: Plan) -> None:
+        """Go on with other settings. The new plan must keep the same state."""
+        before, now = state_shapes(self.plan), state_shapes(plan)
+        if differing := sorted(name for name in before | now if before.get(name) != now.get(name)):
+            raise InputError(f"a run cannot gain, lose or reshape {differing[0]} once it has begun")
+        executor = self._hardware.executor(plan)
+        for name in now:
+            executor.write({name: self._executor.read(name)})
+        self._executor.close()
+        self.plan, self._executor = plan, executor
 
     def weights(self) -> Tensors:
         """The model's tensors, with the decay that lazy rows have missed applied and factorisers unfolded."""
@@ -130,7 +128,7 @@ class Learner:
         names += [update.catch_up.seen for update in self.plan.updates if update.catch_up]
         names += [update.offset for update in self.plan.updates if update.offset]
         tensors = {name: self._executor.read(name) for name in names}
-        return weights_of(self.plan, tensors | {name: np.array([now]) for name, now in self._clocks.items()})
+        return weights_of(self.plan, tensors | self.clockwork.state())
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Start from a model's weights, before any step."""
@@ -148,22 +146,16 @@ class Learner:
         }
         if moments:
             self._executor.write(_matching(moments, {name: shapes[name] for name in moments}))
-            self._earlier_steps = int(state["earlier_steps"][0] + state["steps"][0])
+            self.clockwork.counts["earlier_steps"] = int(state["earlier_steps"][0] + state["steps"][0])
 
     def state(self) -> Tensors:
         """Everything that a checkpoint needs of the engine. It is the same for every device."""
-        host = {
-            "steps": np.array([self.steps]),
-            "earlier_steps": np.array([self._earlier_steps]),
-            **{name: np.array([now]) for name, now in self._clocks.items()},
-        }
-        return {name: self._executor.read(name) for name in state_shapes(self.plan)} | host
+        return {name: self._executor.read(name) for name in state_shapes(self.plan)} | self.clockwork.state()
 
     def set_state(self, state: Mapping[str, np.ndarray]) -> None:
-        host = _matching(state, dict.fromkeys(["steps", "earlier_steps", *self._clocks], (1,)))
+        host = _matching(state, dict.fromkeys(self.clockwork.state(), (1,)))
         self._executor.write(_matching(state, state_shapes(self.plan)))
-        self.steps, self._earlier_steps = int(host.pop("steps")[0]), int(host.pop("earlier_steps")[0])
-        self._clocks = {name: float(now[0]) for name, now in host.items()}
+        self.clockwork.set_state(host)
 
     def close(self) -> None:
         self._executor.close()
@@ -219,12 +211,15 @@ def folded(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
     return result
 
 
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController()
+
+
 def _initial_weights(parameter: Parameter, seed: int) -> np.ndarray:
     # Keyed by name, so that changing one layer leaves the start of the others as it was.
     bits = np.random.Philox(key=seed << 32 | zlib.crc32(parameter.name.encode()))
-    weights = np.random.Generator(bits).random(parameter.shape, np.float32)
-    weights -= 0.5
-    weights *= 2 * parameter.initial_range
+    weights = parameter.initial(np.random.Generator(bits), parameter.shape)
     weights[len(weights) - parameter.virtual_rows :] = 0
     return weights
 

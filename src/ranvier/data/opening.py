@@ -11,6 +11,7 @@ import numpy as np
 
 from ranvier.data.bundles import Bundle, Role
 from ranvier.data.combining import Labelled, chained
+from ranvier.data.custom import DataSource, UsersSource
 from ranvier.data.hdf5 import HDF5_MAGIC, open_hdf5
 from ranvier.data.idx import GZIP_MAGIC, IDX_MAGICS, open_gzipped_idx, open_idx
 from ranvier.data.matrices import DenseMatrix, from_scipy
@@ -118,6 +119,8 @@ def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
     if _is_path(data):
         file = DataFile(Path(data))
         return _recognised(file, formats)[1](file)
+    if isinstance(data, DataSource):
+        return {"inputs": lambda: UsersSource(data, open_source)}
     # Whoever holds a sparse matrix has imported SciPy already, and nobody else should wait for that.
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(data):
         return {"inputs": lambda: from_scipy(array_name, data)}

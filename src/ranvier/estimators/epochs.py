@@ -9,7 +9,7 @@ from ranvier.backends.engine import Hardware, Learner
 from ranvier.backends.executor import Tensors
 from ranvier.estimators.problem import Problem, squared_norm
 from ranvier.plan.operands import Clock
-from ranvier.recipe.schedules import BaseSchedule
+from ranvier.recipe.schedules import BaseSchedule, highest
 from ranvier.training.suiting import plan_of
 
 # Ctrl-C waits for a burst, so one makes at most about this many multiplications in its forward passes.
@@ -66,7 +66,7 @@ class Epochs:
         losses, sample_weights = self._learner.train(problem.samples, rows, np.zeros(len(starts)), 1)
         self.weights = self._learner.weights()
         before, self._norm = self._norm, squared_norm(self.weights)
-        half_alpha = problem.recipe.optimizer.l2_penalty / 2
+        half_alpha = highest(problem.recipe.optimizer.l2_penalty) / 2
         first, change = half_alpha * (before + self._idle_norm), half_alpha * (self._norm - before)
         if not np.isfinite(change):
             return np.nan

@@ -13,11 +13,9 @@ from ranvier.backends.engine import Learner
 from ranvier.backends.executor import Tensors
 from ranvier.estimators.arguments import Arguments
 from ranvier.estimators.problem import Problem
-from ranvier.plan.builder import Builder
-from ranvier.plan.operands import LOSS_SCALE, Parameter
-from ranvier.plan.operations import Update
-from ranvier.plan.rules import Number, Rule
-from ranvier.recipe.optimizers import BaseOptimizer
+from ranvier.plan.rules import Number
+from ranvier.recipe.optimizers.base import BaseOptimizer, Method
+from ranvier.recipe.schedules import setting
 from ranvier.training.suiting import plan_of
 
 BATCH_SIZE = 4096
@@ -26,12 +24,11 @@ BATCH_SIZE = 4096
 class _GradientSum(BaseOptimizer, frozen=True, kw_only=True):
     """Leaves the weights alone, and adds the gradient of each batch's summed loss to a moment."""
 
-    def lower(self, builder: Builder, parameter: Parameter, is_table: bool) -> None:
-        def step(gradient: Number, weights: Number, total: Number, loss_scale: Number) -> tuple[Number, ...]:
-            return weights, total + gradient / np.where(loss_scale > 0, loss_scale, 1)
+    def _method(self) -> Method:
+        def move(gradient: Number, total: Number, rate: Number, weight: Number) -> tuple[Number, ...]:
+            return 0 * gradient, total + gradient * weight
 
-        rule = Rule(step, arrays=3, settings=1)
-        builder.add(Update(parameter, (f"{parameter.name}.gradient",), rule, (LOSS_SCALE,), None))
+        return Method(move, [setting(0), lambda clock: clock.weight], {"gradient": setting(1)})
 
 
 def fit_lbfgs(given: Arguments, problem: Problem) -> tuple[float, int]:
@@ -39,7 +36,7 @@ def fit_lbfgs(given: Arguments, problem: Problem) -> tuple[float, int]:
     weights, order = problem.weights, np.arange(len(problem.samples))
     ends = np.cumsum([each.size for each in weights.values()])
     penalties = np.concatenate([np.full(w.size, given.alpha * (w.ndim == 2)) for w in weights.values()])
-    recipe = structs.replace(problem.recipe, optimizer=_GradientSum())
+    recipe = structs.replace(problem.recipe, optimizer=_GradientSum(sparse_updates="dense"))
     no_time = np.zeros(-(-len(order) // recipe.batch_size))
 
     def unpacked(point: np.ndarray) -> Tensors:

@@ -38,7 +38,7 @@ _OUTPUT_DIVISOR = 16
 _OUTPUT_ONE = _UNITS_IN_AN_OUTPUT * _OUTPUT_DIVISOR
 _SUM_ONE = _ONE << _WEIGHT_SHIFT
 # What may differ from the built-in recipe in a layer.
-_TRAINING_KEYS = ("name", "inputs", "frozen", "initial_range", "optimizer", "factorize")
+_TRAINING_KEYS = ("name", "inputs", "frozen", "initializer", "initial_range", "optimizer", "factorize")
 
 
 class Settings(Table, frozen=True, kw_only=True):

@@ -2,14 +2,28 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial, reduce
 
+import numpy as np
+
 from ranvier.plan import operations as ops
+from ranvier.plan.initial import Given
 from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, GradientOf, Parameter, Setting, Value
 from ranvier.plan.rules import Number, Rule
 
 # Given the gradient of a layer's output, appends the operations that pass it on.
 Backward = Callable[[Value], None]
+
+
+@dataclass(frozen=True)
+class AffineUse:
+    """What the gradients of a layer's weights and bias are made of."""
+
+    weights: Parameter
+    bias: Parameter | None
+    inputs: Value | Features
+    deltas: Value
 
 
 class Builder:
@@ -22,7 +36,13 @@ class Builder:
         self.trained: list[Parameter] = []
         self.tables: dict[Parameter, Value] = {}  # each with the sums of its rows
         self.settings: list[Setting | ops.RunningLog] = []
-        self._seed = seed
+        self.uses: list[AffineUse] = []
+        # Adds a layer's gradients, and returns the deltas for the layer below.
+        self.learn: Callable[[AffineUse], Value] = self.add_gradients
+        self.after_backward: list[Callable[[], None]] = []
+        self.before_updates: list[ops.Operation] = []
+        self.after_updates: list[ops.Operation] = []
+        self.seed = seed
         self._noises = 0
         self._tape: dict[Value, Backward] = {}
         self._gradients: dict[Value, list[Value]] = {}
@@ -55,6 +75,33 @@ class Builder:
         self.add(ops.Join(out, tuple(piece for piece in pieces if piece.width)))
         return out
 
+    def transpose(self, value: Value, columns: int) -> Value:
+        self.add(ops.Transpose(out := Value(value.width), value, columns))
+        return out
+
+    def product(self, inputs: Value, weights: Parameter, bias: Parameter | None = None) -> Value:
+        self.add(ops.Product(out := Value(weights.units), inputs, weights, bias))
+        return out
+
+    def transposed_product(self, value: Value, weights: Parameter) -> Value:
+        self.add(ops.InputGradient(out := Value(weights.rows), value, weights))
+        return out
+
+    def in_every_row(self, vector: Parameter, like: Value) -> Value:
+        """A parameter of one row, as a value."""
+        return self.product(
+            self.map(lambda x: np.where(x > 0, 1, 1), self.join(ops.Piece(like, 0, 1))), vector
+        )
+
+    def row_sums(self, value: Value) -> Value:
+        return self.product(value, self._ones(value.width, 1))
+
+    def in_every_column(self, column: Value, width: int) -> Value:
+        return self.product(column, self._ones(1, width))
+
+    def _ones(self, rows: int, units: int) -> Parameter:
+        return self.shared(Parameter(f"ones/{rows}x{units}", (rows, units), Given(1), auxiliary=True))
+
     def noise(self, width: int) -> Value:
         out = Value(width)
         self.add(ops.Noise(out, self.random_key()))
@@ -62,7 +109,7 @@ class Builder:
 
     def random_key(self) -> int:
         self._noises += 1
-        return (self._seed * 0x9E3779B1 + self._noises * 0x85EBCA77) % 2**32
+        return (self.seed * 0x9E3779B1 + self._noises * 0x85EBCA77) % 2**32
 
     def slice(self, value: Value, start: int, stop: int) -> Value:
         if stop - start == value.width and value.views == 1:
@@ -93,36 +140,36 @@ class Builder:
     ) -> Value:
         """Parameters of one name are shared."""
         learns = self.training and not frozen
-        weights, bias = self._shared(weights, learns), bias and self._shared(bias, learns)
+        weights, bias = self.shared(weights, learns), bias and self.shared(bias, learns)
         if weights in self.tables:
             return self.tables[weights]
         if isinstance(inputs, Features):
             out = self.tables[weights] = Value(inputs.views * weights.units, inputs.views)
             self.add(ops.SparseProduct(out, inputs, weights, bias))
         else:
-            out = Value(weights.units)
-            self.add(ops.Product(out, inputs, weights, bias))
-
-        def input_gradient(deltas: Value) -> Value:
-            gradient = Value(weights.rows)
-            self.add(ops.InputGradient(gradient, deltas, weights))
-            return gradient
+            out = self.product(inputs, weights, bias)
 
         def backward(deltas: Value) -> None:
-            if learns and bias:
-                self.add(ops.BiasGradient(bias, deltas))
-            if isinstance(inputs, Features):
-                self.add(ops.TableGradient(weights, inputs, deltas))
-                return
             if learns:
-                self.add(ops.WeightGradient(weights, inputs, deltas))
-            self.pass_back(inputs, lambda: input_gradient(deltas))
+                self.uses.append(use := AffineUse(weights, bias, inputs, deltas))
+                deltas = self.learn(use)
+            if isinstance(inputs, Value):
+                self.pass_back(inputs, lambda: self.transposed_product(deltas, weights))
 
-        if learns or inputs in self._tape:
-            self._tape[out] = backward
+        self.on_backward(out, [inputs] if isinstance(inputs, Value) else [], backward, learns)
         return out
 
-    def _shared(self, parameter: Parameter, learns: bool) -> Parameter:
+    def add_gradients(self, use: AffineUse) -> Value:
+        if use.bias:
+            self.add(ops.BiasGradient(use.bias, use.deltas))
+        if isinstance(use.inputs, Features):
+            self.add(ops.TableGradient(use.weights, use.inputs, use.deltas))
+        else:
+            self.add(ops.WeightGradient(use.weights, use.inputs, use.deltas))
+        return use.deltas
+
+    def shared(self, parameter: Parameter, learns: bool = False) -> Parameter:
+        """The plan's parameter of that name, which is this one unless there is an earlier."""
         if known := next((each for each in self.parameters if each.name == parameter.name), None):
             return known
         self.parameters.append(parameter)
@@ -130,9 +177,11 @@ class Builder:
             self.trained.append(parameter)
         return parameter
 
-    def on_backward(self, out: Value, inputs: Sequence[Value], backward: Backward) -> None:
-        """Say how the gradient of `out` reaches `inputs`. It is skipped when nothing below them learns."""
-        if any(value in self._tape for value in inputs):
+    def on_backward(
+        self, out: Value, inputs: Sequence[Value], backward: Backward, learns: bool = False
+    ) -> None:
+        """Say how the gradient of `out` reaches `inputs`. It is skipped when nothing here or below learns."""
+        if learns or any(value in self._tape for value in inputs):
             self._tape[out] = backward
 
     def pass_back(self, value: Value, gradient: Callable[[], Value]) -> None:
@@ -144,3 +193,5 @@ class Builder:
         self.pass_back(outputs, lambda: gradient)
         for value, backward in reversed(self._tape.items()):
             backward(self.sum(self._gradients[value]))
+        for finish in self.after_backward:
+            finish()

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.plan.initial import Initial
+
 
 @dataclass(frozen=True, eq=False)
 class Value:
@@ -61,7 +63,7 @@ class Features:
 
 @dataclass(frozen=True, eq=False)
 class Parameter:
-    """A tensor of weights, (inputs, units), or of biases, (units,). It starts uniform in ±`initial_range`.
+    """A tensor of weights, (inputs, units), or of biases, (units,).
 
     The last `virtual_rows` rows of a table belong to its factoriser, and start at zero. An
     `auxiliary` one serves training alone: checkpoints hold it, and models do not.
@@ -69,9 +71,13 @@ class Parameter:
 
     name: str
     shape: tuple[int, ...]
-    initial_range: float
+    initial: Initial
     virtual_rows: int = 0
     auxiliary: bool = False
+
+    @property
+    def layer(self) -> str:
+        return self.name.partition(".")[0]
 
     @property
     def rows(self) -> int:
@@ -111,13 +117,18 @@ Operand = Value | Parameter | GradientOf | RowsOf | HostTensor
 class Clock:
     """Consecutive steps: their numbers from 1, and the epochs finished before each (2.5 is mid-third).
 
-    `earlier_steps` were taken by the run whose optimiser state this one took over.
+    `earlier_steps` were taken by the run whose optimiser state this one took over. Each step has `rows`
+    samples of a total `weight`, after `samples` others. `losses` has the watched loss of each finished epoch.
     """
 
     step: np.ndarray
     epoch: np.ndarray
-    total_epochs: int
+    total_epochs: float
     earlier_steps: int = 0
+    samples: np.ndarray | float = 0
+    rows: np.ndarray | float = 1
+    losses: tuple[float, ...] = ()
+    weight: np.ndarray | float = 1
 
 
 # A number that may differ from step to step. Operations refer to one by its column in the settings table.
@@ -125,5 +136,5 @@ Setting = Callable[[Clock], np.ndarray | float]
 
 # The columns that every settings table starts with.
 STEP = 0
-LOSS_SCALE = 1  # one over the batch's total sample weight
+LOSS_SCALE = 1  # one over the total sample weight of the batch, or of an average worker's share
 FIRST_PLANNED_SETTING = 2

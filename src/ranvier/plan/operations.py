@@ -18,6 +18,15 @@ class Load:
     scale: float
 
 
+@dataclass(frozen=True)
+class EntryDropout:
+    """Dropout of a sparse row's stored values, by the `Noise` of their places in the row."""
+
+    key: int
+    rate: int
+    first_row: int | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class LoadFeatures:
     """The batch's sparse inputs.
@@ -27,6 +36,14 @@ class LoadFeatures:
 
     out: Features
     widen: Callable[[np.ndarray], np.ndarray] | None = None
+    dropout: EntryDropout | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LoadTargets:
+    """The batch's targets. Where one column stands for several, it is a class number, and made one-hot."""
+
+    out: Value
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +103,15 @@ class Join:
 
     out: Value
     pieces: tuple[Piece, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose:
+    """Each row of `inputs`, read as a matrix of `columns` columns, transposed."""
+
+    out: Value
+    inputs: Value
+    columns: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -195,6 +221,8 @@ class HostStage:
     What it `writes` and does not `read` holds what an earlier stage left there, and an operand's array stays
     in place through a step, so work can go on between two stages. Stages run in order, on any one thread,
     while other threads do what does not depend on them. At most one value is written, and it is a new one.
+    With the setting `when`, it runs only in steps where that is not zero, and writes no value or gradient.
+    A GPU refuses a stage unless it `suits_gpu`: it is seldom due, or the trip to the host is its purpose.
     """
 
     name: str
@@ -202,6 +230,8 @@ class HostStage:
     reads: tuple[Operand, ...] = ()
     writes: tuple[Operand, ...] = ()
     changes_settings: bool = False
+    when: int | None = None
+    suits_gpu: bool = False
 
     @property
     def operands(self) -> list[Operand]:
@@ -255,11 +285,13 @@ class Update:
 Operation = (
     Load
     | LoadFeatures
+    | LoadTargets
     | Product
     | SparseProduct
     | Map
     | Noise
     | Join
+    | Transpose
     | LoadBuckets
     | Pick
     | Spread
@@ -279,7 +311,7 @@ Gradient = WeightGradient | TableGradient | BiasGradient
 
 def values_read(operation: Operation) -> tuple[Value, ...]:
     match operation:
-        case Product():
+        case Product() | Transpose():
             return (operation.inputs,)
         case Map():
             return operation.inputs
@@ -318,6 +350,22 @@ class RunningLog:
 Precision = Literal["float32", "tf32", "bf16"]
 
 
+SharingMode = Literal["hogwild", "token-passing", "synchronized"]
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Several workers, each with a minibatch of its own. A synchronised plan's batch is all of them."""
+
+    mode: SharingMode
+    workers: int
+    final_wait: bool = True
+
+    @property
+    def is_independent(self) -> bool:
+        return self.mode != "synchronized"
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     """One training step or one prediction, for batches of up to `batch_size` rows.
@@ -332,6 +380,7 @@ class Plan:
     outputs: Value
     batch_size: int
     precision: Precision = "float32"
+    sharing: Sharing | None = None
 
     @property
     def updates(self) -> list[Update]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,8 @@ class Expression(NDArrayOperatorsMixin):
         self.leaf = leaf
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Number, **options: Any) -> Number:
+        if ufunc in (np.power, np.square) and method == "__call__" and not options:
+            return _power(*operands) if ufunc is np.power else _power(operands[0], 2)
         if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
             raise TypeError(f"a rule cannot use {ufunc.__name__} in this way; it has {sorted(PRIMITIVES)}")
         return Expression(ufunc.__name__, operands)
@@ -41,6 +43,12 @@ class Expression(NDArrayOperatorsMixin):
 
     def __bool__(self) -> bool:
         raise TypeError("a rule cannot branch on its arguments; use numpy.where")
+
+
+def _power(base: Number, exponent: Number) -> Number:
+    if isinstance(exponent, Expression) or exponent not in range(1, 17):
+        return np.exp(exponent * np.log(base))
+    return reduce(np.multiply, [base] * int(exponent))
 
 
 def _as_expression(value: Number) -> Expression:
@@ -78,13 +86,17 @@ class Rule:
     def trace(self) -> Trace:
         arrays = [Expression("array", leaf=i) for i in range(self.arrays)]
         settings = [Expression("setting", leaf=i) for i in range(self.settings)]
+        roots = [_as_expression(result) for result in self.function(*arrays, *settings)]
         positions: dict[Step, int] = {}
+        visited: dict[int, int] = {}
 
         def visit(node: Expression) -> int:
-            step = Step(node.kind, tuple(map(visit, node.operands)), node.leaf)
-            return positions.setdefault(step, len(positions))
+            if id(node) not in visited:
+                step = Step(node.kind, tuple(map(visit, node.operands)), node.leaf)
+                visited[id(node)] = positions.setdefault(step, len(positions))
+            return visited[id(node)]
 
-        results = tuple(visit(_as_expression(result)) for result in self.function(*arrays, *settings))
+        results = tuple(map(visit, roots))
         return Trace(tuple(positions), results, self.arrays, self.settings)
 
     def arrays_read(self) -> Iterator[int]:

@@ -18,27 +18,51 @@ from ranvier.recipe.inputs import (
 from ranvier.recipe.layers import (
     Add,
     Bucket,
+    Clamp,
     Concat,
+    CustomLayer,
     Dense,
     Dropout,
     Embedding,
+    Maxout,
     Multiply,
     Pairwise,
     Scale,
+    SelfAdjusting,
     Slice,
     Sparse,
 )
 from ranvier.recipe.losses import (
     BinaryCrossEntropy,
+    CustomLoss,
     Poisson,
     Ranking,
     ScoreResult,
     SoftmaxCrossEntropy,
     SquaredError,
 )
-from ranvier.recipe.optimizers import SGD, Adam
+from ranvier.recipe.optimizers import (
+    SGD,
+    Adam,
+    ClassicNaturalGradient,
+    NaturalGradient,
+    RMSProp,
+    SignConfidence,
+)
 from ranvier.recipe.recipe import Checkpoints, Recipe
-from ranvier.recipe.schedules import Constant, Cosine, Exponential, Linear, StepDecay
+from ranvier.recipe.registry import register
+from ranvier.recipe.schedules import (
+    Constant,
+    Cosine,
+    Exponential,
+    Halving,
+    InverseTime,
+    Linear,
+    Plateau,
+    Sequential,
+    StepDecay,
+)
+from ranvier.recipe.workers import Workers
 
 __all__ = [
     "SGD",
@@ -48,9 +72,13 @@ __all__ = [
     "Bucket",
     "Checkpoints",
     "Chess768",
+    "Clamp",
+    "ClassicNaturalGradient",
     "Concat",
     "Constant",
     "Cosine",
+    "CustomLayer",
+    "CustomLoss",
     "Dense",
     "DenseInput",
     "Dropout",
@@ -59,18 +87,27 @@ __all__ = [
     "Filter",
     "HalfKAv2Hm",
     "HalfKP",
+    "Halving",
+    "InverseTime",
     "KingBuckets",
     "Linear",
+    "Maxout",
     "MirroredHalfKP",
     "Multiply",
+    "NaturalGradient",
     "Pairwise",
+    "Plateau",
     "Poisson",
+    "RMSProp",
     "Ranking",
     "Recipe",
     "RecordField",
     "Records",
     "Scale",
     "ScoreResult",
+    "SelfAdjusting",
+    "Sequential",
+    "SignConfidence",
     "Slice",
     "SoftmaxCrossEntropy",
     "Sparse",
@@ -80,4 +117,6 @@ __all__ = [
     "StoredTensor",
     "TableInput",
     "Words",
+    "Workers",
+    "register",
 ]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from ranvier.plan.builder import Builder
 from ranvier.plan.operands import Value
 from ranvier.plan.rules import Number
+from ranvier.recipe.registry import users_formula
+from ranvier.recipe.table import Name
 
 
 def sigmoid(z: Number) -> Number:
@@ -35,18 +36,26 @@ _ACTIVATIONS = {
     "square": _Activation(lambda z: z * z, lambda g, z, a: 2 * z * g),
     "sigmoid": _Activation(sigmoid, lambda g, z, a: g * a * (1 - a)),
     "tanh": _Activation(np.tanh, lambda g, z, a: g * (1 - a * a)),
+    "hardtanh": _Activation(lambda z: np.clip(z, -1, 1), lambda g, z, a: np.where(np.abs(z) <= 1, g, 0)),
 }
-Activation = Literal["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
+Activation = Name  # "identity", one of the above, or a function of the user's
+
+
+def _activation(name: Activation) -> _Activation:
+    if name in _ACTIVATIONS:
+        return _ACTIVATIONS[name]
+    both = users_formula(name, "activation", 1, ["identity", *_ACTIVATIONS])
+    return _Activation(lambda z: both(z)[0], lambda g, z, a: g * both(z)[1])
 
 
 def activated(name: Activation, z: np.ndarray) -> np.ndarray:
-    return z if name == "identity" else _ACTIVATIONS[name].forward(z)
+    return z if name == "identity" else _activation(name).forward(z)
 
 
 def activate(builder: Builder, name: Activation, z: Value) -> Value:
     if name == "identity":
         return z
-    activation = _ACTIVATIONS[name]
+    activation = _activation(name)
     a = builder.map(activation.forward, z)
 
     def backward(gradient: Value) -> None:

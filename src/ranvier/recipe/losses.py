@@ -12,8 +12,9 @@ from ranvier.plan.operands import Clock, Setting, Value
 from ranvier.plan.operations import Piece, RuleLoss, SoftmaxLoss
 from ranvier.plan.rules import Number, Rule
 from ranvier.recipe.activations import sigmoid
-from ranvier.recipe.schedules import Schedule, highest, setting
-from ranvier.recipe.table import Positive, Share, Table
+from ranvier.recipe.registry import users_formula
+from ranvier.recipe.schedules import Schedule, setting, share_setting
+from ranvier.recipe.table import Name, Positive, Share, Table
 
 
 class BaseLoss(Table, frozen=True, kw_only=True):
@@ -37,6 +38,23 @@ class BaseLoss(Table, frozen=True, kw_only=True):
         gradient = Value(outputs.width)
         builder.add(RuleLoss(gradient, outputs, rule, tuple(map(builder.setting, settings))))
         return gradient
+
+    def target_width(self, units: int) -> int:
+        """With class numbers made one-hot."""
+        return max(self.target_columns(units))
+
+    def lower_losses(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        """One column with each sample's loss."""
+        rule, settings = self._rule()
+        starts = range(0, targets.width, outputs.width)
+        groups = [builder.join(Piece(targets, start, outputs.width)) for start in starts]
+        columns = [builder.setting(each) for each in settings]
+        losses = builder.map(lambda *given: rule.function(*given)[0], outputs, *groups, settings=columns)
+        return builder.row_sums(losses)
+
+    def lower_mistakes(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        """One column that is above zero for each sample whose prediction is wrong."""
+        raise InputError("only a classifier is right or wrong; give the loss below which a sample is skipped")
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
         """From (output, *targets, *settings) to (loss, gradient)."""
@@ -70,6 +88,9 @@ class BinaryCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="binary-cross-
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
         return np.asarray(sigmoid(outputs))
 
+    def lower_mistakes(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        return builder.row_sums(builder.map(lambda z, y: np.where(z * (y - 0.5) > 0, 0, 1), outputs, targets))
+
     def _rule(self) -> tuple[Rule, list[Setting]]:
         def rule(z: Number, y: Number) -> tuple[Number, Number]:
             return np.maximum(z, 0) - z * y + np.log1p(np.exp(-np.abs(z))), sigmoid(z) - y
@@ -91,6 +112,23 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
 
     def target_columns(self, units: int) -> tuple[int, ...]:
         return (1, units)
+
+    def lower_losses(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        shifted = self._less_the_targets(builder, outputs, targets)
+        return builder.map(
+            np.log, builder.row_sums(builder.map(lambda z: np.exp(np.minimum(z, 60)), shifted))
+        )
+
+    def lower_mistakes(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        shifted = self._less_the_targets(builder, outputs, targets)
+        return builder.row_sums(
+            builder.map(lambda z, y: np.where((z >= 0) & (y <= 0.5), 1, 0), shifted, targets)
+        )
+
+    def _less_the_targets(self, builder: Builder, outputs: Value, targets: Value) -> Value:
+        """The outputs less that of the right class, or their mean under the wanted probabilities."""
+        wanted = builder.row_sums(builder.map(operator.mul, outputs, targets))
+        return builder.map(operator.sub, outputs, builder.in_every_column(wanted, outputs.width))
 
     def lower(self, builder: Builder, outputs: Value) -> Value:
         if outputs.width < 2:
@@ -114,7 +152,7 @@ class ScoreResult(BaseLoss, frozen=True, kw_only=True, tag="score-result"):
 
     result_weight: Share | Schedule = 0.75
     scale: Positive = 400
-    exponent: Annotated[float, Meta(gt=0, le=100)] = 2
+    exponent: Annotated[float, Meta(gt=0, le=100)] | Schedule = 2
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs * np.float32(self.scale)
@@ -122,23 +160,23 @@ class ScoreResult(BaseLoss, frozen=True, kw_only=True, tag="score-result"):
     def lower(self, builder: Builder, outputs: Value) -> Value:
         if outputs.width != 1:
             raise InputError(f"score-result needs one output, but the last layer gives {outputs.width}")
-        if highest(self.result_weight) > 1:
-            raise InputError(f"`result_weight` reaches {highest(self.result_weight)}; it cannot pass 1")
         return super().lower(builder, outputs)
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
-        def rule(z: Number, score: Number, result: Number, result_weight: Number) -> tuple[Number, Number]:
+        def rule(z: Number, score: Number, result: Number, *settings: Number) -> tuple[Number, Number]:
+            result_weight, exponent = settings
             target = result_weight * result + (1 - result_weight) * sigmoid(score * (1 / self.scale))
             a = sigmoid(z)
-            loss, slope = _power_and_slope(a - target, self.exponent)
+            error = a - target
+            loss, slope = (error * error, 2 * error) if self.exponent == 2 else _power(error, exponent)
             return loss, slope * a * (1 - a)
 
-        return Rule(rule, arrays=3, settings=1), [setting(self.result_weight)]
+        result_weight = share_setting("result_weight", self.result_weight, up_to_one=True)
+        return Rule(rule, arrays=3, settings=2), [result_weight, setting(self.exponent)]
 
 
-def _power_and_slope(error: Number, exponent: float) -> tuple[Number, Number]:
-    if exponent == 2:
-        return error * error, 2 * error
+def _power(error: Number, exponent: Number) -> tuple[Number, Number]:
+    """And its slope."""
     size = np.maximum(np.abs(error), 1e-30)
     lesser_power = np.exp((exponent - 1) * np.log(size))
     sign = np.where(error > 0, 1, np.where(error < 0, -1, 0))
@@ -152,7 +190,7 @@ class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
     Weston, 2008). The plan's outputs are both scores. A sample's target multiplies the margin, and is 1.
     """
 
-    margin: Positive = 1
+    margin: Positive | Schedule = 1
     squared: bool = False
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
@@ -170,11 +208,20 @@ class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
         return builder.join(Piece(slope, 0, 1), Piece(builder.map(operator.neg, slope), 0, 1))
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
-        def rule(lead: Number, wanted: Number) -> tuple[Number, Number]:
-            h = np.maximum(self.margin * wanted - lead, 0)
+        def rule(lead: Number, wanted: Number, margin: Number) -> tuple[Number, Number]:
+            h = np.maximum(margin * wanted - lead, 0)
             return (0.5 * h * h, -h) if self.squared else (h, np.where(h > 0, -1, 0))
 
-        return Rule(rule, arrays=2), []
+        return Rule(rule, arrays=2, settings=1), [setting(self.margin)]
 
 
-Loss = SquaredError | Poisson | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult | Ranking
+class CustomLoss(BaseLoss, frozen=True, kw_only=True, tag="custom"):
+    """The sum over outputs of the user's `function(output, target)`, which has been given to `register`."""
+
+    function: Name
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        return Rule(users_formula(self.function, "loss", 2), arrays=2), []
+
+
+Loss = SquaredError | Poisson | BinaryCrossEntropy | SoftmaxCrossEntropy | ScoreResult | Ranking | CustomLoss

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-
-import msgspec
+from dataclasses import replace
 
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
-from ranvier.plan.operands import Features, FeatureSet, Parameter, Value
+from ranvier.plan.operands import Features, FeatureSet, Value
 from ranvier.plan.operations import Load, LoadFeatures, Plan
 from ranvier.recipe.inputs import DenseInput, SparseInput, Words
-from ranvier.recipe.layers import WeightedLayer
+from ranvier.recipe.layers import TrainedLayer
 from ranvier.recipe.losses import Ranking
 from ranvier.recipe.optimizers import Optimizer
+from ranvier.recipe.optimizers.base import BaseOptimizer
+from ranvier.recipe.optimizers.updating import lower_updates
 from ranvier.recipe.recipe import Recipe
+from ranvier.recipe.skipping import without_skipped
 from ranvier.recipe.table import suggestion
-from ranvier.recipe.text import convert
+from ranvier.recipe.text import convert, plain
 
 
 def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bool) -> Plan:
@@ -34,26 +36,45 @@ def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bo
     if training:
         if not builder.trained:
             raise InputError("recipe: no layer can learn; add a dense or sparse layer that is not frozen")
-        with _blaming("loss"):
-            builder.backward(outputs, recipe.loss.lower(builder, outputs))
-        for parameter in builder.trained:
-            _lower_update(builder, recipe, parameter)
+        _lower_learning(builder, recipe, outputs)
     operations, parameters = tuple(builder.operations), tuple(builder.parameters)
-    settings, precision = tuple(builder.settings), recipe.precision if training else "float32"
-    return Plan(operations, parameters, settings, inputs, outputs, recipe.batch_size, precision)
+    plan = Plan(operations, parameters, tuple(builder.settings), inputs, outputs, recipe.batch_size)
+    if not training:
+        return plan
+    with _blaming("workers"):
+        optimizers = (layer_optimizer(recipe, position) for position in range(len(recipe.layers)))
+        sharing = recipe.workers.sharing(plan, optimizers) if recipe.workers else None
+    return replace(plan, batch_size=recipe.step_size, precision=recipe.precision, sharing=sharing)
+
+
+def _lower_learning(builder: Builder, recipe: Recipe, outputs: Value) -> None:
+    by_layer = {name: layer_optimizer(recipe, position) for position, name in enumerate(recipe.layer_names)}
+    builder.learn = lambda use: by_layer[use.weights.layer].lower_gradients(builder, use)
+    with _blaming("loss"):
+        gradient = recipe.loss.lower(builder, outputs)
+    if recipe.skip_backward is not None:
+        with _blaming("skip_backward"):
+            gradient = without_skipped(builder, recipe.skip_backward, recipe.loss, outputs, gradient)
+    with _blaming():
+        builder.backward(outputs, gradient)
+        lower_updates(builder, {each: by_layer[each.layer] for each in builder.trained}, recipe.optimizer)
 
 
 def layer_optimizer(recipe: Recipe, position: int) -> Optimizer:
-    """The recipe's optimiser with one layer's own settings applied."""
+    """The recipe's optimiser with one layer's own settings applied.
+
+    With another `type`, the layer keeps the keys that all types have, but for the rate.
+    """
     layer = recipe.layers[position]
-    changes = layer.optimizer if isinstance(layer, WeightedLayer) else None
+    changes = layer.optimizer if isinstance(layer, TrainedLayer) else None
     if not changes:
         return recipe.optimizer
-    place = f"layers.{position}.optimizer"
-    for key in ("type", "sparse_updates"):
-        if key in changes:
-            raise InputError(f"recipe: {place}.{key} cannot differ between layers; set optimizer.{key}")
-    return convert(msgspec.to_builtins(recipe.optimizer) | changes, type(recipe.optimizer), "recipe", place)
+    common = plain(recipe.optimizer)
+    if changes.get("type", common["type"]) != common["type"]:
+        common = {key: common[key] for key in BaseOptimizer.__struct_fields__ if key in common}
+        del common["learning_rate"]
+    own: Optimizer = convert(common | changes, Optimizer, "recipe", f"layers.{position}.optimizer")
+    return own
 
 
 def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features) -> Value:
@@ -69,9 +90,16 @@ def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features) ->
                     raise InputError(f"no earlier layer is named {source!r}; {suggestion(source, named)}")
                 unread.pop(source, None)
             named[name] = outputs = layer.lower(builder, name, [named[source] for source in sources])
+            others = (source for each in recipe.layers[1:] for source in each.inputs or ())
+            if isinstance(outputs, Features) and (position or "input" in others):
+                raise InputError(
+                    'dropout of sparse rows must be the first layer, and the only one to read "input"'
+                )
         unread[name] = None
     if len(unread) > 1:
         raise InputError(f"recipe: nothing reads the layer {next(iter(unread))!r}; name it in some `inputs`")
+    if isinstance(outputs, Features):
+        raise InputError('recipe: sparse rows need a layer of type = "sparse"')
     return outputs
 
 
@@ -94,16 +122,9 @@ def _lower_input(builder: Builder, recipe: Recipe, feature_set: FeatureSet | Non
     return features
 
 
-def _lower_update(builder: Builder, recipe: Recipe, parameter: Parameter) -> None:
-    position = recipe.layer_names.index(parameter.name.rpartition(".")[0])
-    optimizer = layer_optimizer(recipe, position)
-    with _blaming("optimizer" if optimizer is recipe.optimizer else f"layers.{position}.optimizer"):
-        optimizer.lower(builder, parameter, parameter in builder.tables)
-
-
 @contextmanager
-def _blaming(place: str) -> Iterator[None]:
+def _blaming(place: str = "") -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"recipe: {place}: {error}") from None
+        raise InputError(f"recipe: {place}{place and ': '}{error}") from None

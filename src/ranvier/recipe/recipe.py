@@ -11,7 +11,18 @@ from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
 from ranvier.recipe.layers import Layer, Sparse
 from ranvier.recipe.losses import Loss
 from ranvier.recipe.optimizers import Adam, Optimizer
-from ranvier.recipe.table import MAX_BATCH_SIZE, MAX_LAYERS, Count, Positive, ShareBelowOne, Table
+from ranvier.recipe.schedules import Schedule
+from ranvier.recipe.table import (
+    MAX_BATCH_SIZE,
+    MAX_LAYERS,
+    Count,
+    Name,
+    NonNegative,
+    Positive,
+    ShareBelowOne,
+    Table,
+)
+from ranvier.recipe.workers import Workers
 
 
 class Checkpoints(Table, frozen=True, kw_only=True):
@@ -28,6 +39,8 @@ class Recipe(Table, frozen=True, kw_only=True):
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
     `valid_share` is held out unless the run is given other validation, from the end if `valid_last`.
     With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best.
+    It also stops at `target_loss`, after `max_samples` or after `max_minutes`, whichever comes first.
+    `skip_backward` is "right", a loss below which a sample teaches nothing, or the name of the user's rule.
     Without `interleave`, a pass is over one file, and the files take turns.
     Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
     A lower `precision` lets a GPU round the operands of dense products in training.
@@ -38,7 +51,12 @@ class Recipe(Table, frozen=True, kw_only=True):
     loss: Loss
     optimizer: Optimizer = Adam()
     batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)] = 200
+    workers: Workers | None = None
+    skip_backward: NonNegative | Schedule | Name | None = None
     epochs: Count = 10
+    target_loss: NonNegative | None = None
+    max_samples: Count | None = None
+    max_minutes: Positive | None = None
     samples_per_epoch: Count | None = None
     valid_share: ShareBelowOne = 0
     valid_last: bool = False
@@ -51,6 +69,12 @@ class Recipe(Table, frozen=True, kw_only=True):
     precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
     export: FileLayout | None = None
+
+    @property
+    def step_size(self) -> int:
+        """The samples of one step, in which synchronised workers each take a batch."""
+        together = self.workers.count if self.workers and self.workers.mode == "synchronized" else 1
+        return self.batch_size * together
 
     @property
     def network_input(self) -> Input:

@@ -1,9 +1,15 @@
 """Numbers that change during a run. Time is counted in epochs, and may be fractional."""
 
-import numpy as np
+import math
+from dataclasses import replace
+from typing import Annotated
 
+import numpy as np
+from msgspec import Meta
+
+from ranvier.errors import InputError
 from ranvier.plan.operands import Clock, Setting
-from ranvier.recipe.table import NonNegative, Positive, Share, Table
+from ranvier.recipe.table import Count, NonNegative, Positive, Share, ShareBelowOne, Table
 
 
 class BaseSchedule(Table, frozen=True, kw_only=True):
@@ -50,13 +56,15 @@ class Exponential(BaseSchedule, frozen=True, kw_only=True, tag="exponential"):
 
 
 class _Transition(BaseSchedule, frozen=True, kw_only=True):
-    """From `start` to `end`, step by step, over `epochs` or else the whole run."""
+    """From `start` to `end` over `epochs` or else the whole run, step by step unless `by_epoch`."""
 
     end: NonNegative = 0
     epochs: Positive | None = None
+    by_epoch: bool = False
 
     def _curve(self, clock: Clock) -> np.ndarray:
-        done = np.minimum(clock.epoch / (self.epochs or clock.total_epochs), 1)
+        time = np.floor(clock.epoch) if self.by_epoch else clock.epoch
+        done = np.minimum(time / (self.epochs or clock.total_epochs), 1)
         return self.end + (self.start - self.end) * self._share_left(done)
 
     def _share_left(self, done: np.ndarray) -> np.ndarray:
@@ -81,12 +89,101 @@ class Linear(_Transition, frozen=True, kw_only=True, tag="linear"):
         return 1 - done
 
 
-Schedule = Constant | StepDecay | Exponential | Cosine | Linear
+class InverseTime(BaseSchedule, frozen=True, kw_only=True, tag="inverse-time"):
+    """`start / (1 + decay * n)`, where `n` samples have been trained on."""
+
+    decay: NonNegative
+
+    def _curve(self, clock: Clock) -> np.ndarray:
+        return np.asarray(self.start / (1 + self.decay * np.broadcast_to(clock.samples, clock.step.shape)))
+
+
+class Halving(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
+    """Halved on entering epoch `first_epoch`, and again whenever that number has grown by a quarter."""
+
+    first_epoch: Count = 250
+
+    def _curve(self, clock: Clock) -> np.ndarray:
+        epochs, number = [self.first_epoch], np.floor(clock.epoch) + 1
+        while epochs[-1] < number.max():
+            epochs.append(epochs[-1] + max(epochs[-1] // 4, 1))
+        return np.asarray(self.start * 0.5 ** np.searchsorted(epochs, number, side="right"))
+
+
+class Plateau(BaseSchedule, frozen=True, kw_only=True, tag="plateau"):
+    """Multiplied by `factor`, down to `end`, after more than `patience` epochs without progress.
+
+    Progress is a loss below `1 - threshold` times the best so far: the validation loss, if there is one.
+    """
+
+    factor: Share = 0.1
+    patience: Annotated[int, Meta(ge=0)] = 2
+    threshold: ShareBelowOne = 1e-4
+    end: NonNegative = 0
+
+    def _curve(self, clock: Clock) -> np.ndarray:
+        values, best, stalled = [self.start], np.inf, 0
+        for loss in clock.losses:
+            best, stalled = (loss, 0) if loss < best * (1 - self.threshold) else (best, stalled + 1)
+            values.append(values[-1])
+            if stalled > self.patience:
+                values[-1], stalled = max(values[-1] * self.factor, min(self.end, self.start)), 0
+        return np.take(values, clock.epoch.astype(np.int64), mode="clip")
+
+
+_Part = Constant | StepDecay | Exponential | Cosine | Linear | InverseTime | Halving | Plateau
+
+
+class Sequential(Table, frozen=True, kw_only=True, tag="sequence"):
+    """`schedules` in turn. Each but the last lasts its number of `epochs`, and counts from its own start."""
+
+    schedules: Annotated[tuple[NonNegative | _Part, ...], Meta(min_length=1, max_length=1000)]
+    epochs: tuple[Positive, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.epochs) != len(self.schedules) - 1:
+            raise InputError(
+                f"`epochs` needs a length for each of the `schedules` but the last: "
+                f"{len(self.schedules) - 1}, not {len(self.epochs)}"
+            )
+
+    def __call__(self, clock: Clock) -> np.ndarray:
+        values, starts = np.zeros(len(clock.step)), np.cumsum([0, *self.epochs])
+        for schedule, start, length in zip(self.schedules, starts, [*self.epochs, None], strict=True):
+            if (reached := clock.epoch >= start).any():
+                own = replace(
+                    clock,
+                    epoch=np.maximum(clock.epoch - start, 0),
+                    total_epochs=length or max(clock.total_epochs - start, 1e-9),
+                    losses=clock.losses[math.ceil(start) :],
+                )
+                values = np.where(reached, setting(schedule)(own), values)
+        return values
+
+    @property
+    def highest(self) -> float:
+        return max(map(highest, self.schedules))
+
+
+Schedule = _Part | Sequential
 
 
 def setting(value: float | Schedule) -> Setting:
-    return value if isinstance(value, BaseSchedule) else lambda clock: float(value)
+    return value if callable(value) else lambda clock: float(value)
+
+
+def positive_setting(value: float | Schedule) -> Setting:
+    """For a value that is divided by, where a schedule may end at zero."""
+    return lambda clock: np.maximum(setting(value)(clock), 1e-30)
+
+
+def share_setting(key: str, value: float | Schedule, up_to_one: bool = False) -> Setting:
+    if highest(value) > 1 or (highest(value) == 1 and not up_to_one):
+        raise InputError(
+            f"`{key}` reaches {highest(value)}; it {'cannot pass' if up_to_one else 'must stay below'} 1"
+        )
+    return setting(value)
 
 
 def highest(value: float | Schedule) -> float:
-    return value.highest if isinstance(value, BaseSchedule) else value
+    return value.highest if callable(value) else value

@@ -4,7 +4,8 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from types import UnionType
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -142,11 +143,11 @@ def _place(table: Any, part: str, key: str) -> Any:
     return int(part)
 
 
-def convert(data: Any, kind: type[T], origin: str, place: str = "") -> T:
+def convert(data: Any, kind: type[T] | UnionType, origin: str, place: str = "") -> T:
     """Check plain data against a table's type. `place` is the table's dotted key within a recipe."""
     _check_words(data, inspect.type_info(kind), origin, place)
     try:
-        return msgspec.convert(data, kind)
+        return cast(T, msgspec.convert(data, kind))
     except msgspec.ValidationError as error:
         cause, _, path = str(error).partition(" - at `$")
         key = (place + re.sub(r"\[(\d+)\]", r".\1", path.rstrip("`"))).strip(".")

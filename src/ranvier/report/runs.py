@@ -11,10 +11,9 @@ import numpy as np
 
 from ranvier.data.stored import blaming
 from ranvier.errors import InputError
-from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe, text
 from ranvier.recipe.schedules import setting
-from ranvier.training.callbacks import Epoch
+from ranvier.training.callbacks import Epoch, clock_at
 from ranvier.training.folder import MODEL_FILE
 
 MOST_RUNS = 100
@@ -39,10 +38,12 @@ class Run:
 
     def rates(self) -> tuple[np.ndarray, np.ndarray]:
         """Fractional epochs, and the rate that the recipe's schedule gives at each."""
-        steps_done = np.append(0, np.ceil(self.column("samples") / self.recipe.batch_size).cumsum())
+        steps_done = np.append(0, np.ceil(self.column("samples") / self.recipe.step_size).cumsum())
         steps = np.unique(np.linspace(1, steps_done[-1], _RATE_POINTS).round())
         epochs = np.interp(steps - 1, steps_done, np.arange(len(steps_done)))
-        rates = setting(self.recipe.optimizer.learning_rate)(Clock(steps, epochs, self.recipe.epochs))
+        rates = setting(self.recipe.optimizer.learning_rate)(
+            clock_at(self.recipe, self.history, steps, epochs)
+        )
         return epochs, np.broadcast_to(rates, epochs.shape)
 
 

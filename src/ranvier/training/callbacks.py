@@ -1,20 +1,37 @@
-"""What a run tells its caller while it trains."""
+"""What a run tells its caller while it trains, and what the caller may tell it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
+import numpy as np
+from numpy.typing import ArrayLike
 
+from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe
+
+if TYPE_CHECKING:
+    from ranvier.training.model import Model
 
 
 class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A line of a run's history. `seconds` covers training and its data loading, and not validation."""
+    """A line of a run's history. `seconds` covers training and its data loading, and not validation.
+
+    `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`.
+    """
 
     epoch: int
     samples: int
     seconds: float
     loss: float
     valid_loss: float | None = None
+    metrics: dict[str, float] = {}
+    phases: dict[str, float] = {}
+
+    @property
+    def watched_loss(self) -> float:
+        return self.loss if self.valid_loss is None else self.valid_loss
 
 
 @dataclass(frozen=True)
@@ -42,14 +59,47 @@ class Progress:
         return samples_left / self.samples_per_second
 
 
+class Run(Protocol):
+    """A run under way."""
+
+    @property
+    def model(self) -> "Model":
+        """A copy of the network as it is now."""
+
+    def stop(self) -> None:
+        """Save and return from `train`, before the next step. The run can be resumed."""
+
+    def change(self, changes: Mapping[str, Any]) -> None:
+        """Set keys of the optimiser, dropout rates or the loss from the next step on, also after a resume."""
+
+
 class Callback:
-    """Override the hooks that you need. They run on the thread that called `train`."""
+    """Override the hooks that you need. They run on the thread that called `train`, which sets `run`."""
+
+    run: Run
 
     def on_start(self, recipe: Recipe, history: list[Epoch]) -> None:
         """Before the first step, with the resolved recipe and the epochs of a run that is resumed."""
+
+    def before_epoch(self, number: int) -> None:
+        """Before an epoch's first step."""
 
     def on_progress(self, progress: Progress) -> None:
         """About ten times a second, and at least once an epoch."""
 
     def on_epoch(self, epoch: Epoch) -> None:
         """After an epoch has been validated and recorded."""
+
+    def on_end(self, model: "Model") -> None:
+        """After the last save, also of a run that was stopped."""
+
+
+def clock_at(recipe: Recipe, history: Sequence[Epoch], steps: ArrayLike, epochs: ArrayLike) -> Clock:
+    """The time that schedules had at some steps of a run, given the fractional epochs before each."""
+    done = np.cumsum([0, *(epoch.samples for epoch in history)])
+    samples, losses = np.interp(np.atleast_1d(epochs), np.arange(len(done)), done), watched_losses(history)
+    return Clock(np.atleast_1d(steps), np.atleast_1d(epochs), recipe.epochs, samples=samples, losses=losses)
+
+
+def watched_losses(history: Sequence[Epoch]) -> tuple[float, ...]:
+    return tuple(epoch.watched_loss for epoch in history)

@@ -3,6 +3,7 @@
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -26,10 +27,14 @@ class EpochTotals(msgspec.Struct):
     loss: float = 0
     weight: float = 0
     epochs_done: float = 0  # no sum: the time that schedules had at the last step
+    phases: dict[str, float] = {}
 
     @property
     def mean_loss(self) -> float:
         return self.loss / self.weight if self.weight else 0.0
+
+    def spend(self, phase: str, seconds: float) -> None:
+        self.phases[phase] = self.phases.get(phase, 0) + seconds
 
 
 class RunState(msgspec.Struct):
@@ -41,6 +46,15 @@ class RunState(msgspec.Struct):
     cursor: Cursor = msgspec.field(default_factory=Cursor)
     totals: EpochTotals = msgspec.field(default_factory=EpochTotals)
     history: list[Epoch] = []
+    changes: dict[str, Any] = {}  # to the recipe, by callbacks
+
+    @property
+    def samples(self) -> int:
+        return self.totals.samples + sum(epoch.samples for epoch in self.history)
+
+    @property
+    def seconds(self) -> float:
+        return self.totals.seconds + sum(epoch.seconds for epoch in self.history)
 
 
 @dataclass(frozen=True)

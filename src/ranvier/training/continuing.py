@@ -9,19 +9,24 @@ from ranvier.backends.engine import Learner, folded
 from ranvier.errors import InputError
 from ranvier.recipe import Recipe, text
 from ranvier.recipe.lowering import layer_optimizer
+from ranvier.recipe.schedules import highest
 from ranvier.training.checkpoint import Checkpoint, RunState
 from ranvier.training.model import Model
 from ranvier.training.suiting import plan_of
 
+_LIMITS = ("target_loss", "max_samples", "max_minutes")
+
 
 def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> None:
-    """Refuse every difference between a checkpoint's run and the one asked for, but more epochs."""
+    """Refuse every difference between a checkpoint's run and the one asked for, but in when it ends."""
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
     before["epochs"] = max(before["epochs"], now["epochs"])
+    for limit in _LIMITS:
+        before[limit] = now.get(limit)
     if changes := list(_differences(before, now, "")):
         raise InputError(
-            f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs are allowed; "
-            "to change anything else, begin a new run with --init"
+            f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
+            f"{', '.join(_LIMITS)} are allowed; to change anything else, begin a new run with --init"
         )
     if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
         raise InputError(
@@ -56,7 +61,7 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
     if changes := list(_differences(before["input"], now["input"], "input")):
         raise InputError(f"the new run must read its inputs as the model does: {'; '.join(changes)}")
     weights = folded(learner.plan, model.weights)
-    for parameter in learner.plan.parameters:
+    for parameter in learner.plan.model_parameters:
         table = weights.get(parameter.name)
         if (
             parameter.virtual_rows
@@ -64,11 +69,12 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
             and len(table) == parameter.rows - parameter.virtual_rows
         ):
             weights[parameter.name] = np.pad(table, [(0, parameter.virtual_rows), (0, 0)])
-    if unused := weights.keys() - {parameter.name for parameter in learner.plan.parameters}:
+    if unused := weights.keys() - {parameter.name for parameter in learner.plan.model_parameters}:
         raise InputError(f"the recipe has no place for {', '.join(sorted(unused))}")
     learner.set_weights(weights)
     for name in (update.parameter.name for update in learner.plan.updates):
-        clip = layer_optimizer(recipe, recipe.layer_names.index(name.rpartition(".")[0])).clip_weights
+        optimizer = layer_optimizer(recipe, recipe.layer_names.index(name.rpartition(".")[0]))
+        clip = highest(optimizer.clip_weights or 0) if name.endswith((".weights", ".bias")) else 0
         if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
             raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")
     if checkpoint:

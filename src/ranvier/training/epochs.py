@@ -14,10 +14,10 @@ class Epochs:
     def __init__(
         self, source: Source, recipe: Recipe, run: RunState, announce: Callable[[Samples], None]
     ) -> None:
-        self._length, self._batch_size, self._run = recipe.samples_per_epoch, recipe.batch_size, run
+        self._length, self._batch_size, self._run = recipe.samples_per_epoch, recipe.step_size, run
         self.stream = Stream(
             source,
-            batch_size=recipe.batch_size,
+            batch_size=recipe.step_size,
             seed=recipe.seed,
             shuffle=recipe.shuffle,
             buffer_bytes=recipe.shuffle_buffer_mb * 2**20,

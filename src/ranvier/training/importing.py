@@ -14,6 +14,7 @@ from ranvier.export import format_named
 from ranvier.recipe import Recipe, ScoreResult, Sparse, builtin, text
 from ranvier.recipe.layers import WeightedLayer
 from ranvier.recipe.lowering import layer_optimizer
+from ranvier.recipe.schedules import highest
 from ranvier.training.model import Model, PathLike
 from ranvier.training.suiting import plan_of
 
@@ -54,7 +55,7 @@ def import_model(
             recipe = _holding(recipe, position, tensors)
 
     weights = {}
-    for parameter in plan_of(recipe, training=True).parameters:
+    for parameter in plan_of(recipe, training=True).model_parameters:
         tensor = tensors.pop(parameter.name)
         missing = parameter.shape[0] - len(tensor)
         weights[parameter.name] = np.pad(tensor, [(0, missing), (0, 0)]) if missing else tensor
@@ -66,7 +67,7 @@ def import_model(
 def _holding(recipe: Recipe, position: int, tensors: Tensors) -> Recipe:
     """The recipe with one layer changed, if need be, so that training can start from these weights."""
     layer, name = recipe.layers[position], recipe.layer_names[position]
-    table, clip = tensors[f"{name}.weights"], layer_optimizer(recipe, position).clip_weights
+    table, clip = tensors[f"{name}.weights"], highest(layer_optimizer(recipe, position).clip_weights or 0)
     largest = float(max(np.abs(each).max() for each in (table, tensors.get(f"{name}.bias", table[0]))))
     changes: dict[str, Any] = {}
     if isinstance(layer, Sparse):

@@ -1,7 +1,7 @@
 """Runs a trained network over a source, for prediction, evaluation and validation."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from ranvier.backends.executor import Tensors
 from ranvier.data import Source, read_in_order
 from ranvier.data.reading import nothing_left
 from ranvier.data.rows import sliced
+from ranvier.errors import InputError
 from ranvier.fitted import Classes, Fitted, Standardized
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
@@ -22,6 +23,8 @@ from ranvier.training.suiting import plan_of
 # The recipe's batch size is a choice about learning. Prediction takes as many rows as fit in 32 MB a value.
 _BATCH_FLOATS = 2**23
 _MOST_BATCH_ROWS = 2**13
+
+Metric = Callable[[np.ndarray, np.ndarray], float]  # from (targets, predictions)
 
 
 class Inference:
@@ -72,10 +75,23 @@ def predictions(recipe: Recipe, fitted: Fitted, outputs: np.ndarray) -> np.ndarr
 
 
 class Validation:
-    """The loss of a run's current weights on data that it does not train on."""
+    """The loss and the user's metrics of a run's current weights, on data that it does not train on."""
 
-    def __init__(self, recipe: Recipe, source: Source, weights: Tensors, hardware: Hardware) -> None:
-        self._loss = recipe.loss
+    def __init__(
+        self,
+        recipe: Recipe,
+        fitted: Fitted,
+        source: Source,
+        weights: Tensors,
+        hardware: Hardware,
+        metrics: Sequence[Metric],
+    ) -> None:
+        self.recipe, self._fitted = recipe, fitted
+        self._metrics = {
+            getattr(each, "__name__", f"metric{place}"): each for place, each in enumerate(metrics)
+        }
+        if len(self._metrics) < len(metrics):
+            raise InputError("each metric is recorded under its function's name, so their names must differ")
         self._source = source
         self._inference = Inference(recipe, weights, hardware)
 
@@ -83,15 +99,33 @@ class Validation:
         """Compile the kernels and meet faults in the data now, while there is no work to lose."""
         next(self._inference.blocks(self._source))
 
-    def loss(self, weights: Tensors, clock: Clock, stopping: Callable[[], bool]) -> float | None:
+    def measure(
+        self, weights: Tensors, clock: Clock, stopping: Callable[[], bool]
+    ) -> tuple[float, dict[str, float]] | None:
         """None if it was stopped."""
         self._inference.predictor.set_weights(weights)
-        metrics = Metrics(self._loss, clock, loss_only=True)
+        metrics, pairs = Metrics(self.recipe.loss, clock, loss_only=True), []
         for samples, outputs in self._inference.blocks(self._source):
             if stopping():
                 return None
             metrics.add(samples, outputs)
-        return metrics.result()["loss"]
+            if self._metrics:
+                pairs.append((self._targets(samples), predictions(self.recipe, self._fitted, outputs)))
+        loss, whole = metrics.result()["loss"], [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
+        own = {name: float(each(*whole)) for name, each in self._metrics.items() if np.isfinite(loss)}
+        return loss, {name: value for name, value in own.items() if np.isfinite(value)}  # JSON has no NaN
+
+    def _targets(self, samples: Samples) -> np.ndarray:
+        """As the user gave them."""
+        targets, fitted = np.array(samples.targets), self._fitted.target
+        targets = targets[:, 0] if targets.shape[1] == 1 else targets
+        if isinstance(fitted, Classes) and targets.ndim == 1:
+            return np.asarray(np.array(fitted.labels)[targets.astype(np.intp)])
+        return (
+            targets * np.float64(fitted.deviation) + fitted.mean
+            if isinstance(fitted, Standardized)
+            else targets
+        )
 
     def close(self) -> None:
         self._inference.close()

@@ -2,34 +2,41 @@
 
 import logging
 import math
+import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
 from ranvier.backends.executor import Tensors
-from ranvier.errors import TrainingError
+from ranvier.errors import InputError, TrainingError
 from ranvier.fitted import Fitted
-from ranvier.plan.operands import Clock
-from ranvier.recipe import Recipe
-from ranvier.training.callbacks import Callback, Epoch, Progress
+from ranvier.recipe import Recipe, text
+from ranvier.training.callbacks import Callback, Epoch, Progress, clock_at, watched_losses
 from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
-from ranvier.training.early_stopping import best_epoch, is_finished
+from ranvier.training.early_stopping import best_epoch, reason_to_end
 from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Validation
 from ranvier.training.model import Model
 from ranvier.training.signals import deferring_stop_signals
+from ranvier.training.suiting import plan_of
 
 # Long enough that Python's share is negligible, short enough for a live display and a prompt stop.
 BURST_SECONDS = 0.1
+# These keys leave the model's meaning as it is.
+_CHANGEABLE = re.compile(
+    r"(layers\.\d+\.)?optimizer(\..+)?|layers\.\d+\.rate.*|skip_backward.*|loss\.(result_weight|exponent|margin).*"
+)
 
 log = logging.getLogger("ranvier")
 
 
 class Loop:
-    """Trains from wherever `run` stands. Nothing that it saves depends on the timing, except `seconds`."""
+    """Trains from wherever `run` stands. Nothing that it saves depends on the timing, except times."""
 
     def __init__(
         self,
@@ -48,44 +55,88 @@ class Loop:
         self._fitted, self._best = fitted, best
         self._epochs, self._validation = epochs, validation
         self._hardware, self._folder, self._callbacks = hardware, folder, callbacks
-        self._burst_steps = 1
-        self._finished = False
+        self._burst_steps, self._announced = 1, 0
+        self._stop_asked = False
         self._saved_at = time.monotonic()
+
+    @property
+    def model(self) -> Model:
+        return Model(self._recipe, self._learner.weights(), self._run.history, self._hardware, self._fitted)
+
+    def stop(self) -> None:
+        self._stop_asked = True
+
+    def change(self, changes: Mapping[str, Any]) -> None:
+        if fixed := [key for key in changes if not _CHANGEABLE.fullmatch(key)]:
+            raise InputError(
+                f"{fixed[0]} cannot change during a run; the optimiser's keys can, as can dropout rates, "
+                "skip_backward, and the loss's result_weight, exponent and margin"
+            )
+        # A later change must also be applied later, since one key may lie within another.
+        merged = {key: value for key, value in self._run.changes.items() if key not in changes}
+        merged |= text.plain(dict(changes))
+        recipe = text.changed(self._recipe, merged)
+        self._learner.switch_to(plan_of(recipe, training=True))
+        self._run.changes = merged
+        if self._validation:
+            self._validation.recipe = recipe
 
     def finish(self) -> Model:
         history = self._run.history
+        self._learner.clockwork.losses = watched_losses(history)
+        if self._run.changes:
+            self.change({})
         for callback in self._callbacks:
+            callback.run = self
             callback.on_start(self._recipe, list(history))
         # The first burst may compile and has nothing to lose, so a signal ends it at once. If it fails,
         # the folder is as it was.
         if not self._epochs.at_end:
-            self._burst(stopping=lambda: False)
-        with deferring_stop_signals() as stopping:
+            self._burst(stopping=lambda: self._stop_asked)
+        with deferring_stop_signals() as signalled:
             if self._folder:
                 self._folder.begin(self._recipe, history)
-            while not self._finished and not stopping():
-                self._report_progress()
-                ended = self._epochs.at_end and self._end_epoch(stopping)
-                if not self._finished and not stopping():
-                    if self._checkpoint_is_due(ended):
-                        self._save()
-                    self._burst(stopping)
+            reason = self._train(stopping=lambda: self._stop_asked or signalled())
             model = self._save()
-            if not self._finished and self._folder:
+            if not reason and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
-            elif best := best_epoch(self._recipe, history):
+            elif reason and len(history) < self._recipe.epochs:
+                log.info("The run has %s.", reason)
+            if reason and (best := best_epoch(self._recipe, history)):
                 log.info(
                     "Keeping epoch %d of %d: valid_loss %.6g.", best.epoch, len(history), best.valid_loss
                 )
+            for callback in self._callbacks:
+                callback.on_end(model)
         return model
 
+    def _train(self, stopping: Callable[[], bool]) -> str | None:
+        """Why the run is over, or None if it was stopped before that."""
+        while not stopping():
+            self._report_progress()
+            ended = self._epochs.at_end and self._end_epoch(stopping)
+            if not self._epochs.at_end and (reason := reason_to_end(self._recipe, self._run)):
+                return reason
+            if not stopping():
+                if self._checkpoint_is_due(ended):
+                    self._save()
+                self._burst(stopping)
+        return None
+
     def _burst(self, stopping: Callable[[], bool]) -> None:
+        totals, number, steps = self._run.totals, len(self._run.history) + 1, self._burst_steps
+        if not totals.samples and self._announced != number and not stopping():
+            self._announced = number
+            for callback in self._callbacks:
+                callback.before_epoch(number)
         started = time.perf_counter()
-        while not self._epochs.stream.ready(within=BURST_SECONDS):  # a slow disk must not hold up a stop
-            if stopping():
-                return
-        totals = self._run.totals
-        samples, order, epochs_done = self._epochs.take(self._burst_steps)
+        while not stopping() and not self._epochs.stream.ready(within=BURST_SECONDS):
+            pass  # a slow disk must not hold up a stop
+        if stopping():
+            return
+        if limit := self._recipe.max_samples:
+            steps = min(steps, math.ceil((limit - self._run.samples) / self._recipe.step_size))
+        samples, order, epochs_done = self._epochs.take(steps)
         if not order:
             return
         taken = time.perf_counter()
@@ -97,6 +148,8 @@ class Loop:
         totals.epochs_done = float(epochs_done[-1])
         ended = time.perf_counter()
         totals.seconds += ended - started
+        totals.spend("loading", taken - started)
+        totals.spend("steps", ended - taken)
         fitting_steps = int(BURST_SECONDS * len(losses) / max(ended - taken, 1e-6))
         self._burst_steps = max(1, min(fitting_steps, 16 * self._burst_steps, 2**16))
 
@@ -111,21 +164,23 @@ class Loop:
     def _end_epoch(self, stopping: Callable[[], bool]) -> bool:
         """Validate and record the epoch. If a signal cuts that short, a resumed run does it again."""
         totals, number = self._run.totals, len(self._run.history) + 1
+        metrics: dict[str, float] = {}
         valid_loss, weights = None, {}
         if self._validation:
-            clock = Clock(
-                np.array([self._learner.steps]), np.array([totals.epochs_done]), self._recipe.epochs
-            )
-            weights = self._learner.weights()
-            valid_loss = self._validation.loss(weights, clock, stopping)
-            if valid_loss is None:
+            started, weights = time.perf_counter(), self._learner.weights()
+            clock = clock_at(self._recipe, self._run.history, self._learner.steps, totals.epochs_done)
+            measured = self._validation.measure(weights, replace(clock, samples=self._run.samples), stopping)
+            if measured is None:
                 return False
+            valid_loss, metrics = measured
             if not math.isfinite(valid_loss):
                 raise self._diverged("the validation loss is")
-        epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss)
+            totals.spend("validation", time.perf_counter() - started)
+        phases = {phase: round(seconds, 6) for phase, seconds in totals.phases.items()}
+        epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss, metrics, phases)
         self._run.history.append(epoch)
         self._run.totals = EpochTotals()
-        self._finished = is_finished(self._recipe, self._run.history)
+        self._learner.clockwork.losses = watched_losses(self._run.history)
         if best_epoch(self._recipe, self._run.history) is epoch:
             self._best = weights
         if self._folder:
@@ -141,7 +196,7 @@ class Loop:
         return self._folder is not None and (by_epochs or by_time)
 
     def _save(self) -> Model:
-        state = self._learner.state()
+        started, state = time.perf_counter(), self._learner.state()
         for name, tensor in state.items():
             if not np.isfinite(tensor).all():
                 raise self._diverged(f"{name} is")
@@ -152,6 +207,7 @@ class Loop:
             self._folder.add(Checkpoint(self._recipe, self._run, state, self._fitted, self._best))
             model.save(self._folder.model_path)
         self._saved_at = time.monotonic()
+        self._run.totals.spend("saving", time.perf_counter() - started)
         return model
 
     def _diverged(self, subject: str) -> TrainingError:

@@ -16,11 +16,10 @@ from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
 from ranvier.fitted import NOTHING_FITTED, Fitted, Standardized
-from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
-from ranvier.training.callbacks import Epoch
+from ranvier.training.callbacks import Epoch, clock_at
 from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.feeding import check_fitted, examples_for, inputs_for
 from ranvier.training.folder import MODEL_FILE
@@ -71,7 +70,7 @@ class Model:
     ) -> dict[str, float]:
         """`samples`, `loss`, and the metrics of a classifier or of a regressor."""
         # Just before the end, so that a scheduled loss has the value of the last epoch.
-        end = Clock(np.array([np.inf]), np.nextafter([float(self.recipe.epochs)], 0), self.recipe.epochs)
+        end = clock_at(self.recipe, self.history, np.inf, np.nextafter(self.recipe.epochs, 0))
         unit = self.fitted.target.deviation if isinstance(self.fitted.target, Standardized) else 1
         metrics = Metrics(self.recipe.loss, end, unit=unit)
         for samples, outputs in self._labelled_outputs(data, target, sample_weight):
@@ -140,7 +139,7 @@ def read_model(path: Path, hardware: Hardware) -> tuple[Model, Checkpoint | None
         check_fitted(recipe, header.fitted, plan.outputs.width)
         weights = weights_of(plan, tensors) if checkpoint else tensors
         model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware, header.fitted)
-        shapes = {parameter.name: parameter.shape for parameter in plan.parameters}
+        shapes = {parameter.name: parameter.shape for parameter in plan.model_parameters}
         for name in sorted({*shapes, *weights}):
             shape, wanted = weights[name].shape if name in weights else None, shapes.get(name)
             if shape != wanted:

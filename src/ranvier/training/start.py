@@ -17,10 +17,10 @@ from ranvier.recipe import Recipe, builtin
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
-from ranvier.training.early_stopping import is_finished
+from ranvier.training.early_stopping import reason_to_end
 from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
-from ranvier.training.inference import Validation
+from ranvier.training.inference import Metric, Validation
 from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
 from ranvier.training.model import Model, PathLike, blaming, read_model
@@ -47,6 +47,7 @@ def train(
     threads: int | None = None,
     device: str = "cpu",
     callbacks: Sequence[Callback] = (),
+    metrics: Sequence[Metric] = (),
 ) -> Model:
     """Train a network, and with `out` keep the run's files in that folder.
 
@@ -54,6 +55,7 @@ def train(
     the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
     `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
     share of `data` to hold out. Ctrl-C and SIGTERM take their usual effect once the run has been saved.
+    Each of the `metrics` is called with the validation targets and predictions after every epoch.
     """
     if resume and overwrite:
         raise InputError("--resume and --overwrite exclude each other")
@@ -74,6 +76,8 @@ def train(
         )
         recipe, fitted = prepared.recipe, prepared.fitted
         source, valid_source = prepared.source, prepared.valid_source
+        if metrics and not valid_source:
+            raise InputError("`metrics` are measured on validation data; give some with `valid`")
         plan = plan_of(recipe, training=True)
         check_memory(plan)
         if recipe.export:
@@ -84,7 +88,8 @@ def train(
         if folder and checkpoint:
             check_resumable(checkpoint, recipe, run)
             run, hardware = checkpoint.run, replace(hardware, partials=checkpoint.run.partials)
-            if is_finished(recipe, run.history):
+            if reason := reason_to_end(recipe, run):
+                log.info("The run has %s.", reason)
                 weights = checkpoint.best or weights_of(plan, checkpoint.tensors)
                 return _finished(folder, Model(recipe, weights, run.history, hardware, fitted))
             log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
@@ -94,7 +99,7 @@ def train(
         if valid_source:
             valid_source = cached(thinned(valid_source, recipe.filter.skip, recipe.seed), buffer_bytes)
         held_out = f", validating on {_count(valid_source)}" if valid_source else ""
-        size = sum(math.prod(parameter.shape) for parameter in plan.parameters)
+        size = sum(math.prod(parameter.shape) for parameter in plan.model_parameters)
         samples = _count(thinned(source, recipe.filter.skip, recipe.seed))
         log.info("Training %s", f"{size:,} weights on {samples} samples{held_out}.")
 
@@ -110,7 +115,7 @@ def train(
         validation = None
         if valid_source:
             validation = stack.enter_context(
-                closing(Validation(recipe, valid_source, learner.weights(), hardware))
+                closing(Validation(recipe, fitted, valid_source, learner.weights(), hardware, metrics))
             )
             validation.rehearse()
         loop = Loop(recipe, fitted, run, best, learner, hardware, epochs, validation, folder, callbacks)
@@ -128,7 +133,6 @@ def _count(source: Source) -> str:
 
 def _finished(folder: RunFolder, model: Model) -> Model:
     """A run can be killed between its last checkpoint and its model file, so write that again."""
-    log.info("The run has finished all of its %d epochs.", len(model.history))
     folder.begin(model.recipe, model.history)
     model.save(folder.model_path)
     return model

@@ -4,8 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ranvier.backends.cpu.calls import Call
+from ranvier.backends.cpu.delay import Delay
 from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.host import Host
+from ranvier.backends.cpu.independent import IndependentWorkers
 from ranvier.backends.cpu.memory import TiledTensor
 from ranvier.backends.cpu.program import Program
 from ranvier.backends.cpu.translation import Translation, is_narrow
@@ -20,7 +23,8 @@ WORTH_WAKING = 2**21
 
 class CpuExecutor:
     def __init__(self, plan: Plan, threads: int, partials: int) -> None:
-        self._plan, self._threads, self._partials = plan, threads, partials
+        self._plan, self._threads = plan, threads
+        self._partials = 1 if plan.sharing and plan.sharing.is_independent else partials
         narrow = {op.weights for op in plan.operations if isinstance(op, Product) and is_narrow(op.weights)}
         self._tensors = {each.name: TiledTensor(each.shape, each in narrow) for each in plan.parameters}
         self._plain_state = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
@@ -36,7 +40,7 @@ class CpuExecutor:
         self._weight_count = sum(each.rows * each.units for each in plan.parameters)
         self._feed, self._host = Feed(), Host()
         self._entries = 0
-        self._program: Program | None = None
+        self._program: Program | IndependentWorkers | None = None
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, tensor in tensors.items():
@@ -79,19 +83,19 @@ class CpuExecutor:
             error, self._host.error = self._host.error, None
             raise error or TrainingError("a CPU kernel failed: a feature or an index was out of range")
 
-    def _program_for(self, entries: int) -> Program:
+    def _program_for(self, entries: int) -> Program | IndependentWorkers:
         """The program is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
         if self._program is None or entries > self._entries:
             self.close()
             self._entries = entries + entries // 2 + 1
-            translation = Translation(
-                self._plan,
-                self._tensors,
-                self._plain_state,
-                self._feed,
-                self._host,
-                self._partials,
-                self._entries,
-            )
-            self._program = Program(translation.calls, self._plan.batch_size, self._threads, self._partials)
+            if (sharing := self._plan.sharing) and sharing.is_independent:
+                self._program = IndependentWorkers(sharing, self._plan.batch_size, self._calls)
+            else:
+                self._program = Program(self._calls(), self._plan.batch_size, self._threads, self._partials)
         return self._program
+
+    def _calls(self, delay: Delay | None = None) -> list[Call]:
+        state = self._tensors, self._plain_state
+        return Translation(
+            self._plan, *state, self._feed, self._host, self._partials, self._entries, delay
+        ).calls

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ranvier.backends.cpu.calls import Array, Call, Extent, Use, writes_all
-from ranvier.backends.cpu.kernels.exchange import call_host
+from ranvier.backends.cpu.kernels.exchange import ALWAYS, call_host
 from ranvier.backends.cpu.kernels.frames import DONE
 
 _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
@@ -19,7 +19,9 @@ class Host:
         self._turn = Array()  # every callback writes it, which keeps them in order
         self._callbacks: list[object] = []
 
-    def call(self, function: Callable[[np.ndarray, int], None], uses: Sequence[Use]) -> Call:
+    def call(
+        self, function: Callable[[np.ndarray, int], None], uses: Sequence[Use], when: int = ALWAYS
+    ) -> Call:
         """`function` gets the step's settings and the batch's number of rows."""
 
         def callback(address: int, batch_rows: int) -> int:
@@ -33,4 +35,4 @@ class Host:
 
         self._callbacks.append(native := _CALLBACK(callback))
         address = ctypes.cast(native, ctypes.c_void_p).value
-        return Call(call_host, [address], Extent.fixed(1, 1), also=[*uses, writes_all(self._turn)])
+        return Call(call_host, [address, when], Extent.fixed(1, 1), also=[*uses, writes_all(self._turn)])

@@ -19,6 +19,7 @@ from ranvier.backends.cpu.calls import (
     writes,
     writes_all,
 )
+from ranvier.backends.cpu.delay import Delay
 from ranvier.backends.cpu.kernels import dense, elementwise, exchange, norms
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import TiledTensor
@@ -26,7 +27,7 @@ from ranvier.backends.cpu.rules import rule_address
 from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
 from ranvier.plan.operands import Parameter
 from ranvier.plan.operations import Factors, Update
-from ranvier.plan.rules import Rule
+from ranvier.plan.rules import Number, Rule
 
 PARAMETER_BLOCK_ROWS = TILE
 _SUM = Rule(lambda left, right: (left + right,), arrays=2)
@@ -71,9 +72,14 @@ class _Factored:
 
 class ParameterCalls:
     def __init__(
-        self, calls: Calls, parameter: Parameter, update: Update | None, tensors: Mapping[str, TiledTensor]
+        self,
+        calls: Calls,
+        parameter: Parameter,
+        update: Update | None,
+        tensors: Mapping[str, TiledTensor],
+        delay: Delay | None,
     ) -> None:
-        self._calls, self._parameter, self._update = calls, parameter, update
+        self._calls, self._parameter, self._update, self._delay = calls, parameter, update, delay
         self.tensor = tensors[parameter.name]
         extent = Extent.fixed(self.tensor.rows, PARAMETER_BLOCK_ROWS)
         names = parameter.name, *(update.moments if update else ())
@@ -103,6 +109,9 @@ class ParameterCalls:
         self._terms.append(_Factored(left, right))
 
     def gradient(self) -> Buffer:
+        if not self._terms:
+            self._terms.append(zeros := self._room())
+            self._by_columns(elementwise.clear, zeros, writes(zeros))
         total, *others = map(self._finished, self._terms)
         for term in others:
             self._calls.apply(_SUM, (), [total, term], [total], Split.COLUMNS)
@@ -127,6 +136,7 @@ class ParameterCalls:
                 writes_all(self.plain_gradient),
                 reads(gradient),
                 *self._strides,
+                exchange.ALWAYS,
             )
         self._terms = [self.plain_gradient]
 
@@ -138,9 +148,15 @@ class ParameterCalls:
             self._calls += map(self._touched.fetch_call, state, self._state, range(len(state)))
         factors = [self._factors(self._update.factors)] if self._update.factors else []
         arguments = [gradient, *state, *factors]
-        self._calls.apply(self._update.rule, self._update.settings, arguments, state, Split.COLUMNS)
+        rule, results = self._update.rule, state
+        if self._delay:
+            rule, results = _as_change(rule), [self._room(), *state[1:]]
+        self._calls.apply(rule, self._update.settings, arguments, results, Split.COLUMNS)
+        if self._delay:
+            self._calls.append(self._delay.hold_back(self.stored, results[0], self._touched))
         if self._touched:
-            self._calls += map(self._touched.put_call, self._state, state)
+            first = 1 if self._delay else 0
+            self._calls += map(self._touched.put_call, self._state[first:], results[first:])
 
     def limit_norms(self, limit: int) -> None:
         stored = self.stored
@@ -187,3 +203,13 @@ class ParameterCalls:
 
     def _by_columns(self, kernel: Callable[..., int], over: Buffer, *arguments: Argument) -> None:
         self._calls.append(Call(kernel, list(arguments), over.extent, over.tiles, Split.COLUMNS))
+
+
+def _as_change(update: Rule) -> Rule:
+    """An update's rule that gives what to add to the weights, in place of the new weights."""
+
+    def change(gradient: Number, weights: Number, *others: Number) -> tuple[Number, ...]:
+        new, *moments = update.function(gradient, weights, *others)
+        return new - weights, *moments
+
+    return Rule(change, update.arrays, update.settings)

@@ -55,9 +55,15 @@ class Program:
         self._take_part = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(kernel_address(team.take_part))
         self._pool = futures.ThreadPoolExecutor(max(1, threads - 1), "ranvier")
 
-    def run(self, samples: int, settings: np.ndarray, workers: int) -> bool:
-        """Take one step for each row of `settings`, over `samples` samples in all. False if a call failed."""
+    def run(
+        self, samples: int, settings: np.ndarray, workers: int, tickets: np.ndarray | None = None
+    ) -> bool:
+        """Take one step for each row of `settings`, over `samples` samples in all. False if a call failed.
+
+        Programs on one thread each can share out the steps by counting them in the same `tickets`.
+        """
         burst = self._burst
+        burst["tickets"] = 0 if tickets is None else tickets.ctypes.data
         burst["steps"], burst["samples"], burst["workers"] = len(settings), samples, workers
         burst["settings"], burst["settings_row_bytes"] = settings.ctypes.data, settings.strides[0]
         self._counters[:] = 0

@@ -45,7 +45,8 @@ class FeatureLists:
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
         self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
-        self._widen = next(op.widen for op in plan.operations if isinstance(op, LoadFeatures))
+        loading = next(op for op in plan.operations if isinstance(op, LoadFeatures))
+        self._widen, self._dropout = loading.widen, loading.dropout
         self._training = bool(plan.updates)
         self._lazy = any(update.catch_up for update in plan.updates)
         virtual_rows = max(parameter.virtual_rows for parameter in plan.parameters)
@@ -87,6 +88,12 @@ class FeatureLists:
                 Call(listing.place_rows, placing, Extent.fixed(1, 1)),
                 self._by_rows(listing.copy_rows, lists),
             ]
+            if dropout := self._dropout:
+                first_row = -1 if dropout.first_row is None else dropout.first_row
+                entries = writes_all(self.values), reads_all(self.bounds)
+                calls.append(
+                    self._by_rows(listing.drop_entries, [*entries, dropout.key, first_row, dropout.rate])
+                )
         if not self._lazy:
             return calls
         return [*calls, *self._renumbering_calls(host)]
@@ -157,12 +164,12 @@ class TouchedRows:
         self.slots = lists.slots_of(table)
         tensors = len(catch_up.before) if catch_up else 0
         self._missed = np.zeros((tensors, round_up(self.slots.limit, TILE)), np.float32)
-        self._all_missed = Array(self._missed)
+        self.missed = Array(self._missed)
 
     def catch_up_call(self, seen: np.ndarray) -> Call:
         assert self._catch_up
         clocks = [integers(*self._catch_up.before), integers(*self._catch_up.after)]
-        arguments: list[Argument] = [writes_all(self._all_missed), Array(seen), reads_all(self.rows)]
+        arguments: list[Argument] = [writes_all(self.missed), Array(seen), reads_all(self.rows)]
         return Call(
             listing.measure_missed, [*arguments, *clocks, exponential_address()], self.slots, split=Split.ROWS
         )
@@ -170,7 +177,7 @@ class TouchedRows:
     def fetch_call(self, compact: Buffer, table: Buffer, tensor: int) -> Call:
         """`tensor` is 0 for the weights, and counts on through the moments."""
         arguments: list[Argument] = [writes(compact), reads(table), reads_all(self.rows)]
-        missed: list[Argument] = [reads_all(self._all_missed), tensor * self._missed.shape[1]]
+        missed: list[Argument] = [reads_all(self.missed), tensor * self._missed.shape[1]]
         return Call(sparse.fetch_rows, arguments + missed, self.slots, table.tiles, Split.COLUMNS)
 
     def put_call(self, table: Buffer, compact: Buffer) -> Call:

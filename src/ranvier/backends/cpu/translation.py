@@ -18,6 +18,7 @@ from ranvier.backends.cpu.calls import (
     writes,
     writes_all,
 )
+from ranvier.backends.cpu.delay import Delay
 from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.kernels import buckets, dense, elementwise, exchange, losses, norms
@@ -53,6 +54,7 @@ class Translation:
         host: Host,
         partials: int,
         entries: int,
+        delay: Delay | None = None,
     ) -> None:
         self.calls, self._host = Calls(), host
         self._plan, self._plain_state, self._feed, self._partials = plan, plain_state, feed, partials
@@ -61,7 +63,8 @@ class Translation:
         self._batch = Extent(plan.batch_size, BATCH_BLOCK_ROWS if cached else LONG_BLOCK_ROWS, ROWS, None)
         updates = {update.parameter: update for update in plan.updates}
         self._parameters = {
-            each: ParameterCalls(self.calls, each, updates.get(each), tensors) for each in plan.parameters
+            each: ParameterCalls(self.calls, each, updates.get(each), tensors, delay)
+            for each in plan.parameters
         }
         if isinstance(plan.inputs, Features):
             self._lists = FeatureLists(plan, plan.inputs, self._batch, entries)
@@ -86,6 +89,9 @@ class Translation:
                 )
             case ops.LoadFeatures():
                 self.calls += self._lists.listing_calls(feed, self._host)
+            case ops.LoadTargets():
+                data = feed.targets, feed.order, feed.target_columns
+                self._on_batch(elementwise.load_targets, [writes(out), *data], out.tiles)
             case ops.Product():
                 weights, bias = self._parameters[op.weights].stored, reads(self._bias(op.bias))
                 if is_narrow(op.weights):
@@ -121,6 +127,10 @@ class Translation:
                         (self._values[piece.source] if piece.source else None, piece.start, piece.width)
                         for piece in op.pieces
                     ],
+                )
+            case ops.Transpose():
+                self._on_batch(
+                    elementwise.transpose_rows, [writes(out), reads_all(*given), op.columns], out.tiles
                 )
             case ops.LoadBuckets():
                 lists = reads_all(self._lists.bounds), integers(*op.by_entries)
@@ -261,8 +271,9 @@ class Translation:
 
     def _host_stage(self, stage: ops.HostStage) -> None:
         uses, getters = [writes_all(self.calls.settings)] if stage.changes_settings else [], {}
+        when = exchange.ALWAYS if stage.when is None else stage.when
         for operand in stage.operands:
-            target, getters[operand] = self._on_host(operand, operand in stage.reads)
+            target, getters[operand] = self._on_host(operand, operand in stage.reads, when)
             uses.append(Use(target, operand in stage.writes, own_tile=False))
         written = [each for each in stage.writes if isinstance(each, Parameter)]
 
@@ -272,28 +283,27 @@ class Translation:
             for parameter in written:
                 self._parameters[parameter].tensor.write(arrays[parameter])
 
-        self.calls.append(self._host.call(run, uses))
+        self.calls.append(self._host.call(run, uses, when))
         if stage.out:
             out, plain = self._values[stage.out], self._plain_values[stage.out]
             self._on_batch(exchange.load_plain, [writes(out), reads_all(plain), out.width, 1], out.tiles)
 
-    def _on_host(self, operand: Operand, read: bool) -> tuple[Buffer | Array, Callable[[int], np.ndarray]]:
+    def _on_host(
+        self, operand: Operand, read: bool, when: int
+    ) -> tuple[Buffer | Array, Callable[[int], np.ndarray]]:
         """What a host stage touches through the operand, and its array for a batch of some rows."""
         match operand:
             case Value():
-                if operand not in self._plain_values:
-                    plain = self._plain_values[operand] = Array(
-                        np.zeros((self._batch.limit, operand.width), np.float32)
-                    )
+                plain, value = self._plain_values.get(operand), self._values[operand]
+                if not plain:
+                    plain = Array(np.zeros((self._batch.limit, operand.width), np.float32))
                     if read:
-                        value = self._values[operand]
-                        self._on_batch(
-                            exchange.store_plain,
-                            [writes_all(plain), reads(value), value.width, 1],
-                            value.tiles,
-                        )
-                rows = np.asarray(self._plain_values[operand].data)
-                return self._plain_values[operand], lambda batch_rows: rows[:batch_rows]
+                        arguments: list[Argument] = [writes_all(plain), reads(value), value.width, 1, when]
+                        self._on_batch(exchange.store_plain, arguments, value.tiles)
+                    if when == exchange.ALWAYS:
+                        self._plain_values[operand] = plain
+                rows = np.asarray(plain.data)
+                return plain, lambda batch_rows: rows[:batch_rows]
             case GradientOf():
                 own = self._parameters[operand.parameter]
                 own.send_gradient()

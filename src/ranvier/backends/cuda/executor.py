@@ -1,16 +1,18 @@
 """Holds a plan's tensors in device memory, and queues its step for bursts of batches."""
 
 from collections.abc import Callable, Iterable, Mapping
+from itertools import pairwise, zip_longest
 
 import numpy as np
 
 from ranvier.backends.cuda.device import Device, Memory
 from ranvier.backends.cuda.feed import DeviceSamples, Residents
 from ranvier.backends.cuda.launches import Buffer
-from ranvier.backends.cuda.translation import Translation, state_buffers, transposed_tensors
+from ranvier.backends.cuda.translation import Pause, Translation, state_buffers, transposed_tensors
 from ranvier.backends.engine import state_shapes
 from ranvier.backends.executor import most_entries
 from ranvier.errors import InputError, TrainingError
+from ranvier.plan.operands import HostTensor, Operand, Parameter
 from ranvier.plan.operations import Plan
 from ranvier.samples import Order, Samples, SparseRows, selected
 
@@ -19,6 +21,9 @@ SLICE_ROWS = 2**17
 # Samples that do not fit the device are gathered on the host, this many rows at a time or one batch.
 GATHERED_ROWS = 2**12
 _INDEX_BYTES = 8
+
+# Queues a step, given its rows and its settings.
+_Step = Callable[[int, np.ndarray], None]
 
 
 class CudaExecutor:
@@ -29,15 +34,21 @@ class CudaExecutor:
         self._memory: dict[Buffer, Memory] = {}
         self._scratch: dict[str, tuple[Memory, int]] = {}
         self._residents = Residents(device)
-        self._step: Callable[[int], None] | None = None
+        self._on_host = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
+        self._step: _Step | None = None
         self._translate(entries=plan.batch_size)
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, tensor in tensors.items():
-            stored = np.asarray(tensor.T if name in self._transposed else tensor, self._dtype(name))
-            self._device.upload(self._address(self._state[name]), stored)
+            if name in self._on_host:
+                self._on_host[name][...] = tensor
+            else:
+                stored = np.asarray(tensor.T if name in self._transposed else tensor, self._dtype(name))
+                self._device.upload(self._address(self._state[name]), stored)
 
     def read(self, name: str) -> np.ndarray:
+        if name in self._on_host:
+            return self._on_host[name].copy()
         transposed = name in self._transposed
         stored = np.empty(self._shapes[name][:: -1 if transposed else 1], self._dtype(name))
         self._device.download(stored, self._address(self._state[name]))
@@ -66,7 +77,7 @@ class CudaExecutor:
         assert self._translation.outputs
         for start in range(0, len(samples), self._plan.batch_size):
             batch = outputs[start : start + self._plan.batch_size]
-            step(len(batch))
+            step(len(batch), np.empty(0))
             self._device.download(batch, self._address(self._translation.outputs))
         self._check_features()
         return outputs
@@ -89,11 +100,11 @@ class CudaExecutor:
         )
         tables = self._send("settings", settings.astype(np.float32)), self._send("exact settings", settings)
         self._device.upload(self._address(self._translation.feed), copy.feed(order_at, *tables, losses_at))
-        for rows, _ in self._slices(len(order), SLICE_ROWS):
+        for rows, steps in self._slices(len(order), SLICE_ROWS):
             part = order[rows]
             self._device.upload(order_at + rows.start * _INDEX_BYTES, part)
-            for start in range(0, len(part), size):
-                step(min(size, len(part) - start))
+            for start, own in zip(range(0, len(part), size), settings[steps], strict=True):
+                step(min(size, len(part) - start), own)
         self._device.download(losses, losses_at)
         self._check_features()
         return losses.astype(np.float64)
@@ -105,17 +116,56 @@ class CudaExecutor:
         for first in range(0, -(-rows // size), steps):
             yield slice(first * size, (first + steps) * size), slice(first, first + steps)
 
-    def _step_for(self, samples: Samples, order: Order | np.ndarray) -> Callable[[int], None]:
+    def _step_for(self, samples: Samples, order: Order | np.ndarray) -> _Step:
         """The step is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
         if isinstance(samples.inputs, SparseRows):
             entries = most_entries(self._plan, samples, order[:])
             if entries > self._entries:
                 self._translate(1 << (entries + entries // 4).bit_length())
         if self._step is None:
-            addresses = {buffer: memory.ptr for buffer, memory in self._memory.items()}
-            launches, source = self._translation.launches, self._translation.source
-            self._step = self._device.load(source, launches, addresses, self._plan.batch_size)
+            self._step = self._load()
         return self._step
+
+    def _load(self) -> _Step:
+        """The launches between two host stages are one graph."""
+        addresses = {buffer: memory.ptr for buffer, memory in self._memory.items()}
+        launches, source, pauses = (
+            self._translation.launches,
+            self._translation.source,
+            self._translation.pauses,
+        )
+        ends = [0, *(pause.after for pause in pauses), len(launches)]
+        graphs = [
+            self._device.load(source, launches[start:stop], addresses, self._plan.batch_size)
+            if start < stop
+            else None
+            for start, stop in pairwise(ends)
+        ]
+
+        def step(rows: int, settings: np.ndarray) -> None:
+            for graph, pause in zip_longest(graphs, pauses):
+                if graph:
+                    graph(rows)
+                if pause and (pause.stage.when is None or settings[pause.stage.when]):
+                    self._visit_host(pause, rows, settings)
+
+        return step
+
+    def _visit_host(self, pause: Pause, rows: int, settings: np.ndarray) -> None:
+        stage = pause.stage
+        arrays: dict[Operand, np.ndarray] = {
+            each: self._on_host[each.name] for each in stage.operands if isinstance(each, HostTensor)
+        }
+        for operand, buffer in pause.buffers.items():
+            if isinstance(operand, Parameter):
+                arrays[operand] = self.read(operand.name)
+            else:
+                arrays[operand] = np.empty((rows, operand.width), np.float32)
+                self._device.download(arrays[operand], self._address(buffer))
+        stage.function(settings, arrays)
+        self.write({each.name: arrays[each] for each in stage.writes if isinstance(each, Parameter)})
+        if stage.out:
+            self._device.upload(self._address(pause.buffers[stage.out]), arrays[stage.out])
 
     def _translate(self, entries: int) -> None:
         self._step, self._entries = None, 0

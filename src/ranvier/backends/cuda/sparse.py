@@ -20,11 +20,12 @@ from ranvier.backends.cuda.launches import (
 )
 from ranvier.backends.cuda.values import Values
 from ranvier.errors import InputError
-from ranvier.plan.operands import Features, Parameter
-from ranvier.plan.operations import CatchUp
+from ranvier.plan.operands import Parameter
+from ranvier.plan.operations import CatchUp, LoadFeatures
 
-FORWARD_TILE = BACKWARD_TILE = (32, 1)
-CHUNK_LINES = 1024  # a chunk's tile of deltas is 128 KB, which fits the L1 cache
+# The floats across a tile, and the lines of a chunk: the fastest on an H100.
+FORWARD_TILE, BACKWARD_TILE = 128, 64
+CHUNK_LINES = 1024
 LEAST_PIECE = 32
 READ_AHEAD = 8
 # Entries and segments are numbered in 32 bits.
@@ -36,10 +37,11 @@ _SHARED_WORDS = 2**13
 
 class SparseInput:
     def __init__(
-        self, values: Values, features: Features, tables: Sequence[Parameter], entries: int, training: bool
+        self, values: Values, loading: LoadFeatures, tables: Sequence[Parameter], entries: int, training: bool
     ) -> None:
         """`tables` are those that need to know the touched rows. A batch has at most `entries`."""
-        self._values, self._features = values, features
+        features = loading.out
+        self._values, self._features, self._dropout = values, features, loading.dropout
         self._lines = values.batch_size * features.views
         feature_set = features.feature_set
         if feature_set and not feature_set.cuda_source:
@@ -108,13 +110,13 @@ class SparseInput:
 
     def product(self, out: Buffer, table: Parameter, weights: Buffer, bias: Buffer | None) -> None:
         weights = self._folded(table, weights) if table.virtual_rows else weights
-        size, lanes, packs, tiles = _tiling(table, *FORWARD_TILE)
+        size, lanes, tiles = _tiling(table, FORWARD_TILE)
         blocks_a_tile = max(blocks_for(self._lines, CHUNK_LINES), blocks_for(_LEAST_TILE_BLOCKS, tiles))
         blocks_a_tile = min(blocks_a_tile, blocks_for(self._lines * lanes, TILE_THREADS))
         kernel = Kernel("sparse_product", tiles * blocks_a_tile, TILE_THREADS)
         kernel.call(
             "sparse_product",
-            [size, table.units, lanes, packs, blocks_a_tile],
+            [size, table.units, lanes, blocks_a_tile],
             kernel.writes(out),
             *map(kernel.reads, (weights, bias, self._entries, self._spans)),
             f"rows * {self._features.views}",
@@ -124,12 +126,12 @@ class SparseInput:
     def sum_pieces(self, table: Parameter, deltas: Buffer) -> Buffer:
         """The sums that `gradient` reads."""
         sums = Buffer("float", self._pieces.count * table.units)
-        size, lanes, packs, tiles = _tiling(table, *BACKWARD_TILE)
+        size, lanes, tiles = _tiling(table, BACKWARD_TILE)
         shares = blocks_for(_LEAST_TILE_BLOCKS, tiles * self._chunks)
         kernel = Kernel("sum_pieces", tiles * self._chunks * shares, TILE_THREADS)
         kernel.call(
             "sum_pieces",
-            [size, table.units, lanes, packs, self._chunks, shares],
+            [size, table.units, lanes, self._chunks, shares],
             kernel.writes(sums),
             *map(kernel.reads, (deltas, self._sorted, self._pieces, self._queues, self._tallies)),
             self.most_touched,
@@ -181,8 +183,18 @@ class SparseInput:
             decode = f"[&](const unsigned char* record, unsigned* indices) {{ {body}return entries; }}"
             kernel.call("expand_records", shape, *lists, kernel.writes(self.fault), *batch, decode, count)
         else:
-            kernel.call("copy_sparse_rows", [], *lists, kernel.writes(self._used), *batch, count)
+            factor = f"[&](Index row, int place) {{ return {self._entry_factor(batch[0])}; }}"
+            kernel.call("copy_sparse_rows", [], *lists, kernel.writes(self._used), *batch, count, factor)
         self._values.launch(kernel)
+
+    def _entry_factor(self, feed: str) -> str:
+        if not (dropout := self._dropout):
+            return "1.0f"
+        first = "0" if dropout.first_row is None else f"(Index){feed}->setting({dropout.first_row})"
+        rate = f"{feed}->setting({dropout.rate})"
+        return (
+            f"noise<1>({feed}, {dropout.key}u, {first} + row, place).at[0] >= {rate} ? 1 / (1 - {rate}) : 0"
+        )
 
     def _list_by_feature(self) -> None:
         segments = Buffer("unsigned", self._features.count * (self._chunks + 1))
@@ -230,9 +242,8 @@ def _constants(numbers: np.ndarray) -> Buffer:
     return Buffer("unsigned", numbers.size, initial=numbers.astype(np.uint32))
 
 
-def _tiling(table: Parameter, run: int, packs: int) -> tuple[int, int, int, int]:
-    """The floats of a pack, the threads across a tile, the packs of each, and the tiles across the table."""
+def _tiling(table: Parameter, floats: int) -> tuple[int, int, int]:
+    """The floats of a pack, the threads across a tile, and the tiles across the table."""
     size = pack_size(table.units)
-    lanes = lanes_for(table.units // size, min(run // size, WARP))
-    packs = 1 if table.units % (packs * lanes * size) else packs
-    return size, lanes, packs, blocks_for(table.units, packs * lanes * size)
+    lanes = lanes_for(table.units // size, min(floats // size, WARP))
+    return size, lanes, blocks_for(table.units, lanes * size)

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
 
 from ranvier.backends.cuda.formulas import Scope, cell
@@ -38,6 +39,7 @@ def state_buffers(plan: ops.Plan) -> dict[str, Buffer]:
     return {
         name: Buffer("double" if name in seen else "float", math.prod(shape), zeroed=True)
         for name, shape in state_shapes(plan).items()
+        if all(name != each.name for each in plan.host_tensors)
     }
 
 
@@ -50,6 +52,15 @@ def transposed_tensors(plan: ops.Plan) -> set[str]:
 
 def _is_narrow(weights: Parameter) -> bool:
     return weights.units <= NARROW_UNITS
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A host stage that comes after so many launches, and where its operands lie."""
+
+    after: int
+    stage: ops.HostStage
+    buffers: Mapping[Value | Parameter, Buffer]
 
 
 class Translation:
@@ -66,6 +77,11 @@ class Translation:
         self.feed = Buffer("Feed", 1)
         self._values = Values(plan.batch_size, self.feed)
         self._sparse: SparseInput
+        self.pauses: list[Pause] = []
+        if plan.sharing:
+            raise InputError(
+                f"{plan.sharing.mode} workers are CPU threads; remove `workers`, or use --device cpu"
+            )
         for operation in plan.operations:
             self._translate(operation)
         self.outputs = None if plan.updates else self._values.stored(plan.outputs)
@@ -85,7 +101,9 @@ class Translation:
                     each.weights for each in self._plan.operations if isinstance(each, ops.SparseProduct)
                 ]
                 listed = [table for table in tables if table in self._updates or table.virtual_rows]
-                self._sparse = SparseInput(values, op.out, listed, self._entries, bool(self._updates))
+                self._sparse = SparseInput(values, op, listed, self._entries, bool(self._updates))
+            case ops.LoadTargets():
+                values.define(op.out, lambda s: f"targets<{s.size}, {op.out.width}>({s.feed}, row, column)")
             case ops.Product() if _is_narrow(op.weights):
                 self._narrow_product(op)
             case ops.Product():
@@ -99,6 +117,8 @@ class Translation:
             case ops.Join():
                 sources = [values.stored(piece.source) if piece.source else None for piece in op.pieces]
                 values.define(op.out, partial(_joined, op, sources))
+            case ops.Transpose():
+                values.define(op.out, partial(_transposed, op, values.stored(op.inputs)))
             case ops.LoadBuckets():
                 values.define(op.out, self._sparse.buckets(op.by_entries))
             case ops.Pick() | ops.Spread():
@@ -130,7 +150,7 @@ class Translation:
             case ops.LimitNorms():
                 self._limit_norms(op)
             case ops.HostStage():
-                raise InputError(f"{op.name} runs in NumPy, which a GPU cannot do; use --device cpu")
+                self._host_stage(op)
             case ops.Update():
                 self._update(op)
 
@@ -259,6 +279,19 @@ class Translation:
         kernel.call("limit_norms", [rows, units, *strides, lanes], weights, f"{feed}->setting({op.limit})")
         self._values.launch(kernel)
 
+    def _host_stage(self, stage: ops.HostStage) -> None:
+        if not stage.suits_gpu:
+            raise InputError(f"{stage.name} runs in NumPy, which a GPU cannot do; use --device cpu")
+        self._values.finish_sums()  # their formulas may read what the stage is about to change
+        buffers: dict[Value | Parameter, Buffer] = {}
+        for operand in stage.operands:
+            if isinstance(operand, Value):
+                place = self._values.allocate if operand is stage.out else self._values.stored
+                buffers[operand] = place(operand)
+            elif isinstance(operand, Parameter):
+                buffers[operand] = self._state[operand.name]
+        self.pauses.append(Pause(len(self._values.launches), stage, buffers))
+
     def _update(self, update: ops.Update) -> None:
         parameter, tensors = update.parameter, self._tensors(update)
         scope, gradient = self._gradient_scope("update", parameter, by_rows=bool(update.catch_up))
@@ -325,6 +358,12 @@ def _joined(op: ops.Join, sources: list[Buffer | None], scope: Scope) -> str:
         start += piece.width
         choices += f"column + i < {start} ? {element} : "
     return f"each<{scope.size}>([&](int i) {{ return {choices}0.0f; }})"
+
+
+def _transposed(op: ops.Transpose, inputs: Buffer, scope: Scope) -> str:
+    rows = op.out.width // op.columns
+    origin = f"row * {op.out.width} + (column + i) % {rows} * {op.columns} + (column + i) / {rows}"
+    return f"each<{scope.size}>([&](int i) {{ return {scope.kernel.reads(inputs)}[{origin}]; }})"
 
 
 def _by_bucket(op: ops.Pick | ops.Spread, inputs: Buffer, buckets: Buffer, scope: Scope) -> str:

@@ -1,7 +1,6 @@
 """Runs a plan one operation at a time, on whole batches."""
 
 import ctypes
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,9 +24,13 @@ from ranvier.samples import Order, Samples, SparseRows
 
 
 class ReferenceExecutor:
-    def __init__(self, plan: ops.Plan) -> None:
+    """Independent workers take their minibatches in turn here, as one worker would."""
+
+    def __init__(self, plan: ops.Plan, borrowed: Mapping[str, np.ndarray] | None = None) -> None:
+        """Tensors that are `borrowed` are used in place."""
         self._plan = plan
         self._tensors = {name: np.zeros(shape) for name, shape in state_shapes(plan).items()}
+        self._tensors |= borrowed or {}
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
         for name, tensor in tensors.items():
@@ -57,6 +60,11 @@ class ReferenceExecutor:
         return batch
 
 
+class _Gradients(dict[Parameter, np.ndarray]):
+    def __missing__(self, parameter: Parameter) -> np.ndarray:
+        return self.setdefault(parameter, np.zeros(parameter.shape))
+
+
 class _Batch:
     def __init__(
         self, plan: ops.Plan, tensors: dict[str, np.ndarray], samples: Samples, rows: Any, settings: Any
@@ -64,7 +72,7 @@ class _Batch:
         self.tensors, self.samples, self.rows, self.settings = tensors, samples, rows, settings
         self.updates = {update.parameter: update for update in plan.updates}
         self.values: dict[Any, Any] = {}
-        self.gradients: dict[Parameter, Any] = defaultdict(float)
+        self.gradients = _Gradients()
         self.touched: dict[Parameter, np.ndarray] = {}
         self.on_host: dict[Operand, np.ndarray] = {}
         self.others_features = np.empty(0, np.int64)
@@ -78,8 +86,14 @@ class _Batch:
             case ops.LoadFeatures():
                 step = int(self.settings[STEP]) if self.updates else 0
                 values[op.out] = _views(op.out, self.samples.inputs, self.rows, step)
+                if op.dropout:
+                    self._drop_entries(values[op.out][0], op.dropout)
                 if op.widen and any(update.catch_up for update in self.updates.values()):
                     self.others_features = op.widen(_used(values[op.out]))
+            case ops.LoadTargets():
+                given = self._targets()
+                is_class = given.shape[1] < op.out.width
+                values[op.out] = 1.0 * (given == np.arange(op.out.width)) if is_class else given
             case ops.Product():
                 values[op.out] = values[op.inputs] @ tensors[op.weights.name] + self._bias(op.bias)
             case ops.SparseProduct():
@@ -91,12 +105,12 @@ class _Batch:
                 arguments = [values[value] for value in op.inputs]
                 (values[op.out],) = op.rule.function(*arguments, *self.settings[list(op.settings)])
             case ops.Noise():
-                first = 0 if op.first_row is None else int(self.settings[op.first_row])
-                values[op.out] = noise(
-                    op.key, int(self.settings[STEP]), first + len(self.rows), op.out.width
-                )[first:]
+                values[op.out] = self._noise(op, op.out.width)
             case ops.Join():
                 values[op.out] = np.hstack([self._piece(piece) for piece in op.pieces])
+            case ops.Transpose():
+                matrices = values[op.inputs].reshape(len(self.rows), -1, op.columns)
+                values[op.out] = matrices.mT.reshape(len(self.rows), -1)
             case ops.LoadBuckets():
                 values[op.out] = np.take(op.by_entries, np.diff(values[op.inputs][0].indptr))[:, np.newaxis]
             case ops.Pick():
@@ -131,10 +145,19 @@ class _Batch:
             case ops.LimitNorms():
                 limit, weights = self.settings[op.limit], tensors[op.parameter.name]
                 weights *= limit / np.maximum(np.linalg.norm(weights, axis=0), limit)
-            case ops.HostStage():
+            case ops.HostStage() if op.when is None or self.settings[op.when]:
                 self._host_stage(op)
             case ops.Update():
                 self._update(op)
+
+    def _noise(self, op: ops.Noise | ops.EntryDropout, columns: int) -> np.ndarray:
+        first = 0 if op.first_row is None else int(self.settings[op.first_row])
+        return noise(op.key, int(self.settings[STEP]), first + len(self.rows), columns)[first:]
+
+    def _drop_entries(self, rows: sparse.csr_array, dropout: ops.EntryDropout) -> None:
+        lengths, rate = np.diff(rows.indptr), self.settings[dropout.rate]
+        draws = self._noise(dropout, lengths.max())[np.arange(lengths.max()) < lengths[:, np.newaxis]]
+        rows.data *= (draws >= rate) / (1 - rate)
 
     def _array(self, operand: Operand) -> Any:
         match operand:

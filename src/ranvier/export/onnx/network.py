@@ -65,6 +65,9 @@ class _Translation:
                 values[op.out] = graph.map(lambda *each: op.rule.function(*each)[0], *arguments)
             case ops.Join():
                 values[op.out] = graph.add("Concat", *map(self._piece, op.pieces), axis=1)
+            case ops.Transpose():
+                matrices = graph.add("Reshape", values[op.inputs], integers(0, -1, op.columns))
+                values[op.out] = graph.add("Flatten", graph.add("Transpose", matrices, perm=[0, 2, 1]))
             case _:
                 raise no_form(f"the operation {type(op).__name__}", "take out the layer that needs it")
 
@@ -101,9 +104,8 @@ def _add_outputs(graph: Graph, model: Trained, outputs: str, width: int) -> None
         stored = labels.astype(object) if labels.dtype.kind == "U" else labels
         graph.output("prediction", graph.add("Gather", stored, best), labels.dtype)
     else:
-        numbers, dtype = values, np.dtype(np.float32)
+        numbers, dtype = values, np.dtype("float64" if isinstance(target, Standardized) else "float32")
         if isinstance(target, Standardized):
-            dtype = np.dtype(np.float64)
             numbers = graph.map(
                 lambda z: z * target.deviation + target.mean, graph.cast(values, dtype), dtype=dtype
             )

@@ -42,6 +42,19 @@ def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span)
     return DONE
 
 
+def load_targets(work: Work, out: Matrix, targets: Span, order: Span, target_columns: Span) -> int:
+    """Where the samples have one target for several columns, it is a class number."""
+    source, samples = items(targets, np.float32), items(order, np.int64)[work.first :]
+    result, columns = block(out, work, work.tile), items(target_columns, np.int64)[0]
+    for row in range(work.start, work.stop):
+        at, given = (row - work.start) * TILE, source[samples[row] * columns :]
+        store(result, at, splat(0.0))
+        for lane in range(lanes_used(out, work.tile)):
+            column = work.tile * TILE + lane
+            result[at + lane] = given[column] if columns == out.width else np.float32(given[0] == column)
+    return DONE
+
+
 def store_outputs(work: Work, outputs: Span, source: Matrix) -> int:
     """Copy a tile into plain rows."""
     result, values = items(outputs, np.float32), block(source, work, work.tile)
@@ -68,18 +81,24 @@ def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting
 
 
 def fill_noise(work: Work, out: Matrix, key: int, first_row: int) -> int:
-    """`first_row` is a column of the settings, or negative for none."""
     result = block(out, work, work.tile)
-    first = np.int64(setting(work, first_row)) if first_row >= 0 else 0
-    step_key = mix(np.uint32(key + np.int64(setting(work, STEP))))
     for row in range(work.start, work.stop):
-        row_key = mix(np.uint32(step_key ^ (first + row)))
+        own_key = row_key(work, key, first_row, row)
         for lane in range(TILE):
-            bits = mix(np.uint32(row_key + (work.tile * TILE + lane) * 0x9E3779B9))
-            result[np.uint64((row - work.start) * TILE + lane)] = np.float32(
-                np.int32(bits >> 8)
-            ) * np.float32(2**-24)
+            result[np.uint64((row - work.start) * TILE + lane)] = noise(own_key, work.tile * TILE + lane)
     return DONE
+
+
+@inlined
+def row_key(work: Work, key: int, first_row: int, row: int) -> np.uint32:
+    """`first_row` is a column of the settings, or negative for none."""
+    first = np.int64(setting(work, first_row)) if first_row >= 0 else 0
+    return mix(np.uint32(mix(np.uint32(key + np.int64(setting(work, STEP)))) ^ (first + row)))
+
+
+@inlined
+def noise(key: np.uint32, column: int) -> np.float32:
+    return np.float32(np.int32(mix(np.uint32(key + column * 0x9E3779B9)) >> 8)) * np.float32(2**-24)
 
 
 @inlined
@@ -114,6 +133,20 @@ def copy_columns(
                         np.uint64(at + origin % TILE + lane)
                     ]
         column += count
+    return DONE
+
+
+def transpose_rows(work: Work, out: Matrix, source: Matrix, columns: int) -> int:
+    """Each row of `source` is a matrix of so many columns."""
+    result, end = block(out, work, work.tile), (work.stop - work.start) * TILE
+    for at in range(0, end if lanes_used(out, work.tile) < TILE else 0, TILE):
+        store(result, at, splat(0.0))
+    for lane in range(lanes_used(out, work.tile)):
+        column, row = divmod(work.tile * TILE + lane, out.width // columns)
+        origin = row * columns + column
+        values = block(source, work, origin // TILE)
+        for at in range(0, end, TILE):
+            result[np.uint64(at + lane)] = values[np.uint64(at + origin % TILE)]
     return DONE
 
 

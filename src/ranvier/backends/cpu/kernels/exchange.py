@@ -3,11 +3,17 @@
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, lanes_used
+from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, lanes_used, setting
 from ranvier.backends.cpu.kernels.simd import TILE, load, splat, store
 
+ALWAYS = -1  # in place of the column of a setting that says when
 
-def store_plain(work: Work, plain: Span, source: Matrix, row_stride: int, column_stride: int) -> int:
+
+def store_plain(
+    work: Work, plain: Span, source: Matrix, row_stride: int, column_stride: int, when: int
+) -> int:
+    if when != ALWAYS and not setting(work, when):
+        return DONE
     result, values, lanes = (
         items(plain, np.float32),
         block(source, work, work.tile),
@@ -36,5 +42,7 @@ def load_plain(work: Work, out: Matrix, plain: Span, row_stride: int, column_str
     return DONE
 
 
-def call_host(work: Work, function: int) -> int:
+def call_host(work: Work, function: int, when: int) -> int:
+    if when != ALWAYS and not setting(work, when):
+        return DONE
     return machine.call(function, (work.settings, work.batch_rows))

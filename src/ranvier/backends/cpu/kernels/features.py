@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
-from ranvier.backends.cpu.kernels.elementwise import mix
+from ranvier.backends.cpu.kernels.elementwise import mix, noise, row_key
 from ranvier.backends.cpu.kernels.frames import DONE, MAX_BLOCK_ROWS, Span, Work, items, setting
 from ranvier.backends.cpu.kernels.simd import prefetch
 from ranvier.jit import inlined
@@ -88,6 +88,15 @@ def copy_rows(
             to, origin = np.uint64(limits[2 * row] + entry), np.uint64(starts[samples[row]] + entry)
             entries[to] = given_entries[origin]
             amounts[to] = given_amounts[origin] if data.size else np.float32(1)
+    return DONE
+
+
+def drop_entries(work: Work, values: Span, bounds: Span, key: int, first_row: int, rate_column: int) -> int:
+    limits, amounts, rate = items(bounds, np.int64), items(values, np.float32), setting(work, rate_column)
+    for row in range(work.start, work.stop):
+        own_key, own = row_key(work, key, first_row, row), amounts[limits[2 * row] : limits[2 * row + 1]]
+        for place in range(len(own)):
+            own[place] *= np.float32(1 / (1 - rate) if noise(own_key, place) >= rate else 0)
     return DONE
 
 
@@ -190,7 +199,8 @@ def measure_missed(
         then = setting(work, items(after, np.int64)[tensor])
         for i in range(count):
             at = np.uint64(rows[np.uint64(work.start + i)] * tensors + tensor)
-            logs[i], last[at] = now - last[at], then
+            # Clocks only fall, but an independent worker may have been here with a later step.
+            logs[i], last[at] = min(now - last[at], 0.0), min(then, last[at])
         machine.call(exp, (count, machine.address_of(addresses, 0), 0, 0))
         own = factors[tensor * (missed.size // tensors) + work.start :]
         for i in range(count):

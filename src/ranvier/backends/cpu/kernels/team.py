@@ -39,6 +39,7 @@ class Burst:
     settings_row_bytes: int
     workers: int
     yield_function: int
+    tickets: int  # the address of a count of the steps begun, if other teams take some of them
 
 
 LOOP, WORK = dtype_of(Loop), dtype_of(Work)
@@ -63,8 +64,8 @@ def take_part(
     loop_list = items(loops, LOOP)
     users_mode = machine.float_mode()
     machine.set_float_mode(users_mode | machine.FLUSH_DENORMALS)
-    due = 0
-    for step in range(burst.steps):
+    due, step = 0, _next_step(burst, -1)
+    while step < burst.steps:
         own.step = step
         own.first = step * burst.batch_size
         own.batch_rows = min(burst.batch_size, burst.samples - own.first)
@@ -84,8 +85,16 @@ def take_part(
                             machine.atomic_add(shared, FAILED, 1)
                     machine.atomic_add(shared, FINISHED, 1)
             _wait(shared, due, burst.yield_function)
+        step = _next_step(burst, step)
     machine.set_float_mode(users_mode)
     return 0 if machine.atomic_read(shared, FAILED) else DONE
+
+
+@inlined
+def _next_step(burst: Burst, last: int) -> int:
+    return (
+        machine.atomic_add(machine.array_at(burst.tickets, 1, np.int64), 0, 1) if burst.tickets else last + 1
+    )
 
 
 @inlined

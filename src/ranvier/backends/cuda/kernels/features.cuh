@@ -81,10 +81,10 @@ INLINE void expand_records(
     }
 }
 
-// A warp copies a row.
-template <class Count>
+// A warp copies a row, and multiplies each value by factor(row, place).
+template <class Count, class Factor>
 INLINE void copy_sparse_rows(
-    ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count
+    ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count, Factor factor
 ) {
     Index row = thread_number() / WARP;
     if (row >= rows) return;
@@ -94,7 +94,7 @@ INLINE void copy_sparse_rows(
     if (lane == 0) lines[row] = {start, start + length};
     for (unsigned i = lane; i < length; i += WARP) {
         unsigned feature = ((const unsigned*)feed->inputs)[first + i];
-        entries[start + i] = {feed->values ? feed->values[first + i] : 1, feature};
+        entries[start + i] = {(feed->values ? feed->values[first + i] : 1) * factor(row, i), feature};
         count(feature, row);
     }
 }

@@ -36,6 +36,13 @@ template <int N> INLINE Pack<N> noise(const Feed* feed, unsigned key, Index row,
     });
 }
 
+// Where the samples have one target for WIDTH columns, it is a class number.
+template <int N, int WIDTH> INLINE Pack<N> targets(const Feed* feed, Index row, int column) {
+    const float* own = feed->targets + feed->sample(row) * feed->target_columns;
+    bool is_class = feed->target_columns < WIDTH;
+    return each<N>([&](int i) { return is_class ? own[0] == column + i : own[column + i]; });
+}
+
 // Each view has one feature. The last becomes a hash of the others.
 template <int VIEWS, int FEATURES> INLINE void draw_last_view(unsigned* indices, unsigned key) {
     unsigned bits = mix(key);

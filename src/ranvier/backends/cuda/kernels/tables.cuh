@@ -1,7 +1,7 @@
 // The sparse layer. Both directions sum listed rows of a matrix: the table's, or the deltas'.
 //
-// LANES threads cover a tile of columns one cache line wide, and a large block stays on one tile, so the rows
-// that it reads again and again stay in its multiprocessor's L1 cache.
+// LANES threads cover a tile of columns, and a large block stays on one tile, so the rows that it reads again
+// and again stay in its multiprocessor's L1 cache.
 
 // Left alone, the compiler adds up an address's parts again for every row: four instructions for one.
 INLINE const float* computed_once(const float* address) {
@@ -12,12 +12,12 @@ INLINE const float* computed_once(const float* address) {
     return address;
 }
 
-// A thread's share of a tile: PACKS packs, each a run of LANES threads after the one before.
-template <int N, int UNITS, int LANES, int PACKS> struct Tile {
-    static const int GROUPS = TILE_THREADS / LANES, GAP = LANES * N;
+// A thread's share of a tile is one pack of each row.
+template <int N, int UNITS, int LANES> struct Tile {
+    static const int GROUPS = TILE_THREADS / LANES;
     int column;
 
-    INLINE Tile(int number) : column(number * PACKS * GAP + threadIdx.x % LANES * N) {}
+    INLINE Tile(int number) : column((number * LANES + threadIdx.x % LANES) * N) {}
     INLINE int group() const { return threadIdx.x / LANES; }
 
     // Stores `bias` plus the listed rows. It reads entries four at a time, up to READ_AHEAD past the span.
@@ -27,30 +27,26 @@ template <int N, int UNITS, int LANES, int PACKS> struct Tile {
     ) const {
         typedef Several<Entry, 4> Four;
         const float* own = computed_once(matrix + column);
-        Pack<N> sums[PACKS] = {};
+        Pack<N> sum = {};
         unsigned first = span.start / 4 * 4, length = span.stop - span.start;
         for (Four next = *(const Four*)(entries + first); first < span.stop; first += 4) {
             Four four = next;
             next = *(const Four*)(entries + first + 4);
-            Pack<N> rows[4][PACKS];
-            UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length) {
-                const float* row = own + (Index)four.at[i].index * UNITS;
-                UNROLL for (int p = 0; p < PACKS; p++) rows[i][p] = load<N>(row + p * GAP);
-            }
+            Pack<N> rows[4];
             UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length)
-                UNROLL for (int p = 0; p < PACKS; p++)
-                    sums[p] = add_scaled(sums[p], rows[i][p], four.at[i].value());
+                rows[i] = load<N>(own + (Index)four.at[i].index * UNITS);
+            UNROLL for (int i = 0; i < 4; i++) if (first + i - span.start < length)
+                sum = add_scaled(sum, rows[i], four.at[i].value());
         }
-        UNROLL for (int p = 0; p < PACKS; p++)
-            store(out + column + p * GAP, bias ? add(sums[p], load<N>(bias + column + p * GAP)) : sums[p]);
+        store(out + column, bias ? add(sum, load<N>(bias + column)) : sum);
     }
 };
 
-template <int N, int UNITS, int LANES, int PACKS, int BLOCKS_A_TILE, class Entry>
+template <int N, int UNITS, int LANES, int BLOCKS_A_TILE, class Entry>
 INLINE void sparse_product(
     float* out, const float* table, const float* bias, const Entry* entries, const Span* lines, int line_count
 ) {
-    Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / BLOCKS_A_TILE);
+    Tile<N, UNITS, LANES> tile(blockIdx.x / BLOCKS_A_TILE);
     if (tile.column >= UNITS) return;
     int line = blockIdx.x % BLOCKS_A_TILE * tile.GROUPS + tile.group();
     UNROLL_BY(1) for (; line < line_count; line += BLOCKS_A_TILE * tile.GROUPS)
@@ -58,12 +54,12 @@ INLINE void sparse_product(
 }
 
 // Sums the deltas of each piece. SHARES blocks share the queue of a chunk, for each tile.
-template <int N, int UNITS, int LANES, int PACKS, int CHUNKS, int SHARES, class Entry>
+template <int N, int UNITS, int LANES, int CHUNKS, int SHARES, class Entry>
 INLINE void sum_pieces(
     float* sums, const float* deltas, const Entry* sorted, const Span* pieces, const unsigned* queues,
     const unsigned* tallies, Index queue_room
 ) {
-    Tile<N, UNITS, LANES, PACKS> tile(blockIdx.x / (SHARES * CHUNKS));
+    Tile<N, UNITS, LANES> tile(blockIdx.x / (SHARES * CHUNKS));
     if (tile.column >= UNITS) return;
     unsigned chunk = blockIdx.x / SHARES % CHUNKS, place = blockIdx.x % SHARES * tile.GROUPS + tile.group();
     UNROLL_BY(1) for (; place < tallies[QUEUE_LENGTHS + chunk]; place += SHARES * tile.GROUPS) {

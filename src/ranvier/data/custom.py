@@ -1,0 +1,69 @@
+"""Data that the user's own code reads."""
+
+import copy
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from ranvier.data.source import Source, digest
+from ranvier.errors import InputError
+from ranvier.samples import Samples
+
+_PROBED_ROWS = 64
+
+
+class DataSource:
+    """Subclass it to train on rows that only your code can get. It is accepted wherever arrays are."""
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        raise NotImplementedError
+
+    def read(self, start: int, stop: int) -> tuple[Any, ...]:
+        """(inputs,), (inputs, targets) or (inputs, targets, weights) for the rows `start` up to `stop`.
+
+        Inputs are an array or a SciPy sparse matrix. Calls come one at a time, from any thread and in any
+        order, and a row must be the same whenever it is read.
+        """
+        raise NotImplementedError
+
+
+class UsersSource(Source):
+    def __init__(self, given: DataSource, open_arrays: Callable[..., Source]) -> None:
+        self._given, self._open_arrays, self._lock = given, open_arrays, threading.Lock()
+        self.name, self.rows = type(given).__name__, len(given)
+        if not self.rows:
+            raise InputError(f"{self.name} has no rows")
+        self._first = self._block(0, min(self.rows, _PROBED_ROWS))
+        self.layout, self.row_bytes = self._first.layout, self._first.row_bytes
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        block = self._block(start, stop)
+        try:
+            if block.layout != self.layout:
+                raise InputError(f"it gave {block.layout}, but the first rows have {self.layout}")
+            return block.read(0, block.rows)
+        except InputError as error:
+            raise InputError(f"{self.name}.read({start}, {stop}): {error}") from None
+
+    def place(self, row: int, *, of_target: bool = False) -> str:
+        return f"{self.name}, row {row}"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.rows, self._first.fingerprint)
+
+    def _block(self, start: int, stop: int) -> Source:
+        with self._lock:
+            # Copied, since its owner may fill the same arrays again.
+            arrays = copy.deepcopy(self._given.read(start, stop))
+        try:
+            if not (isinstance(arrays, tuple) and 1 <= len(arrays) <= 3):
+                raise InputError("it must return (inputs,), (inputs, targets) or (inputs, targets, weights)")
+            block = self._open_arrays(*arrays)
+            if block.rows != stop - start:
+                raise InputError(f"it gave {block.rows} rows")
+        except InputError as error:
+            raise InputError(f"{self.name}.read({start}, {stop}): {error}") from None
+        return block

@@ -1,0 +1,63 @@
+"""Differentiates a rule, so that a user's activation or loss need give only its value."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ranvier.plan.rules import Number, Rule
+
+
+def _sign(x: Number) -> Number:
+    return np.where(x > 0, 1, np.where(x < 0, -1, 0))
+
+
+# From (result, *operands) to the result's slope along each operand.
+_PARTIALS: dict[str, Callable[..., tuple[Number, ...]]] = {
+    "add": lambda y, a, b: (1, 1),
+    "subtract": lambda y, a, b: (1, -1),
+    "multiply": lambda y, a, b: (b, a),
+    "divide": lambda y, a, b: (1 / b, -y / b),
+    "negative": lambda y, a: (-1,),
+    "absolute": lambda y, a: (_sign(a),),
+    "sqrt": lambda y, a: (0.5 / y,),
+    "exp": lambda y, a: (y,),
+    "log": lambda y, a: (1 / a,),
+    "log1p": lambda y, a: (1 / (1 + a),),
+    "tanh": lambda y, a: (1 - y * y,),
+}
+
+
+def with_slope(rule: Rule) -> Callable[..., tuple[Number, Number]]:
+    """From a rule's arrays to its one result, and that result's derivative along the first array."""
+
+    def both(*arrays: Number) -> tuple[Number, Number]:
+        values: list[Number] = []
+        slopes: list[Number | None] = []  # None where it is zero throughout
+        for step in rule.trace.steps:
+            operands, given = [values[i] for i in step.operands], [slopes[i] for i in step.operands]
+            if step.kind in ("array", "constant"):
+                values.append(arrays[int(step.leaf)] if step.kind == "array" else step.leaf)
+                slopes.append(1.0 if step.kind == "array" and step.leaf == 0 else None)
+            else:
+                values.append(getattr(np, step.kind)(*operands))
+                moves = any(slope is not None for slope in given)
+                slopes.append(_slope(step.kind, values[-1], operands, given) if moves else None)
+        (result,) = rule.trace.results
+        return values[result], 0.0 if slopes[result] is None else slopes[result]
+
+    return both
+
+
+def _slope(kind: str, result: Number, operands: list[Number], slopes: list[Number | None]) -> Number | None:
+    if kind in _PARTIALS:
+        pairs = zip(_PARTIALS[kind](result, *operands), slopes, strict=True)
+        first, *others = (partial * slope for partial, slope in pairs if slope is not None)
+        return sum(others, first)
+    # A choice picks a slope rather than weighs both, since the other may be infinite.
+    choices = [0.0 if slope is None else slope for slope in slopes[-2:]]
+    if kind == "where":
+        return np.where(operands[0], *choices)
+    if kind in ("maximum", "minimum"):
+        left, right = operands
+        return np.where(left > right if kind == "maximum" else left < right, *choices)
+    return None  # a comparison

@@ -1,0 +1,48 @@
+"""Layers, each with its lowering to operations."""
+
+from ranvier.recipe.layers.base import BaseLayer, TrainedLayer
+from ranvier.recipe.layers.custom import CustomLayer
+from ranvier.recipe.layers.elementwise import Clamp, Dropout, Scale
+from ranvier.recipe.layers.self_adjusting import SelfAdjusting
+from ranvier.recipe.layers.weighted import Dense, Embedding, Sparse, WeightedLayer
+from ranvier.recipe.layers.wiring import Add, Bucket, Concat, Maxout, Multiply, Pairwise, Slice
+
+__all__ = [
+    "Add",
+    "BaseLayer",
+    "Bucket",
+    "Clamp",
+    "Concat",
+    "CustomLayer",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Layer",
+    "Maxout",
+    "Multiply",
+    "Pairwise",
+    "Scale",
+    "SelfAdjusting",
+    "Slice",
+    "Sparse",
+    "TrainedLayer",
+    "WeightedLayer",
+]
+
+Layer = (
+    Dense
+    | Sparse
+    | Embedding
+    | SelfAdjusting
+    | Dropout
+    | Scale
+    | Clamp
+    | Slice
+    | Concat
+    | Add
+    | Multiply
+    | Pairwise
+    | Maxout
+    | Bucket
+    | CustomLayer
+)

@@ -1,0 +1,63 @@
+"""What layers share: their common keys, and the checks on what they read."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import Features, Value
+from ranvier.recipe.table import Name, Table
+
+Inputs = Sequence[Value | Features]
+Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
+
+
+class BaseLayer(Table, frozen=True, kw_only=True):
+    """`inputs` names earlier layers, or "input". Left out, it is the layer before."""
+
+    name: Name | None = None
+    inputs: Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value | Features:
+        raise NotImplementedError
+
+
+class TrainedLayer(BaseLayer, frozen=True, kw_only=True):
+    """A `frozen` layer is not trained.
+
+    `optimizer` holds the optimiser's settings that differ for this layer, such as `{clip_weights = 3.96}`.
+    """
+
+    frozen: bool = False
+    optimizer: dict[str, Any] | None = None
+
+
+def run_width(value: Value, runs: int, what: str) -> int:
+    if value.width % (value.views * runs):
+        columns = f"{value.width // value.views} columns{' a view' if value.views > 1 else ''}"
+        raise InputError(f"its input's {columns} do not divide into {runs} {what}")
+    return value.width // (value.views * runs)
+
+
+def dense_values(inputs: Inputs) -> list[Value]:
+    values = [value for value in inputs if isinstance(value, Value)]
+    if len(values) < len(inputs):
+        raise InputError('it cannot read a sparse or chess input; start with a layer of type = "sparse"')
+    return values
+
+
+def one_value(inputs: Inputs) -> Value:
+    if len(inputs) != 1:
+        raise InputError(f"it takes one input, not {len(inputs)}; join them with a concat layer")
+    return dense_values(inputs)[0]
+
+
+def two_values(inputs: Inputs) -> tuple[Value, Value]:
+    if len(inputs) != 2:
+        raise InputError(f"it takes two `inputs`, not {len(inputs)}")
+    left, right = dense_values(inputs)
+    if left.width != right.width:
+        raise InputError(f"its inputs are {left.width} and {right.width} wide; they must be equal")
+    return left, right

@@ -1,0 +1,89 @@
+"""Layers that treat each value on its own."""
+
+import numpy as np
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import Features, Value
+from ranvier.plan.operations import (
+    EntryDropout,
+    LoadFeatures,
+)
+from ranvier.plan.rules import Number
+from ranvier.recipe.activations import Activation, activate
+from ranvier.recipe.layers.base import (
+    BaseLayer,
+    Inputs,
+    Real,
+    one_value,
+)
+from ranvier.recipe.schedules import Schedule, share_setting
+from ranvier.recipe.table import ShareBelowOne
+
+
+class Dropout(BaseLayer, frozen=True, kw_only=True, tag="dropout"):
+    """In training, zeroes each value with probability `rate` and divides the others by `1 - rate`.
+
+    As the first layer of a network with sparse rows, it does so to their stored values.
+    """
+
+    rate: ShareBelowOne | Schedule = 0.5
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value | Features:
+        chance = share_setting("rate", self.rate)
+        if len(inputs) == 1 and isinstance(features := inputs[0], Features):
+            if features.feature_set:
+                raise InputError("dropout reads numbers or sparse rows; put it after the first layer")
+            if builder.training:
+                dropout = EntryDropout(builder.random_key(), builder.setting(chance))
+                builder.operations[0] = LoadFeatures(features, dropout=dropout)
+            return features
+        value = one_value(inputs)
+        if not builder.training:
+            return value
+        noise, rate = builder.noise(value.width), builder.setting(chance)
+
+        def drop(source: Value) -> Value:
+            return builder.map(_drop, source, noise, settings=[rate])
+
+        out = drop(value)
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: drop(gradient)))
+        return out
+
+
+def _drop(value: Number, noise: Number, rate: Number) -> Number:
+    return np.where(noise >= rate, value * (1 / (1 - rate)), 0)
+
+
+class Scale(BaseLayer, frozen=True, kw_only=True, tag="scale"):
+    """`activation(factor * input)`. It has no weights."""
+
+    factor: Real = 1
+    activation: Activation = "identity"
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = one_value(inputs)
+        if self.factor == 1:
+            return activate(builder, self.activation, value)
+
+        def scaled(source: Value) -> Value:
+            return builder.map(lambda x: x * self.factor, source)
+
+        out = scaled(value)
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: scaled(gradient)))
+        return activate(builder, self.activation, out)
+
+
+class Clamp(BaseLayer, frozen=True, kw_only=True, tag="clamp"):
+    """Keeps outputs between `low` and `high`. The gradient passes as if it had not, so they can return."""
+
+    low: Real = 0
+    high: Real = 1
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        value = one_value(inputs)
+        if self.low >= self.high:
+            raise InputError(f"`low` is {self.low}, which is not below `high`, {self.high}")
+        out = builder.map(lambda x: np.clip(x, self.low, self.high), value)
+        builder.on_backward(out, [value], lambda gradient: builder.pass_back(value, lambda: gradient))
+        return out

@@ -1,0 +1,95 @@
+"""PLearn's layer whose units steer their own scale and bias."""
+
+import operator
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.initial import Given
+from ranvier.plan.operands import Clock, Operand, Parameter, Value
+from ranvier.plan.operations import (
+    BiasGradient,
+    HostStage,
+    Update,
+)
+from ranvier.plan.rules import Number, Rule
+from ranvier.recipe.activations import Activation, activate
+from ranvier.recipe.layers.base import (
+    Inputs,
+    Real,
+    one_value,
+)
+from ranvier.recipe.layers.weighted import WeightedLayer
+from ranvier.recipe.schedules import Schedule, setting, share_setting
+from ranvier.recipe.table import Positive, ShareBelowOne
+
+_LEAST_VARIANCE = 1e-12
+_FOLD_ABOVE = 100  # times the wanted variance
+_FOLD_EVERY = 100  # steps
+
+
+class SelfAdjusting(WeightedLayer, frozen=True, kw_only=True, tag="self-adjusting"):
+    """A dense layer that shifts and scales each unit's sums to have the wanted `mean` and `deviation`.
+
+    Each sample has the weight `adaptation` in a unit's running statistics, which prediction holds still.
+    """
+
+    activation: Activation = "tanh"
+    bias: bool = False
+    mean: Real = -4
+    deviation: Positive = 3
+    adaptation: ShareBelowOne | Schedule = 0.001
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        if self.bias:
+            raise InputError("a self-adjusting layer sets its own bias; use `mean`")
+        weights, sums = self._sums(builder, name, one_value(inputs))
+        statistics = [
+            builder.shared(Parameter(f"{name}.{key}", (1, sums.width), Given(start)))
+            for key, start in (("mean", 0), ("variance", 1))
+        ]
+        mean, variance = (builder.in_every_row(each, sums) for each in statistics)
+        offsets = builder.map(operator.sub, sums, mean)
+        if builder.training and not self.frozen:
+            if not builder.corrupted:
+                self._lower_tracking(builder, statistics, sums, offsets)
+                self._lower_folding(builder, builder.shared(weights), *statistics)
+            # Each sample sees the statistics as they would be after it alone.
+            share = [builder.setting(share_setting("adaptation", self.adaptation))]
+            variance = builder.map(lambda v, d, c: (1 - c) * v + c * d * d, variance, offsets, settings=share)
+            offsets = builder.map(lambda d, c: (1 - c) * d, offsets, settings=share)
+        scale = builder.map(lambda v: self.deviation / np.sqrt(np.maximum(v, _LEAST_VARIANCE)), variance)
+        out = builder.map(lambda d, s: s * d + self.mean, offsets, scale)
+        builder.on_backward(
+            out, [sums], lambda g: builder.pass_back(sums, lambda: builder.map(operator.mul, g, scale))
+        )
+        return activate(builder, self.activation, out)
+
+    def _lower_tracking(
+        self, builder: Builder, statistics: Sequence[Parameter], sums: Value, offsets: Value
+    ) -> None:
+        def share(clock: Clock) -> Number:
+            return 1 - (1 - setting(self.adaptation)(clock)) ** clock.rows
+
+        settings = builder.setting(share), builder.setting(lambda clock: clock.rows)
+        rule = Rule(lambda total, old, share, rows: (old + share * (total / rows - old),), 2, 2)
+        for statistic, seen in zip(statistics, (sums, builder.map(np.square, offsets)), strict=True):
+            builder.add(BiasGradient(statistic, seen))
+            builder.after_updates.append(Update(statistic, (), rule, settings))
+
+    def _lower_folding(self, builder: Builder, *tensors: Parameter) -> None:
+        """Moves a small scale into the weights, which changes no output and keeps gradients from fading."""
+
+        def fold(settings: np.ndarray, arrays: Mapping[Operand, np.ndarray]) -> None:
+            weights, mean, variance = (arrays[each] for each in tensors)
+            wanted = self.deviation**2
+            scale = np.sqrt(wanted / np.where(variance >= _FOLD_ABOVE * wanted, variance, wanted))
+            weights *= scale
+            mean *= scale
+            variance *= scale * scale
+
+        is_due = builder.setting(lambda clock: clock.step % _FOLD_EVERY == 0)
+        stage = HostStage("a self-adjusting layer", fold, tensors, tensors, when=is_due, suits_gpu=True)
+        builder.after_updates.append(stage)

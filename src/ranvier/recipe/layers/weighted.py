@@ -1,0 +1,116 @@
+"""Layers that multiply their inputs by weights."""
+
+import math
+from typing import Literal
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.initial import FewNormal, Given, Initial, Normal, Uniform
+from ranvier.plan.operands import Features, Parameter, Value
+from ranvier.recipe.activations import Activation, activate
+from ranvier.recipe.layers.base import (
+    Inputs,
+    TrainedLayer,
+    one_value,
+)
+from ranvier.recipe.table import Positive, Units
+
+_KAIMING_TABLE_INPUTS = 96  # few of a table's rows are active at once
+_SPARSE_START_INPUTS = 15
+
+
+class WeightedLayer(TrainedLayer, frozen=True, kw_only=True):
+    """`activation(inputs @ weights + bias)`.
+
+    Left out on the last layer, `units` is taken from the targets. With the "uniform" `initializer`, weights
+    and biases start in ±`initial_range`, by default one over the root of the number of inputs. With the
+    others, biases start at zero.
+    """
+
+    units: Units | None = None
+    activation: Activation = "identity"
+    bias: bool = True
+    initializer: Literal["uniform", "uniform-sqrt", "fan-in", "kaiming", "sparse"] = "uniform"
+    initial_range: Positive | None = None
+
+    def _affine(self, builder: Builder, name: str, inputs: Value | Features, virtual_rows: int = 0) -> Value:
+        return activate(builder, self.activation, self._sums(builder, name, inputs, virtual_rows)[1])
+
+    def _sums(
+        self, builder: Builder, name: str, inputs: Value | Features, virtual_rows: int = 0
+    ) -> tuple[Parameter, Value]:
+        if self.units is None:
+            raise InputError("`units` is missing; only the last layer can take it from the targets")
+        rows = inputs.width if isinstance(inputs, Value) else inputs.count
+        initial = self._initial(rows, self.units, isinstance(inputs, Features))
+        weights = Parameter(f"{name}.weights", (rows + virtual_rows, self.units), initial, virtual_rows)
+        bias = Parameter(
+            f"{name}.bias", (self.units,), initial if self.initializer == "uniform" else Given(0)
+        )
+        sums = builder.affine(inputs, weights, bias if self.bias else None, self.frozen)
+        if isinstance(inputs, Features) and inputs.draw_key is not None:
+            sums = _window_of_pair(builder, sums, self.units)
+        return weights, sums
+
+    def _initial(self, rows: int, units: int, is_table: bool) -> Initial:
+        if self.initializer != "uniform" and self.initial_range != type(self)().initial_range:
+            raise InputError(f'`initial_range` is for the "uniform" initializer, not "{self.initializer}"')
+        match self.initializer:
+            case "uniform":
+                return Uniform(self.initial_range or 1 / math.sqrt(rows))
+            case "uniform-sqrt":
+                return Uniform(4 * math.sqrt(6 / (rows + units)))
+            case "fan-in":
+                return Uniform(1 / math.sqrt(rows))
+            case "kaiming":
+                return Normal(math.sqrt(2 / (_KAIMING_TABLE_INPUTS if is_table else rows)))
+        return FewNormal(_SPARSE_START_INPUTS, rows)
+
+
+def _window_of_pair(builder: Builder, vectors: Value, units: int) -> Value:
+    """The vectors of a window's words or, for its corrupted twin, with the drawn word's in the centre."""
+    end, center = vectors.width - units, (vectors.views - 1) // 2 * units
+    if not builder.corrupted:
+        return builder.slice(vectors, 0, end)
+    runs = (0, center), (end, end + units), (center + units, end)
+    return builder.concat([builder.slice(vectors, start, stop) for start, stop in runs if start < stop])
+
+
+class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
+    """A fully connected layer."""
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        return self._affine(builder, name, one_value(inputs))
+
+
+class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
+    """A table with a row for each feature of a sparse input.
+
+    Two views share the table, and their results are joined with the mover's first. With `factorize`, each
+    feature also trains the coarser virtual features of its feature set, which are folded in for prediction.
+    """
+
+    factorize: bool = False
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        features = inputs[0]
+        if len(inputs) != 1 or not isinstance(features, Features):
+            raise InputError('a sparse layer reads a sparse or chess input alone; use type = "dense" here')
+        virtual_features = features.feature_set.virtual_features if features.feature_set else 0
+        if self.factorize and not virtual_features:
+            raise InputError("`factorize` is set, but this input has no virtual features")
+        return self._affine(builder, name, features, virtual_features * (self.factorize and builder.training))
+
+
+class Embedding(WeightedLayer, frozen=True, kw_only=True, tag="embedding"):
+    """A vector of `units` numbers for each word of a window, side by side. All places share one table."""
+
+    bias: bool = False
+    initial_range: Positive | None = 0.1
+
+    def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
+        features = inputs[0]
+        feature_set = features.feature_set if isinstance(features, Features) else None
+        if len(inputs) != 1 or not feature_set or feature_set.max_active != 1:
+            raise InputError('an embedding layer reads an input of type = "words" alone')
+        return self._affine(builder, name, features)

@@ -1,0 +1,67 @@
+"""The keys that every optimiser has, and the places where one can act."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from ranvier.plan.builder import AffineUse, Builder
+from ranvier.plan.operands import Parameter, Setting, Value
+from ranvier.plan.rules import Number
+from ranvier.recipe.schedules import Schedule
+from ranvier.recipe.table import Count, Name, NonNegative, Positive, Table
+
+_Power = Annotated[int, Meta(ge=-30, le=30)]
+
+
+@dataclass(frozen=True)
+class Method:
+    # From (gradient, *moments, rate, *settings) to (what to add to the weights, *moments).
+    move: Callable[..., tuple[Number, ...]]
+    settings: list[Setting]  # the rate first
+    # Each moment's name, and the factor by which a step with no gradient would shrink it.
+    moments: dict[str, Setting] = field(default_factory=dict)
+
+
+class BaseOptimizer(Table, frozen=True, kw_only=True):
+    """A step multiplies the weights by `1 - learning_rate * weight_decay`, moves them, and then applies
+    `l1_penalty`, `clip_weights` and `max_norm`, in that order. docs/methods.md has each key's formula.
+
+    With lazy `sparse_updates`, a table's row is stepped only in batches that use it, after catching up on
+    the decay of its weights and moments. The moves it would have made on leftover momentum are dropped.
+    """
+
+    learning_rate: NonNegative | Schedule = 0.001
+    rate_factor: NonNegative | Schedule = 1
+    fan_in_power: Annotated[float, Meta(ge=0, le=1)] = 0
+    input_norm_power: Literal[0, 1, 2] = 0
+    random_rate_base: Annotated[float, Meta(ge=1, le=10)] = 3
+    random_rate_powers: tuple[_Power, _Power] = (0, 0)
+    row_rates: tuple[tuple[Count, NonNegative], ...] = ()
+    weight_decay: NonNegative | Schedule = 0
+    l1_penalty: NonNegative | Schedule = 0
+    l2_penalty: NonNegative | Schedule = 0
+    clip_weights: Positive | Schedule | None = None
+    max_norm: Positive | Schedule | None = None
+    clip_gradients: Positive | Schedule | None = None
+    averaging: Annotated[float, Meta(gt=0, le=1)] | Schedule = 1
+    average_every: Count = 5
+    transform: Name | None = None
+    sparse_updates: Literal["lazy", "dense"] = "lazy"
+
+    @property
+    def needs_layers(self) -> bool:
+        """Whether it reads a layer's inputs or deltas, and not just its gradients."""
+        return bool(self.input_norm_power)
+
+    def lower_gradients(self, builder: Builder, use: AffineUse) -> Value:
+        """Add a layer's gradients, and return the deltas for the layer below."""
+        return builder.add_gradients(use)
+
+    @classmethod
+    def lower_directions(cls, builder: Builder, optimizers: Mapping[Parameter, Any]) -> None:
+        """Replace the finished gradients of all parameters that this type trains."""
+
+    def _method(self) -> Method:
+        raise NotImplementedError

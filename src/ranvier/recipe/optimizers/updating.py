@@ -1,0 +1,201 @@
+"""Lowers what follows the gradients: transforms, clipping, and each parameter's update."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from ranvier.errors import InputError
+from ranvier.plan.builder import Builder
+from ranvier.plan.operands import LOSS_SCALE, Clock, GradientOf, Operand, Parameter, Setting, Value
+from ranvier.plan.operations import CatchUp, Factors, HostStage, LimitNorms, RunningLog, Update
+from ranvier.plan.rules import Number, Rule
+from ranvier.recipe.optimizers.base import BaseOptimizer
+from ranvier.recipe.registry import returned, users
+from ranvier.recipe.schedules import highest, positive_setting, setting, share_setting
+
+
+def lower_updates(
+    builder: Builder, optimizers: Mapping[Parameter, BaseOptimizer], common: BaseOptimizer
+) -> None:
+    """`common` is the recipe's own optimiser, from which a layer's may differ."""
+    if len({optimizers[table].sparse_updates for table in builder.tables if table in optimizers}) > 1:
+        raise InputError("optimizer: all sparse layers must have the same `sparse_updates`")
+    for parameter, optimizer in optimizers.items():
+        if optimizer.transform:
+            with _blaming(parameter, optimizer is common):
+                _lower_transform(builder, parameter, optimizer.transform)
+    for kind in dict.fromkeys(type(each) for each in optimizers.values()):
+        kind.lower_directions(builder, {key: each for key, each in optimizers.items() if type(each) is kind})
+    gradient_squares = _gradient_squares(builder, optimizers, common)
+    input_squares: dict[str, int] = {}
+    for parameter, optimizer in optimizers.items():
+        with _blaming(parameter, optimizer is common):
+            if optimizer.input_norm_power and parameter.layer not in input_squares:
+                input_squares[parameter.layer] = _input_squares(builder, parameter.layer)
+    builder.operations += builder.before_updates
+    for parameter, optimizer in optimizers.items():
+        with _blaming(parameter, optimizer is common):
+            measured = {
+                "gradients": gradient_squares.get(parameter),
+                "inputs": input_squares.get(parameter.layer),
+            }
+            _lower_update(builder, parameter, optimizer, measured)
+    for stage in (each for each in builder.after_updates if isinstance(each, HostStage)):
+        if any(optimizer.averaging != 1 for each, optimizer in optimizers.items() if each in stage.writes):
+            raise InputError(f"optimizer: {stage.name} rescales its weights, so they cannot have `averaging`")
+    builder.operations += builder.after_updates
+
+
+@contextmanager
+def _blaming(parameter: Parameter, is_common: bool) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"optimizer{'' if is_common else f' of {parameter.layer}'}: {error}") from None
+
+
+def _lower_transform(builder: Builder, parameter: Parameter, name: str) -> None:
+    function, gradient = users(name, "transform"), GradientOf(parameter)
+
+    def transform(settings: np.ndarray, arrays: Mapping[Operand, np.ndarray]) -> None:
+        given = arrays[gradient]
+        given[...] = returned(name, "the gradient", function(given, parameter.name), given.shape)
+
+    builder.add(HostStage(f"the transform {name}", transform, (gradient,), (gradient,)))
+
+
+def _gradient_squares(
+    builder: Builder, optimizers: Mapping[Parameter, BaseOptimizer], common: BaseOptimizer
+) -> dict[Parameter, int]:
+    """The layers that keep the recipe's limit are measured together, and each other one alone."""
+    groups = defaultdict(list)
+    for parameter, optimizer in optimizers.items():
+        if optimizer.clip_gradients:
+            groups[None if optimizer.clip_gradients == common.clip_gradients else parameter.layer].append(
+                parameter
+            )
+    columns = [builder.sum_of_squares(*map(GradientOf, group)) for group in groups.values()]
+    return {each: column for group, column in zip(groups.values(), columns, strict=True) for each in group}
+
+
+def _input_squares(builder: Builder, layer: str) -> int:
+    inputs = [use.inputs for use in builder.uses if use.weights.layer == layer]
+    values = [each for each in inputs if isinstance(each, Value)]
+    if not values:
+        raise InputError(f"`input_norm_power` is for dense layers, which {layer} is not; set it on those")
+    return builder.sum_of_squares(*values)
+
+
+def _lower_update(
+    builder: Builder, parameter: Parameter, optimizer: BaseOptimizer, measured: Mapping[str, int | None]
+) -> None:
+    method, is_matrix = optimizer._method(), len(parameter.shape) == 2
+    is_lazy = parameter in builder.tables and optimizer.sparse_updates == "lazy"
+    averages, factors = optimizer.averaging != 1, _factors(builder, parameter, optimizer)
+    own = _settings(builder, parameter, optimizer)
+    columns = {name: builder.setting(each) for name, each in own.items()} | {"loss_scale": LOSS_SCALE}
+    columns |= {name: column for name, column in measured.items() if column is not None}
+    decays = method.moments | ({"average": own["lag"]} if averages else {})
+
+    def step(gradient: Number, old: Number, *others: Number) -> tuple[Number, ...]:
+        moments, rest = others[: len(method.moments)], others[len(decays) + bool(factors) :]
+        rate, *settings = rest[: len(method.settings)]
+        now = dict(zip(columns, rest[len(method.settings) :], strict=True))
+        if optimizer.clip_gradients:
+            gradient = gradient * (now["limit"] / np.maximum(np.sqrt(now["gradients"]), now["limit"]))
+        if optimizer.l2_penalty and is_matrix:
+            gradient = gradient + now["l2"] * now["loss_scale"] * old
+        if "factor" in now:
+            rate = rate * now["factor"]
+        if factors:
+            rate = rate * others[len(decays)]
+        if optimizer.input_norm_power:
+            squares = now["inputs"] + now["rows"]
+            rate = rate / (squares if optimizer.input_norm_power == 2 else np.sqrt(squares))
+        move, *results = method.move(gradient, *moments, rate, *settings)
+        weights = (old * now["kept"] if optimizer.weight_decay else old) + move
+        if optimizer.l1_penalty:
+            weights = weights - np.clip(weights, -now["l1"], now["l1"])
+        if optimizer.clip_weights:
+            weights = np.clip(weights, -now["clip"], now["clip"])
+        if averages:  # held as its distance from the weights, which shrinks by itself in a lazy row
+            results.append((others[len(method.moments)] - (weights - old)) * now["lag"])
+        return weights, *results
+
+    moments = {f"{parameter.name}.{name}": factor for name, factor in decays.items()}
+    settings = (*map(builder.setting, method.settings), *columns.values())
+    catch_up = _catch_up(builder, parameter, {parameter.name: own["kept"], **moments}) if is_lazy else None
+    rule = Rule(step, 2 + len(moments) + bool(factors), len(settings))
+    offset = f"{parameter.name}.average" if averages else None
+    builder.add(Update(parameter, tuple(moments), rule, settings, catch_up, factors, offset))
+    if optimizer.max_norm and is_matrix:
+        if is_lazy:
+            raise InputError(
+                f"`max_norm` reads every row of {parameter.layer} at each step; set it on the dense layers "
+                'alone, or set sparse_updates = "dense"'
+            )
+        if averages:
+            raise InputError("`max_norm` moves weights behind the back of `averaging`; use one of them")
+        builder.add(LimitNorms(parameter, builder.setting(positive_setting(optimizer.max_norm))))
+
+
+def _settings(builder: Builder, parameter: Parameter, optimizer: BaseOptimizer) -> dict[str, Setting]:
+    """Those that the optimiser's keys call for, so that a key which is off costs nothing."""
+    matrices = (each for each in builder.trained if each.layer == parameter.layer and len(each.shape) == 2)
+    weights = next(matrices, parameter)
+    by_fan_in = (weights.rows - weights.virtual_rows + 1) ** -optimizer.fan_in_power
+    if (
+        highest(optimizer.learning_rate) * highest(optimizer.rate_factor) * highest(optimizer.weight_decay)
+        >= 1
+    ):
+        raise InputError("learning_rate times weight_decay must be below 1, or a step erases the weights")
+
+    def factor(clock: Clock) -> Number:
+        return setting(optimizer.rate_factor)(clock) * by_fan_in
+
+    def times_rate(key: Setting, clock: Clock) -> Number:
+        return setting(optimizer.learning_rate)(clock) * factor(clock) * key(clock)
+
+    own: dict[str, Setting] = {"kept": lambda clock: 1 - times_rate(setting(optimizer.weight_decay), clock)}
+    if optimizer.rate_factor != 1 or optimizer.fan_in_power:
+        own["factor"] = factor
+    if optimizer.input_norm_power:
+        own["rows"] = lambda clock: clock.rows
+    if optimizer.l1_penalty:
+        own["l1"] = lambda clock: times_rate(setting(optimizer.l1_penalty), clock)
+    if optimizer.l2_penalty:
+        own["l2"] = setting(optimizer.l2_penalty)
+    if optimizer.clip_weights:
+        own["clip"] = setting(optimizer.clip_weights)
+    if optimizer.clip_gradients:
+        own["limit"] = positive_setting(optimizer.clip_gradients)
+    if optimizer.averaging != 1:
+        share = share_setting("averaging", optimizer.averaging, up_to_one=True)
+        own["lag"] = lambda clock: np.where(clock.step % optimizer.average_every, 1, 1 - share(clock))
+    return own
+
+
+def _factors(builder: Builder, parameter: Parameter, optimizer: BaseOptimizer) -> Factors | None:
+    tiers, (low, high) = optimizer.row_rates * (parameter in builder.tables), optimizer.random_rate_powers
+    if low > high:
+        raise InputError(f"`random_rate_powers` runs from {low} down to {high}; give the lower one first")
+    if not (tiers or low or high):
+        return None
+    rows = np.ones(parameter.rows, np.float32)
+    for stop, factor in sorted(tiers, reverse=True):
+        rows[:stop] = factor
+    # Keyed by the layer, so that a unit's bias has the factor of its weights, in a resumed run too.
+    bits = np.random.Philox(key=builder.seed << 32 | zlib.crc32(parameter.layer.encode()))
+    powers = np.random.Generator(bits).integers(low, high + 1, parameter.units)
+    return Factors(rows, (float(optimizer.random_rate_base) ** powers).astype(np.float32))
+
+
+def _catch_up(builder: Builder, table: Parameter, decays: Mapping[str, Setting]) -> CatchUp:
+    before, after = (
+        tuple(builder.setting(RunningLog(f"{name}.clock", decays[name], now)) for name in decays)
+        for now in (False, True)
+    )
+    return CatchUp(f"{table.name}.seen", before, after)

@@ -1,0 +1,56 @@
+"""The user's own functions and layers, by name. A recipe or a model holds only the name."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ranvier.errors import InputError
+from ranvier.plan.rules import Number, Rule
+from ranvier.plan.slopes import with_slope
+from ranvier.recipe.table import suggestion
+
+Own = TypeVar("Own", bound=Callable[..., Any])
+
+_REGISTERED: dict[str, Callable[..., Any]] = {}
+
+
+def register(own: Own) -> Own:
+    """A decorator that lets a recipe use a function or a class by its name.
+
+    It can be an activation, a loss, a layer, a gradient's transform, or a rule for samples to skip.
+    """
+    if not (callable(own) and getattr(own, "__name__", "").isidentifier()):
+        raise InputError(f"`register` takes a function or a class that has a name, not {own!r}")
+    _REGISTERED[own.__name__] = own
+    return own
+
+
+def users(name: str, role: str, built_in: Iterable[str] = ()) -> Callable[..., Any]:
+    if name in _REGISTERED:
+        return _REGISTERED[name]
+    hint = f"; {suggestion(name, known)}" if (known := [*built_in, *_REGISTERED]) else ""
+    raise InputError(f"unknown {role} {name!r} (your own needs @ranvier.register, or its --plugin){hint}")
+
+
+def users_formula(
+    name: str, role: str, arguments: int, built_in: Iterable[str] = ()
+) -> Callable[..., tuple[Number, Number]]:
+    """An element-wise function of the user's, which then also gives its slope along its first argument."""
+    function = users(name, role, built_in)
+    rule = Rule(lambda *given: (function(*given),), arguments)
+    try:
+        read = set(rule.arrays_read())
+    except (TypeError, AttributeError, ValueError) as error:
+        raise InputError(f"the {role} {name} must be element-wise NumPy arithmetic: {error}") from None
+    if 0 not in read:
+        raise InputError(f"the {role} {name} does not use its first argument")
+    return with_slope(rule)
+
+
+def returned(name: str, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """An array that a user's code gave, which must not be broadcast into place."""
+    if (array := np.asarray(given)).shape != shape:
+        got = "None" if given is None else f"the shape {array.shape}"
+        raise InputError(f"{name} must return {what} with the shape {shape}, but gave {got}")
+    return array
