@@ -93,7 +93,8 @@ class Updater:
                 and array.flags.carray
             ):
                 raise InputError(f"array {place} must be a NumPy array of floats, contiguous and writable")
-        self._shapes, self._epochs = [array.shape for array in arrays], epochs
+        self._shapes: list[tuple[int, ...]] = [array.shape for array in arrays]
+        self._epochs: float = epochs
         self._gradients: Sequence[np.ndarray] = []
         builder = Builder(training=True, seed=0)
         views = [
