@@ -129,9 +129,13 @@ class Vocabulary(Step, frozen=True, kw_only=True, tag="vocabulary"):
 
 
 class Classes(Step, frozen=True, kw_only=True, tag="classes"):
-    """Output `i` stands for `labels[i]`. A lone output under a binary cross-entropy is for the second."""
+    """Output `i` stands for `labels[i]`. A lone output under a binary cross-entropy is for the second.
+
+    With `several`, a sample may have any number of them, and each has a probability of its own.
+    """
 
     labels: Annotated[tuple[Label, ...], Meta(min_length=1)]
+    several: bool = False
 
 
 class Standardized(Step, frozen=True, kw_only=True, tag="standardized"):

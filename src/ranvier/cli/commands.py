@@ -40,11 +40,12 @@ SampleWeight = Annotated[
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
 ]
+Reading = Annotated[
+    list[str] | None,
+    Option("--set", metavar="input.KEY=VALUE", help="Say how a table is written; may be repeated."),
+]
 Threads = Annotated[int | None, Option(metavar="N", help="Threads to compute on. Default: every core.")]
 Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to compute.")]
-NetworkFormat = Annotated[
-    str, Option("--format", metavar="FORMAT", help="bullet, ethereal, stockfish-15 or custom.")
-]
 Plugins = Annotated[
     list[Path] | None,
     Option(
@@ -115,14 +116,16 @@ def predict(
     ids: Annotated[
         list[str] | None, Option("--id", metavar="COLUMN", help="A table's column to copy; may be repeated.")
     ] = None,
+    assignments: Reading = None,
     threads: Threads = None,
     device: Device = "cpu",
     plugins: Plugins = None,
 ) -> None:
     """Print predictions as CSV, one row a sample."""
     from ranvier.cli.predictions import csv_blocks
+    from ranvier.cli.table_options import loaded
 
-    for block in csv_blocks(ranvier.load(model), data, ids or [], threads, device):
+    for block in csv_blocks(loaded(model, assignments, threads, device), data, ids or []):
         display.output(block)
 
 
@@ -133,13 +136,15 @@ def evaluate(
     target: Target = None,
     sample_weight: SampleWeight = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    assignments: Reading = None,
     threads: Threads = None,
     device: Device = "cpu",
     plugins: Plugins = None,
 ) -> None:
     """Print a model's loss and metrics on some data."""
-    loaded = ranvier.load(model, threads=threads, device=device)
-    metrics = loaded.evaluate(data, target=target, sample_weight=sample_weight)
+    from ranvier.cli.table_options import loaded
+
+    metrics = loaded(model, assignments, threads, device).evaluate(data, target, sample_weight=sample_weight)
     if as_json:
         display.output(json.dumps(metrics) + "\n")
         return
@@ -151,9 +156,14 @@ def evaluate(
 def export(
     model: ModelPath,
     file: Annotated[Path, Argument(metavar="FILE", help="The file to write.")],
-    format: NetworkFormat,
+    format: Annotated[
+        str,
+        Option(
+            "--format", metavar="FORMAT", help="bullet, ethereal, stockfish-15, custom, onnx or word2vec."
+        ),
+    ],
     data: Annotated[
-        Path | None, Option("--data", metavar="DATA", help="Positions to check on. Default: built-in ones.")
+        Path | None, Option("--data", metavar="DATA", help="Samples to check on. Default: built-in ones.")
     ] = None,
     assignments: Assignments = None,
     threads: Threads = None,
@@ -173,7 +183,9 @@ def export(
 def import_model(
     file: Annotated[Path, Argument(metavar="FILE", help="Another program's network.")],
     model: Annotated[Path, Argument(metavar="MODEL", help="The model file to write.")],
-    format: NetworkFormat,
+    format: Annotated[
+        str, Option("--format", metavar="FORMAT", help="bullet, ethereal, stockfish-15 or custom.")
+    ],
     recipe: Annotated[
         str | None, Option(metavar="NAME|FILE", help="What network it is. Default: the format's usual one.")
     ] = None,

@@ -13,7 +13,7 @@ import typer
 from typer import Argument, Option
 
 from ranvier.cli import display
-from ranvier.cli.commands import SampleWeight, Target
+from ranvier.cli.commands import Reading, SampleWeight, Target
 from ranvier.errors import InputError
 from ranvier.recipe import Filter, TableInput, text
 
@@ -34,19 +34,23 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace FILE if it exist
 
 @app.command()
 def info(
-    data: DataPaths, as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False
+    data: DataPaths,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
+    assignments: Reading = None,
 ) -> None:
     """Print the format, the number of samples, and statistics."""
     from ranvier.chess import FORMATS
     from ranvier.chess.statistics import position_statistics
+    from ranvier.cli.table_options import reading
     from ranvier.data import format_name, open_source, read_in_order
     from ranvier.data.statistics import matrix_statistics
     from ranvier.tables.describing import facts_of, lines_of
     from ranvier.tables.opening import holds_a_table, opened
 
-    if holds_a_table(data, FORMATS):
-        with opened(data, TableInput()) as table:
-            facts = facts_of(table)
+    if assignments or holds_a_table(data, FORMATS):
+        settings = reading(TableInput(), assignments)
+        with opened(data, settings) as table:
+            facts = facts_of(table, settings)
         display.output(json.dumps(facts) + "\n" if as_json else _table(facts | {"columns": lines_of(facts)}))
         return
     source = open_source(data, formats=FORMATS)
@@ -81,9 +85,14 @@ def convert(
         from ranvier.chess import FORMATS
         from ranvier.data import open_source
         from ranvier.data.hdf5_writing import check_new_file, write_hdf5
+        from ranvier.tables.opening import holds_a_table
 
         if filtering or assignments or interleave:
             raise InputError("--filter, --set and --interleave are for chess positions, not for --to hdf5")
+        if holds_a_table(data, FORMATS):
+            raise InputError(
+                f"{data[0]} is a table, whose preprocessing belongs to a model; train on it as it is"
+            )
         check_new_file(file, overwrite=overwrite)
         source = open_source(data, target, sample_weight, FORMATS)
         write_hdf5(file, source, seed if shuffle else None, _reporting)

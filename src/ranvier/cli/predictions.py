@@ -4,12 +4,11 @@ import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 
-from ranvier.backends.engine import Hardware
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns
 from ranvier.recipe import SoftmaxCrossEntropy, TableInput
@@ -17,7 +16,7 @@ from ranvier.tables.opening import opened
 from ranvier.tables.source import inputs_in
 from ranvier.tables.table import Table, find
 from ranvier.training.feeding import inputs_for
-from ranvier.training.inference import Inference, predictions, probabilities
+from ranvier.training.inference import predictions, probabilities
 from ranvier.training.model import Model
 from ranvier.training.suiting import as_inputs
 
@@ -25,9 +24,7 @@ from ranvier.training.suiting import as_inputs
 _FORMULA = re.compile(r"\s*(?![-+][\d.,]*([eE][-+]?\d+)?\s*\Z)[-+=@]")
 
 
-def csv_blocks(
-    model: Model, data: list[Path], ids: Sequence[str], threads: int | None, device: str
-) -> Iterator[str]:
+def csv_blocks(model: Model, data: list[Path], ids: Sequence[str]) -> Iterator[str]:
     """The text in pieces, so that data of any size can pass. The first piece has the header."""
     recipe, fitted = model.recipe, model.fitted
     with ExitStack() as stack:
@@ -40,8 +37,7 @@ def csv_blocks(
             raise InputError("--id names a table's column, and this model does not read tables")
         else:
             source = inputs_for(recipe, fitted, data)
-        inference = stack.enter_context(closing(Inference(recipe, model.weights, Hardware(device, threads))))
-        for _, outputs in inference.blocks(source):
+        for _, outputs in model._inference.blocks(source):
             rows = range(done, done + len(outputs))
             columns = [(table.names[at], _texts(table.texts(at, rows))) for at in copied if table]
             names, cells = zip(*columns, *_results(model, outputs), strict=True)

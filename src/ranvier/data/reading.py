@@ -144,14 +144,19 @@ class TargetSummary:
     whole: bool  # every target is a whole number
 
 
-def target_summary(source: Source) -> TargetSummary:
-    """Reads every target, and no input that is stored apart from them."""
-    low, high, whole = np.inf, -np.inf, True
+def targets_in_pieces(source: Source) -> Iterator[np.ndarray]:
+    """Reads no input that is stored apart from them."""
     step = max(1, PIECE_BYTES // (32 + 4 * source.layout.target_columns))
     for start in range(0, source.slots, step):
         targets = source.read_targets(start, min(start + step, source.slots))
         if targets is None:
             raise InputError(f"{source.name} has no targets")
+        yield targets
+
+
+def target_summary(source: Source) -> TargetSummary:
+    low, high, whole = np.inf, -np.inf, True
+    for targets in targets_in_pieces(source):
         low, high = float(targets.min(initial=low)), float(targets.max(initial=high))
         whole = whole and bool((targets == np.rint(targets)).all())
     return TargetSummary(low, high, whole)

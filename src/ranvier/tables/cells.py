@@ -27,7 +27,7 @@ from ranvier.samples import ranges
 from ranvier.tables import parsing
 from ranvier.tables.parsing import Notation
 from ranvier.tables.spellings import NO_CLASS
-from ranvier.tables.table import Table, find
+from ranvier.tables.table import Table, find, literals
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -38,7 +38,7 @@ class Cells:
     """`values` is float64 (rows, columns): each fitted column's, then any target and any weight.
 
     A category's value is its index, and a text's is how many features it has. Those lie one row after another
-    in `words`, as int32, under the position of their column.
+    in `words`, as int32, under the position of their column. Several classes are kept as a text is.
     """
 
     values: np.ndarray
@@ -83,9 +83,10 @@ def role_option(name: str, role: str) -> str:
     return f"--set 'input.roles={{{json.dumps(name)} = \"{role}\"}}'"
 
 
-def class_key(label: Label) -> str:
-    """What `parsing.category` makes of a cell that holds the label."""
-    return re.sub(r"^(-?\d+)\.0+$", r"\1", str(label).lower())
+def class_keys(table: Table, settings: TableInput, labels: Sequence[Label]) -> list[str]:
+    """What becomes of cells that hold the labels. Python's lower case is not DuckDB's for `İ` and `Σ`."""
+    cells = f"(SELECT unnest([{literals(map(str, labels))}]) AS c0)"
+    return list(table.arrays([parsing.category(0, settings, NO_CLASS)], cells)[0])
 
 
 def measured(table: Table, relation: str, expressions: dict[int, str], what: str) -> list[np.ndarray]:
@@ -134,7 +135,13 @@ class Reader:
         numeric_target = None if isinstance(self._target, Classes) else self._target_at
         others = [at for at in (numeric_target, self._weight_at) if at is not None]
         self._numbers = self._positions_of(NumberColumn) + others
-        trained = structs.replace(settings, decimal=fitted.inputs.decimal, day_first=fitted.inputs.day_first)
+        if labelled and isinstance(self._target, Classes):
+            self._classes = ["", *class_keys(table, settings, self._target.labels)]
+        trained = structs.replace(
+            settings,
+            decimal=settings.decimal or fitted.inputs.decimal,
+            day_first=fitted.inputs.day_first if settings.day_first is None else settings.day_first,
+        )
         self._notation = Notation.of(table, trained, self._numbers, self._positions_of(DateColumn))
 
     def _positions_of(self, kind: type[Column]) -> list[int]:
@@ -160,7 +167,10 @@ class Reader:
         if indices:
             found |= zip(indices, self._table.arrays(list(indices.values()), relation), strict=True)
         columns = [found[at] for at in self._positions]
-        if self._target_at is not None:
+        if self._target_at is not None and isinstance(self._target, Classes) and self._target.several:
+            counts, words[len(columns)] = self._listed_classes(page, self._target_at)
+            columns.append(counts)
+        elif self._target_at is not None:
             columns.append(self._targets(page, self._target_at, found))
         if self._weight_at is not None:
             self._refuse(
@@ -174,11 +184,23 @@ class Reader:
             return (found[position] - self._target.mean) / self._target.deviation
         if not self._target:
             return found[position]
-        keys = ["", *map(class_key, self._target.labels)]
-        index = parsing.index_among(parsing.category(position, self._settings, NO_CLASS), keys)
-        (numbers,) = self._table.arrays([index], self._table.rows_in(page))
+        (numbers,) = self._table.arrays([self._class_number(position)], self._table.rows_in(page))
         self._refuse(numbers < 0, page, position, "is none of the classes that the model was trained on")
         return np.where(numbers, numbers - 1, np.nan)
+
+    def _class_number(self, position: int) -> str:
+        """From 1. It is 0 for a missing class, and -1 for an unknown one."""
+        return parsing.index_among(parsing.category(position, self._settings, NO_CLASS), self._classes)
+
+    def _listed_classes(self, page: range, position: int) -> tuple[np.ndarray, np.ndarray]:
+        """How many of the model's classes each row has, and those classes."""
+        each_label = parsing.each_label(position, self._table.rows_in(page))
+        rows, numbers = self._table.arrays(
+            [f"number - {page.start}", self._class_number(position)], each_label
+        )
+        return np.bincount(rows[numbers > 0], minlength=len(page)), (numbers[numbers > 0] - 1).astype(
+            np.int32
+        )
 
     def _refuse(self, bad: np.ndarray, page: range, position: int, cause: str) -> None:
         if bad.any():

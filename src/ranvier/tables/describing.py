@@ -20,6 +20,7 @@ from ranvier.tables.table import Table
 
 _MOST_LINES = 60
 _LABELS_SHOWN = 6
+_NOTABLE_SHARE = 0.05
 
 
 def description(study: Study, fitted: Fitted) -> str:
@@ -41,9 +42,8 @@ def description(study: Study, fitted: Fitted) -> str:
     for at, name in names.items():
         survey, role = study.surveys[at], study.roles.get(at, "target")
         details = [_target(fitted) if role == "target" else _encoding(columns.get(table.names[at]))]
-        details += [f"{survey.numbers:.0%} of cells are numbers"] * (
-            role == "category" and survey.numbers > 0
-        )
+        if role in ("category", "id", "text") and _NOTABLE_SHARE <= survey.numbers < 1:
+            details.append(f"though {survey.numbers:.0%} of its cells are numbers")
         details += [f"{survey.missing:.1%} missing"] * bool(survey.missing)
         lines.append(f"  {name:<{width}}  {role:<8}  {', '.join(details)}")
     if others := len(table.names) - len(shown):
@@ -78,9 +78,8 @@ def _encoding(column: Column | None) -> str:
     return "not an input"
 
 
-def facts_of(table: Table) -> dict[str, Any]:
+def facts_of(table: Table, settings: TableInput) -> dict[str, Any]:
     """What `data info` prints. In a large table, the columns' figures are those of its sample."""
-    settings = TableInput()
     columns = {
         name: {
             "role": guessed_role(table, settings, at, survey),

@@ -22,6 +22,7 @@ _SEPARATORS = ("\t", ";", "|", ",")
 _HEAD_BYTES = 2**20
 _HEAD_ROWS = 200
 _MOST_TITLE_ROWS = 20
+_LEAST_REGULARITY = 0.5
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,11 @@ def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[
             ):
                 return _dialect(head, position, has_header=True)
     head = asked if settings.separator else heads[0]
+    if head.regularity < _LEAST_REGULARITY and not (wanted or settings.separator or settings.skip_rows):
+        raise InputError(
+            f"{name} has no rows of equal width. Name the separator with --set input.separator=CHARACTER, "
+            "or give plain text --recipe word-vectors"
+        )
     titles = _title_rows(name, head, settings.skip_rows)
     has_header = _begins_with_names(head.rows[titles:]) if settings.header is None else settings.header
     return _dialect(head, titles, has_header=has_header)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import numpy as np
 from msgspec import structs
@@ -24,11 +24,11 @@ from ranvier.fitted import (
 from ranvier.recipe import TableInput
 from ranvier.recipe.inputs import Role
 from ranvier.tables import parsing
-from ranvier.tables.cells import class_key, days_in, numbers_in, role_option
+from ranvier.tables.cells import days_in, numbers_in, role_option
 from ranvier.tables.parsing import Notation
 from ranvier.tables.roles import distinct_values, guessed_role, surveys
-from ranvier.tables.spellings import NO_CLASS
-from ranvier.tables.table import Table, find
+from ranvier.tables.spellings import NO_CLASS, TOTALS
+from ranvier.tables.table import Table, find, literals
 
 MAX_CLASSES = 100_000
 _USUAL_TARGETS = ("target", "label", "class")
@@ -44,6 +44,7 @@ class Study:
     def __init__(self, table: Table, settings: TableInput) -> None:
         self.table, self.surveys = table, surveys(table, settings)
         self.target = _target(table, settings.target)
+        _refuse_totals(table)
         self.settings = structs.replace(settings, target=table.names[self.target])
         asked = {table.position(name, " for input.roles"): role for name, role in settings.roles.items()}
         self._target_role = asked.pop(self.target, None)
@@ -60,7 +61,7 @@ class Study:
             )
         if len(self._with("weight")) > 1:
             raise InputError("recipe: input.roles has more than one weight")
-        numeric_target = [self.target] * self.surveys[self.target].is_numeric
+        numeric_target = [self.target] * self.surveys[self.target].is_mostly_numeric
         self.notation = Notation.of(
             table, settings, self._with("number", "weight") + numeric_target, self._with("date")
         )
@@ -91,7 +92,7 @@ class Study:
         survey = self.surveys[self.target]
         if self._target_role or self.table.is_lines:
             return self._target_role != "number"
-        if not survey.is_numeric:
+        if not survey.is_mostly_numeric:
             return True
         values = np.unique(self._target_numbers())
         most = min(_MOST_GUESSED_CLASSES, max(2, survey.present // _LEAST_ROWS_A_CLASS))
@@ -110,27 +111,32 @@ class Study:
             mean=float(values.mean()), deviation=deviation if deviation > _LEAST_SPREAD else 1
         )
 
-    def classes(self) -> Classes:
+    def has_several_labels(self) -> bool:
+        query = f"SELECT bool_or(contains(c{self.target}, ' ')) FROM cells"
+        return self.table.is_lines and bool(self.table.fetch(query)[0][0])
+
+    def classes(self, *, several: bool = False) -> Classes:
         """Labels that differ only in case are one, under their commonest spelling."""
+        if not several and self.has_several_labels():
+            raise InputError(
+                f"{self.table.name}: a line has several labels; use --set loss.type=binary-cross-entropy"
+            )
         name, cell = self.table.names[self.target], f"c{self.target}"
         key = parsing.category(self.target, self.settings, NO_CLASS)
-        counted = f"SELECT {cell}, count(*) AS n FROM cells GROUP BY 1"
+        labelled = parsing.each_label(self.target, self.table.rows_in(range(self.table.rows)))
+        counted = f"SELECT {cell}, count(*) AS n FROM {labelled if several else 'cells'} GROUP BY 1"
         spellings = self.table.fetch(
-            f"SELECT first(trim({cell}::VARCHAR) ORDER BY n DESC, {cell}) FROM ({counted}) "
+            f"SELECT {key}, first(trim({cell}::VARCHAR) ORDER BY n DESC, {cell}) FROM ({counted}) "
             f"WHERE {key} != '' GROUP BY {key} LIMIT {MAX_CLASSES + 1}"
         )
-        labels = _typed([spelling for (spelling,) in spellings])
+        labels = _typed(dict(spellings))
         if not 2 <= len(labels) <= MAX_CLASSES:
             found = f"over {MAX_CLASSES:,}" if len(labels) > 2 else len(labels)
             raise InputError(
                 f"{self.table.name}: the target {name!r} has {found} different value(s), and a classifier "
                 f"takes 2 to {MAX_CLASSES:,}; choose another --target"
             )
-        if self.table.is_lines and (several := [s for (s,) in spellings if " " in s]):
-            raise InputError(
-                f"{self.table.name}: a line has the labels {min(several)!r}; each may have only one"
-            )
-        return Classes(labels=tuple(labels))
+        return Classes(labels=tuple(labels), several=several)
 
     def columns(self, settings: TableInput) -> Columns:
         """`settings` are those of the recipe that was picked."""
@@ -194,14 +200,23 @@ def _target(table: Table, name: str | None) -> int:
     return table.position(name, " to be the target")
 
 
-def _typed(spellings: Sequence[str]) -> list[Label]:
-    """Sorted, and as numbers or truth values if that is how all of them would be written again."""
-    keys = list(map(class_key, spellings))
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", key, re.ASCII) for key in keys):
-        return [*sorted(map(int, keys))]
-    if sorted(spellings) == ["False", "True"]:
+def _refuse_totals(table: Table) -> None:
+    """A spreadsheet's last row may sum the others. Its first cell then says so, as no other row's does."""
+    says_so = f"lower(trim(c0::VARCHAR)) IN ({literals(TOTALS)})"
+    last = table.rows_in(range(table.rows - 1, table.rows))
+    if table.is_lines or not table.fetch(f"FROM {last} WHERE {says_so}"):
+        return
+    if table.fetch(f"SELECT count(*) FROM cells WHERE {says_so}") == [(1,)]:
+        raise InputError(f"{table.place(table.rows - 1)} is a row of totals; delete it")
+
+
+def _typed(spellings: Mapping[str, str]) -> list[Label]:
+    """Sorted by their keys, and as numbers or truth values if that is how all would be written again."""
+    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", key, re.ASCII) for key in spellings):
+        return [*sorted(map(int, spellings))]
+    if sorted(spellings.values()) == ["False", "True"]:
         return [False, True]
-    return [*sorted(spellings, key=class_key)]
+    return [spellings[key] for key in sorted(spellings)]
 
 
 def _measures(values: np.ndarray, bins: int) -> dict:

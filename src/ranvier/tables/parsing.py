@@ -48,6 +48,11 @@ def words(position: int, settings: TableInput) -> str:
     return f"regexp_extract_all({category(position, settings)}, {literal(_WORD)})"
 
 
+def each_label(position: int, relation: str) -> str:
+    """A relation with a row for each of the labels that a cell lists."""
+    return f"(SELECT number, unnest(string_split(c{position}::VARCHAR, ' ')) AS c{position} FROM {relation})"
+
+
 @dataclass(frozen=True)
 class Notation:
     """How one table writes numbers and dates. `day_first` is None where no date depends on it."""
@@ -96,7 +101,8 @@ class Notation:
 
 def _bare(position: int) -> str:
     without = f"regexp_replace(c{position}::VARCHAR, {literal(spellings.ORNAMENTS)}, '', 'g')"
-    return f"replace({without}, '{spellings.MINUS}', '-')"
+    signed = f"replace({without}, '{spellings.MINUS}', '-')"
+    return rf"regexp_replace({signed}, {literal(spellings.ACCOUNTING_MINUS)}, '-\1\2')"
 
 
 def _year_first(position: int) -> str:

@@ -41,6 +41,11 @@ class Survey:
         )
         return self.numbers >= _NEARLY_ALL or is_quantity or (strays == 1 and self.distinct_numbers > 1)
 
+    @property
+    def is_mostly_numeric(self) -> bool:
+        """Such a column may be a spoilt quantity, or codes such as ticket numbers."""
+        return self.is_numeric or (self.numbers > 0.5 and self.distinct_numbers > _MANY_NUMBERS)
+
 
 def surveys(table: Table, settings: TableInput) -> list[Survey]:
     """Columns of plain numbers take one query together, and the others one each."""

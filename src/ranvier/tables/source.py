@@ -8,7 +8,7 @@ import numpy as np
 from ranvier.data import Layout, Source
 from ranvier.data.source import digest
 from ranvier.errors import InputError
-from ranvier.fitted import Columns, Fitted
+from ranvier.fitted import Classes, Columns, Fitted
 from ranvier.recipe import Recipe, SparseInput, TableInput
 from ranvier.samples import Samples
 from ranvier.tables import encoding
@@ -34,11 +34,17 @@ class TableSource(Source):
 
     def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
         cells = self._spill.read(start, stop)
+        target = len(self._columns.columns)
+        listed = cells.words.pop(target, None)
         widen = encoding.dense_rows if self.layout.kind == "dense" else encoding.sparse_rows
-        labels = cells.values[:, len(self._columns.columns) :].astype(np.float32)
+        labels = cells.values[:, target:].astype(np.float32)
+        targets = labels[:, :1].copy()
+        if listed is not None:
+            targets = np.zeros((len(cells), self.layout.target_columns), np.float32)
+            targets[np.repeat(np.arange(len(cells)), labels[:, 0].astype(np.int64)), listed] = 1
         return Samples(
             widen(cells, self._columns),
-            labels[:, :1].copy() if self.layout.target_columns else None,
+            targets if self.layout.target_columns else None,
             labels[:, 1].copy() if self.layout.weighted else None,
         )
 
@@ -77,8 +83,10 @@ def examples_in(
         Reader(table, recipe.input, fitted, labelled=True),
         [Spill() for _ in range(1 + bool(held_out))],
     )
+    listed = len(fitted.target.labels) if isinstance(fitted.target, Classes) and fitted.target.several else 0
     for page, cells in zip(table.pages(), reader, strict=True):
-        labelled = ~np.isnan(cells.values[:, len(fitted.inputs.columns)])
+        targets = cells.values[:, len(fitted.inputs.columns)]
+        labelled = targets > 0 if listed else ~np.isnan(targets)
         sides = held_out(page) if held_out else 0
         for side, spill in enumerate(spills):
             spill.append(cells.take(np.flatnonzero(labelled & (sides == side))))
@@ -87,7 +95,10 @@ def examples_in(
         raise InputError(f"{table.name}: none of {rows} has a value for the target {recipe.input.target!r}")
     if dropped := table.rows - sum(spill.rows for spill in spills):
         log.warning("%s", f"{table.name}: leaving out {dropped:,} row(s) with no {recipe.input.target!r}.")
-    return [_source(table, spill, recipe, fitted, targets=1, weighted=reader.weighted) for spill in spills]
+    return [
+        _source(table, spill, recipe, fitted, targets=listed or 1, weighted=reader.weighted)
+        for spill in spills
+    ]
 
 
 def _source(

@@ -5,10 +5,12 @@ import re
 # In lower case. For a class, only the first few mean that it is missing: "none" and "-" may be answers.
 NO_CLASS = ("", "na", "n/a", "#n/a", "<na>", "nan", "null", "?")
 MISSING = (*NO_CLASS, "nat", "none", "-", "\\n")
+TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 
 # Currency signs, per cent, and what groups digits without being a decimal mark.
 ORNAMENTS = "[$€£¥% '\u00a0\u202f]"
 MINUS = "\u2212"
+ACCOUNTING_MINUS = r"^(?:\((.+)\)|(.+)-)$"  # (12.50) and 12.50-
 
 
 def number_with(decimal: str) -> str:
@@ -41,11 +43,12 @@ _DAYS = (
 )
 _DATE = re.compile(rf"({'|'.join(_DAYS)})([ T]\d\d?:\d\d.{{0,20}})?", re.IGNORECASE)
 _NUMBER = re.compile(f"{number_with('.')}|{number_with(',')}|[-+]?inf(inity)?", re.IGNORECASE | re.ASCII)
-_ORNAMENTS = re.compile(ORNAMENTS)
+_ORNAMENTS, _ACCOUNTING_MINUS = re.compile(ORNAMENTS), re.compile(ACCOUNTING_MINUS)
 
 
 def looks_like_a_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(_ORNAMENTS.sub("", cell).replace(MINUS, "-")))
+    bare = _ORNAMENTS.sub("", cell).replace(MINUS, "-")
+    return bool(_NUMBER.fullmatch(_ACCOUNTING_MINUS.sub(r"-\1\2", bare)))
 
 
 def looks_like_a_date(cell: str) -> bool:

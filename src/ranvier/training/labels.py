@@ -7,10 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from ranvier.data import Data, Source
+from ranvier.data.reading import targets_in_pieces
 from ranvier.data.source import DerivedSource
 from ranvier.errors import InputError
-from ranvier.fitted import Classes, Fitted
+from ranvier.fitted import NOTHING_FITTED, Classes, Fitted
+from ranvier.recipe import BinaryCrossEntropy, SoftmaxCrossEntropy
 from ranvier.recipe.inputs import Input
+from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples
 from ranvier.training.suiting import open_data
 
@@ -26,6 +29,22 @@ def open_labelled(
         return open_data(data, numbers, sample_weight, input)
     source = open_data(data, target, sample_weight, input)
     return _Numbered(source, fitted.target) if source.layout.target_columns == 1 else source
+
+
+def with_signs_as_classes(source: Source, loss: Loss | None) -> tuple[Source, Fitted]:
+    """Targets of −1 and +1, as libsvm's files have, are two classes unless the loss wants numbers."""
+    may_be_classes = loss is None or isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy)
+    if not (may_be_classes and source.layout.target_columns == 1):
+        return source, NOTHING_FITTED
+    found: set[float] = set()
+    for targets in targets_in_pieces(source):
+        if (np.abs(targets) != 1).any():
+            return source, NOTHING_FITTED
+        found.update(np.unique(targets).tolist())
+    classes = Classes(labels=(-1, 1))
+    return (
+        (_Numbered(source, classes), Fitted(target=classes)) if len(found) == 2 else (source, NOTHING_FITTED)
+    )
 
 
 def _are_files(labels: np.ndarray) -> bool:

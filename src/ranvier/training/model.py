@@ -15,7 +15,7 @@ from ranvier.backends.engine import Hardware, weights_of
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
-from ranvier.fitted import NOTHING_FITTED, Fitted, Standardized
+from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Label, Standardized
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
@@ -51,6 +51,11 @@ class Model:
         self._hardware = hardware
         self._lock = threading.Lock()
         self._opened: Inference | None = None
+
+    @property
+    def classes(self) -> tuple[Label, ...] | None:
+        """The labels of `predict_proba`'s columns, or None if those are known only by their numbers."""
+        return self.fitted.target.labels if isinstance(self.fitted.target, Classes) else None
 
     def predict(self, data: Data) -> np.ndarray:
         """Classes, probabilities of labels, numbers or the mover's scores, according to the loss.

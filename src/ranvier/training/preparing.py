@@ -8,12 +8,12 @@ from typing import Any
 
 from ranvier.data import Data, Source, paths_in, split
 from ranvier.errors import InputError
-from ranvier.fitted import Fitted, Vocabulary
+from ranvier.fitted import NOTHING_FITTED, Fitted, Vocabulary
 from ranvier.recipe import Recipe, Words, text
 from ranvier.records.corpus import Corpus
 from ranvier.training.feeding import examples_for, refuse_labels_of_text
 from ranvier.training.holding_out import split_off_last
-from ranvier.training.labels import open_labelled
+from ranvier.training.labels import open_labelled, with_signs_as_classes
 from ranvier.training.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
 
 log = logging.getLogger("ranvier")
@@ -75,6 +75,8 @@ def prepare_numbers(request: Request) -> Prepared:
         source = corpus.windows(words)
     else:
         source = open_labelled(request.data, request.target, request.sample_weight, input, fitted)
+        if fitted == NOTHING_FITTED:
+            source, fitted = with_signs_as_classes(source, known.loss if known else None)
     recipe = resolved(known or text.changed(picked_recipe(source), request.changes), source, request.earlier)
     outputs = plan_of(recipe, training=True).outputs.width
     source = filtered(as_examples(source, recipe, outputs), recipe)

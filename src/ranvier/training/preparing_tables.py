@@ -42,6 +42,8 @@ log = logging.getLogger("ranvier")
 def is_for_a_table(request: Request) -> bool:
     if known := request.known:
         return isinstance(known.input, TableInput)
+    if any(key.partition(".")[2] in ("separator", "header") for key in request.changes):
+        return True  # however its cells are parted
     # A frame of numbers may have several targets beside it, which a table cannot.
     return holds_a_table(request.data, chess.FORMATS) and getattr(request.target, "ndim", 1) < 2
 
@@ -96,7 +98,11 @@ def _picked(study: Study) -> Recipe:
     while batch_size < _MOST_PICKED_BATCH and batch_size * _MOST_STEPS_AN_EPOCH < rows:
         batch_size *= 2
     epochs = min(recipe.epochs, max(_MOST_PICKED_SAMPLES // rows, _LEAST_PICKED_EPOCHS))
-    return announced(name, {"batch_size": batch_size, "epochs": epochs})
+    patience = min(recipe.patience or epochs, max(epochs // 2, 1))
+    changes: dict[str, object] = {"batch_size": batch_size, "epochs": epochs, "patience": patience}
+    if study.has_several_labels():
+        changes["loss.type"] = "binary-cross-entropy"
+    return announced(name, changes)
 
 
 def _target(study: Study, recipe: Recipe) -> Classes | Standardized | None:
@@ -104,7 +110,7 @@ def _target(study: Study, recipe: Recipe) -> Classes | Standardized | None:
         case SoftmaxCrossEntropy():
             return study.classes()
         case BinaryCrossEntropy():  # its target may be a share
-            return study.classes() if study.target_is_a_class() else None
+            return study.classes(several=study.has_several_labels()) if study.target_is_a_class() else None
         case SquaredError():
             return study.standardized()
         case Poisson():
@@ -120,7 +126,8 @@ def _completed(recipe: Recipe, settings: TableInput, fitted: Fitted) -> Recipe:
         "input.features": fitted.inputs.width,
     }
     classes = len(fitted.target.labels) if isinstance(fitted.target, Classes) else 1
-    is_binary = isinstance(recipe.loss, BinaryCrossEntropy)
+    several = isinstance(fitted.target, Classes) and fitted.target.several
+    is_binary = isinstance(recipe.loss, BinaryCrossEntropy) and not several
     if is_binary and classes > 2:
         raise InputError(f"the target {settings.target!r} has {classes} classes; use softmax-cross-entropy")
     needed, last = 1 if is_binary else classes, recipe.layers[-1]

@@ -1,7 +1,7 @@
 """Makes a recipe and its data suit each other. The kernels trust what passes here."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -74,7 +74,7 @@ def fitting_batch_size(batch_size: int, rows: int) -> int:
     return batch_size
 
 
-def announced(name: str, changes: dict[str, float]) -> Recipe:
+def announced(name: str, changes: Mapping[str, object]) -> Recipe:
     """A built-in recipe with changes. The choice is logged as the options that repeat it."""
     recipe = builtin.find(name)
     changes = {key: value for key, value in changes.items() if value != getattr(recipe, key, None)}
