@@ -16,6 +16,8 @@ PRIMITIVES = frozenset(
     | {"sqrt", "exp", "log", "log1p", "tanh"}
     | {"less", "less_equal", "greater", "greater_equal", "bitwise_and", "bitwise_or", "where"}
 )
+_TESTS = frozenset({"less", "less_equal", "greater", "greater_equal", "bitwise_and", "bitwise_or"})
+_TESTS_TAKEN = {"bitwise_and": 2, "bitwise_or": 2, "where": 1}  # as their first operands
 
 
 class Expression(NDArrayOperatorsMixin):
@@ -23,7 +25,10 @@ class Expression(NDArrayOperatorsMixin):
 
     def __init__(self, kind: str, operands: Iterable[Number] = (), leaf: float = 0) -> None:
         self.kind = kind
-        self.operands = tuple(map(_as_expression, operands))
+        tests = _TESTS_TAKEN.get(kind, 0)
+        self.operands = tuple(
+            (_as_test if i < tests else _as_number)(each) for i, each in enumerate(operands)
+        )
         self.leaf = leaf
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Number, **options: Any) -> Number:
@@ -51,8 +56,17 @@ def _power(base: Number, exponent: Number) -> Number:
     return reduce(np.multiply, [base] * int(exponent))
 
 
-def _as_expression(value: Number) -> Expression:
-    return value if isinstance(value, Expression) else Expression("constant", leaf=float(value))
+def _as_number(value: Number) -> Expression:
+    """NumPy counts a test as 1 or 0, as in `z * (z > 0)`. The compilers keep the two types apart."""
+    if not isinstance(value, Expression):
+        return Expression("constant", leaf=float(value))
+    return Expression("where", (value, 1, 0)) if value.kind in _TESTS else value
+
+
+def _as_test(value: Number) -> Expression:
+    if isinstance(value, Expression) and value.kind in _TESTS:
+        return value
+    return Expression("greater", (abs(value), 0))
 
 
 @dataclass(frozen=True)
@@ -86,7 +100,7 @@ class Rule:
     def trace(self) -> Trace:
         arrays = [Expression("array", leaf=i) for i in range(self.arrays)]
         settings = [Expression("setting", leaf=i) for i in range(self.settings)]
-        roots = [_as_expression(result) for result in self.function(*arrays, *settings)]
+        roots = [_as_number(result) for result in self.function(*arrays, *settings)]
         positions: dict[Step, int] = {}
         visited: dict[int, int] = {}
 
