@@ -1,8 +1,11 @@
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
 import onnxruntime
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
@@ -12,21 +15,64 @@ from ranvier.backends.engine import Hardware
 from ranvier.export.onnx import graph
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Standardized
 from ranvier.plan.rules import PRIMITIVES
-from ranvier.recipe import DenseInput, SparseInput
-from tests.backends.cases import CASES, dense_network, plan_of, sparse_network
+from ranvier.recipe import (
+    Clamp,
+    CustomLayer,
+    Dense,
+    DenseInput,
+    Dropout,
+    Maxout,
+    SelfAdjusting,
+    Sparse,
+    SparseInput,
+)
+from tests.backends.cases import CASES, dense_network, network, plan_of, sparse_network
 
-NUMERIC = [
-    name
+
+@ranvier.register
+def onnx_swish(z):
+    return z / (1 + np.exp(-z))
+
+
+@ranvier.register
+def onnx_leaky(z):
+    return z * (z > 0) + 0.1 * np.where(np.minimum(z, 0), z**3, 0)
+
+
+@ranvier.register
+class OnnxSorted:
+    def __init__(self, width):
+        pass
+
+    def forward(self, x):
+        return np.sort(x)
+
+    def backward(self, gradient, x):
+        return np.take_along_axis(gradient, x.argsort().argsort(), 1)
+
+
+DENSE, SPARSE = DenseInput(features=11), SparseInput(features=50)
+NETWORKS = {
+    name: recipe
     for name, recipe in CASES.items()
     # The optimisers' cases repeat two networks.
     if isinstance(recipe.input, DenseInput | SparseInput) and isinstance(recipe.optimizer, ranvier.SGD)
-]
+} | {
+    "hardtanh": dense_network(19, 45, 3, activation="hardtanh"),
+    "users-swish": dense_network(19, 45, 3, activation="onnx_swish"),
+    "users-leaky": dense_network(19, 45, 3, activation="onnx_leaky"),
+    "maxout": network(DENSE, Dense(units=21), Maxout(pieces=3), Dense(units=4), Maxout()),
+    "sparse-maxout": network(SPARSE, Dropout(), Sparse(units=10), Maxout(pieces=5), Dense(units=1)),
+    "clamp": network(DENSE, Dense(units=3), Clamp(low=-0.5, high=0.25)),
+    "self-adjusting": network(DENSE, SelfAdjusting(units=9, mean=0.5, deviation=0.7), Dense(units=2)),
+}
 
 
 def model_of(recipe, fitted=NOTHING_FITTED):
     rng = np.random.default_rng(0)
     parameters = plan_of(recipe).parameters
     weights = {each.name: rng.normal(size=each.shape) / min(each.shape[0], 100) ** 0.5 for each in parameters}
+    weights |= {name: abs(each) + 0.1 for name, each in weights.items() if name.endswith(".variance")}
     return ranvier.Model(recipe, weights, [], Hardware("reference"), fitted)
 
 
@@ -47,9 +93,9 @@ def outputs_of(path, feed):
     return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
 
 
-@pytest.mark.parametrize("name", NUMERIC)
+@pytest.mark.parametrize("name", NETWORKS)
 def test_onnxruntime_reproduces_predict(name, tmp_path):
-    model, (data, feed) = model_of(CASES[name]), rows_for(CASES[name])
+    model, (data, feed) = model_of(NETWORKS[name]), rows_for(NETWORKS[name])
     assert model.export(tmp_path / "m.onnx", "onnx").max_difference < 1e-4
     outputs = outputs_of(tmp_path / "m.onnx", feed)
     assert_allclose(outputs.pop("prediction"), model.predict(data), atol=1e-4, rtol=0)
@@ -77,6 +123,48 @@ def test_a_standardized_target(tmp_path):
     assert_allclose(prediction, model.predict(data), atol=1e-4, rtol=0)
 
 
+def table():
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(
+        {
+            "serial": 1e9 + rng.normal(size=300),
+            "prediction": np.where(rng.random(300) < 0.2, np.nan, rng.lognormal(size=300)),
+            "town (now)": rng.choice(["Ayr", "a.b", "Écija", "7", None], 300),
+            "sold": pd.Timestamp("2001-02-03") + pd.to_timedelta(rng.integers(0, 40000, 300), "h"),
+        }
+    )
+    frame.loc[:20, "sold"] = pd.NaT
+    return frame, frame.serial - 1e9 + (frame["town (now)"] == "Ayr")
+
+
+@pytest.mark.parametrize("recipe", ["table-classifier", "table-regressor"])
+def test_a_table_with_its_preprocessing(recipe, tmp_path):
+    frame, y = table()
+    y = np.where(y > 0, "dear", "cheap") if recipe == "table-classifier" else y
+    model = ranvier.train(recipe, frame.assign(y=y), target="y", changes={"epochs": 3})
+    assert len(model.fitted.inputs.columns) == 4
+    for data in (None, frame):
+        assert model.export(tmp_path / "m.onnx", "onnx", data=data).max_difference < 1e-4
+    towns = [" AYR ", "ayr", "a.b", "axb", "éCIJA", "7.0", "70", "", "N/A", "Perth"]
+    rows = frame[15:25].assign(**{"town (now)": towns})
+    days = (rows.sold - pd.Timestamp(0)) / pd.Timedelta(days=1)
+    feed = {name: column.to_numpy() for name, column in rows.assign(sold=days).items()}
+    outputs = outputs_of(tmp_path / "m.onnx", feed)
+    if recipe == "table-classifier":
+        assert_array_equal(outputs["prediction_"], model.predict(rows))
+        assert_allclose(outputs["probabilities"], model.predict_proba(rows), atol=1e-5)
+    else:
+        assert_allclose(outputs["prediction_"], model.predict(rows), atol=1e-5)
+
+
+def test_a_text_column_is_refused_by_name(tmp_path):
+    frame, y = table()
+    changes = {"epochs": 1, "input.roles": {"town (now)": "text"}}
+    model = ranvier.train("sparse-table-regressor", frame.assign(y=y), target="y", changes=changes)
+    with pytest.raises(ranvier.InputError, match=r"hashing of the column 'town \(now\)' has no ONNX form"):
+        model.export(tmp_path / "m.onnx", "onnx")
+
+
 def test_rows_without_entries(tmp_path):
     model, empty = model_of(sparse_network(SparseInput(features=9), 4)), sparse.csr_array((3, 9))
     assert model.export(tmp_path / "m.onnx", "onnx", data=empty).samples == 3
@@ -101,6 +189,8 @@ def test_refusals_leave_no_file(tmp_path, monkeypatch):
     model, path = model_of(dense_network(50, 20, 1)), tmp_path / "m.onnx"
     with pytest.raises(ranvier.InputError, match="the input chess768 has no ONNX form"):
         model_of(sparse_network(ranvier.Chess768(), 4)).export(path, "onnx")
+    with pytest.raises(ranvier.InputError, match="the layer OnnxSorted, which is Python code, has no ONNX"):
+        model_of(network(DENSE, Dense(units=4), CustomLayer(layer="OnnxSorted"))).export(path, "onnx")
     with pytest.raises(ranvier.InputError, match="not imported"):
         ranvier.import_model(path, "onnx")
     monkeypatch.setitem(graph.OPERATORS, "tanh", "Sigmoid")
@@ -113,3 +203,11 @@ def test_refusals_leave_no_file(tmp_path, monkeypatch):
     with pytest.raises(ranvier.InputError, match=r"ranvier\[onnx\]"):
         model.export(path, "onnx")
     assert not list(tmp_path.iterdir())
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert names["prices"][0] == pytest.approx(400, rel=0.1)

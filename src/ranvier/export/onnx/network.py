@@ -68,6 +68,8 @@ class _Translation:
             case ops.Transpose():
                 matrices = graph.add("Reshape", values[op.inputs], integers(0, -1, op.columns))
                 values[op.out] = graph.add("Flatten", graph.add("Transpose", matrices, perm=[0, 2, 1]))
+            case ops.HostStage():
+                raise no_form(f"{op.name}, which is Python code,", "build it from the built-in layers")
             case _:
                 raise no_form(f"the operation {type(op).__name__}", "take out the layer that needs it")
 
