@@ -6,6 +6,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+_BLOCK_FLOATS = 2**20
+
 
 @dataclass(frozen=True)
 class Uniform:
@@ -50,4 +52,24 @@ class Given:
         return np.full(shape, self.values, np.float32)
 
 
-Initial = Uniform | Normal | FewNormal | Given
+@dataclass(frozen=True)
+class SomeColumns:
+    """Those from `first` on, of the `units` that `whole` would give. No more of it is held than a block."""
+
+    whole: "Initial"
+    units: int
+    first: int
+
+    def __call__(self, generator: np.random.Generator, shape: Shape) -> np.ndarray:
+        values = np.empty(shape, np.float32)
+        rows, width = np.atleast_2d(values), shape[-1]
+        if isinstance(self.whole, FewNormal):  # it draws column by column, and the others row by row
+            for column in range(self.first + width):
+                rows[:, max(column - self.first, 0)] = self.whole(generator, (len(rows), 1))[:, 0]
+            return values
+        for block in np.array_split(rows, 1 + len(rows) * self.units // _BLOCK_FLOATS):
+            block[...] = self.whole(generator, (len(block), self.units))[:, self.first : self.first + width]
+        return values
+
+
+Initial = Uniform | Normal | FewNormal | Given | SomeColumns

@@ -223,6 +223,7 @@ class HostStage:
     while other threads do what does not depend on them. At most one value is written, and it is a new one.
     With the setting `when`, it runs only in steps where that is not zero, and writes no value or gradient.
     A GPU refuses a stage unless it `suits_gpu`: it is seldom due, or the trip to the host is its purpose.
+    With `on_device` there is no trip: it gets the places of its values and gradients in the GPU's memory.
     """
 
     name: str
@@ -232,6 +233,7 @@ class HostStage:
     changes_settings: bool = False
     when: int | None = None
     suits_gpu: bool = False
+    on_device: bool = False
 
     @property
     def operands(self) -> list[Operand]:

@@ -1,5 +1,6 @@
 """Recipes: networks and their training as frozen values, and their lowering to a plan."""
 
+from ranvier.recipe.cluster import Cluster
 from ranvier.recipe.file_layout import StoredTensor
 from ranvier.recipe.filters import Filter
 from ranvier.recipe.inputs import (
@@ -74,6 +75,7 @@ __all__ = [
     "Chess768",
     "Clamp",
     "ClassicNaturalGradient",
+    "Cluster",
     "Concat",
     "Constant",
     "Cosine",

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from ranvier.plan.operations import Precision
+from ranvier.recipe.cluster import Cluster
 from ranvier.recipe.file_layout import FileLayout
 from ranvier.recipe.filters import Filter
 from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
@@ -68,6 +69,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     shuffle_buffer_mb: Annotated[float, Meta(gt=0, le=2**24)] = 256
     precision: Precision = "float32"
     checkpoints: Checkpoints = Checkpoints()
+    cluster: Cluster = field(default_factory=Cluster)
     export: FileLayout | None = None
 
     @property

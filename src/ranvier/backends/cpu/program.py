@@ -9,6 +9,7 @@ import numpy as np
 
 from ranvier.backends.cpu.calls import Argument, Array, Buffer, Call, Use
 from ranvier.backends.cpu.kernels import team
+from ranvier.backends.cpu.kernels.exchange import call_host
 from ranvier.backends.cpu.kernels.frames import DONE, MATRIX, dtype_of, kernel_address
 from ranvier.backends.cpu.memory import Placement
 from ranvier.backends.cpu.schedule import Chain, Job, schedule
@@ -107,11 +108,15 @@ class Program:
 
 
 def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
-    """Ordered so that each thread's stretch of the list holds a like share of every job."""
+    """Ordered so that each thread's stretch of the list holds a like share of every job.
+
+    Python comes first, for it may start work that goes on beside the rest.
+    """
     placed = []
     for job in stage:
         tasks = list(_job_tasks(job, job.row_parts(partials)))
-        placed += [((position + 0.5) / len(tasks), task) for position, task in enumerate(tasks)]
+        middle = 0 if job.calls[0].kernel is call_host else 0.5
+        placed += [((position + middle) / len(tasks), task) for position, task in enumerate(tasks)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 
 
