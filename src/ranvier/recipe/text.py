@@ -3,6 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, TypeVar, cast
@@ -143,9 +144,15 @@ def _place(table: Any, part: str, key: str) -> Any:
     return int(part)
 
 
+@cache
+def _type_info(kind: Any) -> inspect.Type:
+    """A recipe's takes tens of milliseconds, and a run converts its recipe several times."""
+    return inspect.type_info(kind)
+
+
 def convert(data: Any, kind: type[T] | UnionType, origin: str, place: str = "") -> T:
     """Check plain data against a table's type. `place` is the table's dotted key within a recipe."""
-    _check_words(data, inspect.type_info(kind), origin, place)
+    _check_words(data, _type_info(kind), origin, place)
     try:
         return cast(T, msgspec.convert(data, kind))
     except msgspec.ValidationError as error:
