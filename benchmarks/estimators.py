@@ -80,14 +80,19 @@ def _rows(name: str, task: Task, epochs: int, rounds: int) -> Iterator[str]:
         yield f"| {name} | {epochs} | {label} | {median:.3f} | {spread:.0%} | {ratio:.2f} | {score:.4f} |"
 
 
+def add_data_options(parser: argparse.ArgumentParser) -> None:
+    """Say where the data sets are."""
+    parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
+    parser.add_argument("--crowdflower", type=Path, nargs=2, metavar=("X", "Y"))
+
+
 def main() -> None:
     """Print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=EPOCHS, default=list(EPOCHS))
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--epochs", type=int, help="in place of each workload's own number")
-    parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--crowdflower", type=Path, nargs=2, metavar=("X", "Y"))
+    add_data_options(parser)
     options = parser.parse_args()
     warnings.simplefilter("ignore", ConvergenceWarning)
     print("| Workload | Epochs | Library | Seconds | Spread | Over Ranvier's | Held-out score |")

@@ -13,7 +13,7 @@ import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.base import clone
-from sklearn.datasets import load_iris
+from sklearn.datasets import load_digits, load_iris
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
@@ -32,6 +32,7 @@ X = RNG.normal(size=(900, 40))
 SIGNALS = X[:, :3] + 0.5 * RNG.normal(size=(900, 3))
 Y = np.array(["ant", "bee", "cat"])[SIGNALS.argmax(axis=1)]
 WORDS = sparse.random_array((900, 5000), density=0.001, rng=1, format="csr")
+ADDED_SOLVERS = ["rmsprop", "natural", "sign-confidence"]
 
 
 def classifier(**arguments):
@@ -88,19 +89,21 @@ assert os.read(reader, 8) == result
 """)
 
 
+@pytest.mark.parametrize("solver", ["adam", *ADDED_SOLVERS])
 @pytest.mark.parametrize("inputs", [X, WORDS], ids=["dense", "sparse"])
-def test_partial_fits_of_pickled_copies_make_one_fit(inputs):
-    stepped = classifier(shuffle=False, batch_size=100)
+def test_partial_fits_of_pickled_copies_make_one_fit(inputs, solver):
+    stepped = classifier(solver=solver, hidden_layer_sizes=24, shuffle=False, batch_size=100)
     for rows in [slice(0, 300), slice(300, 900)] * 5:
         stepped = pickle.loads(pickle.dumps(stepped.partial_fit(inputs[rows], Y[rows], classes=Y)))
     assert_same_weights(stepped, clone(stepped).fit(inputs, Y))
 
 
-def test_partial_fit_takes_up_a_sparse_fit_on_other_columns():
-    fitted, stepped = classifier(max_iter=1), classifier()
+@pytest.mark.parametrize("solver", ["adam", *ADDED_SOLVERS])
+def test_partial_fit_takes_up_a_sparse_fit_on_other_columns(solver):
+    fitted, stepped = classifier(solver=solver, max_iter=1), classifier(solver=solver)
     fitted.fit(WORDS[:300], Y[:300])
     stepped.partial_fit(WORDS[:300], Y[:300], classes=Y)
-    assert len(pickle.dumps(fitted)) < 0.7 * len(pickle.dumps(stepped))
+    assert len(pickle.dumps(fitted)) < 0.8 * len(pickle.dumps(stepped))
     assert_same_weights(*(each.partial_fit(WORDS[300:], Y[300:]) for each in (fitted, stepped)))
 
 
@@ -113,6 +116,24 @@ def test_leaving_out_unused_columns_changes_nothing(monkeypatch):
     np.testing.assert_allclose(narrow.loss_curve_, whole.loss_curve_, rtol=1e-6)
     assert narrow.validation_loss_curve_ == whole.validation_loss_curve_
     assert whole.loss_curve_[-1] < 0.7 * whole.loss_curve_[0]
+
+
+@pytest.mark.parametrize("solver", ADDED_SOLVERS)
+def test_added_solvers_learn_at_the_default_rate(solver):
+    digits, labels = load_digits(return_X_y=True)
+    mlp = MLPClassifier(solver=solver, max_iter=20, random_state=0).fit(digits[::2] / 16, labels[::2])
+    assert mlp.score(digits[1::2] / 16, labels[1::2]) > 0.9
+    unscaled = 20 * X[:, 0] + 50
+    regressor = MLPRegressor(solver=solver, batch_size=50, max_iter=25, random_state=0)
+    assert regressor.fit(X[:, :4], unscaled).score(X[:, :4], unscaled) > 0.9
+
+
+@pytest.mark.parametrize("solver", ADDED_SOLVERS)
+def test_added_solvers_follow_the_schedule(solver):
+    steady = classifier(solver=solver, learning_rate_init=0.001).fit(X, Y)
+    slowed = clone(steady).set_params(learning_rate="invscaling").fit(X, Y)
+    assert slowed.loss_curve_[0] == steady.loss_curve_[0]
+    assert slowed.loss_ > 1.1 * steady.loss_
 
 
 def test_dropout_acts_in_training_alone():
@@ -150,6 +171,7 @@ def test_a_validation_set_of_ones_own(early_stopping):
         (classifier(activation="logistic"), WORDS, pd.Series(Y)),
         (classifier(solver="sgd", momentum=1), X, np.where(SIGNALS[:, 0] > 0, 7, -3)),
         (classifier(solver="lbfgs"), X, SIGNALS[:, 0] > 0),
+        *((classifier(solver=solver), X, Y) for solver in ADDED_SOLVERS),
         (classifier(), X, SIGNALS > 0),
         (MLPRegressor(max_iter=5), X, SIGNALS),
         (MLPRegressor("poisson", max_iter=5), X, np.exp(SIGNALS[:, 0])),

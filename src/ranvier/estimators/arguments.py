@@ -14,7 +14,19 @@ from sklearn.utils._param_validation import Interval, StrOptions
 
 from ranvier.backends.engine import MAX_THREADS, Hardware, available_cores
 from ranvier.errors import InputError
-from ranvier.recipe import SGD, Adam, Dense, DenseInput, Dropout, Recipe, Sparse, SparseInput
+from ranvier.recipe import (
+    SGD,
+    Adam,
+    Dense,
+    DenseInput,
+    Dropout,
+    NaturalGradient,
+    Recipe,
+    RMSProp,
+    SignConfidence,
+    Sparse,
+    SparseInput,
+)
 from ranvier.recipe.activations import Activation
 from ranvier.recipe.layers import Layer
 from ranvier.recipe.losses import Loss
@@ -40,16 +52,28 @@ class _Adam(Adam, frozen=True, kw_only=True):
         return replace(method, settings=[rate, setting(self.epsilon), *shares])
 
 
+def _momentum(given: "Arguments") -> dict[str, Any]:
+    return {
+        "momentum": min(given.momentum, 1 - 1e-12),  # scikit-learn allows 1, and a saved recipe does not
+        "nesterov": bool(given.nesterovs_momentum and given.momentum),
+    }
+
+
 # The solvers that take a step for each batch. `common` holds the keys that every optimiser has.
+# A `rate_factor` makes scikit-learn's one default of `learning_rate_init` suit the solver.
 STOCHASTIC_SOLVERS: dict[str, Callable[..., Optimizer]] = {
-    "sgd": lambda given, **common: SGD(
-        momentum=min(given.momentum, 1 - 1e-12),  # scikit-learn allows 1, and a saved recipe does not
-        nesterov=bool(given.nesterovs_momentum and given.momentum),
-        **common,
-    ),
+    "sgd": lambda given, **common: SGD(**_momentum(given), **common),
     "adam": lambda given, **common: _Adam(
         beta1=given.beta_1, beta2=given.beta_2, epsilon=given.epsilon, **common
     ),
+    "rmsprop": lambda given, **common: RMSProp(
+        rate_factor=0.3, epsilon=given.epsilon, **_momentum(given), **common
+    ),
+    # Its steps grow with the targets' scale, so without the limit unscaled targets make it diverge.
+    "natural": lambda given, **common: NaturalGradient(
+        rate_factor=100, clip_gradients=0.3, **_momentum(given), **common
+    ),
+    "sign-confidence": lambda given, **common: SignConfidence(**common),
 }
 
 

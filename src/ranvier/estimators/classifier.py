@@ -23,6 +23,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     It adds `save`, a validation set in `fit`, and these arguments:
 
+    solver : also "rmsprop", "natural" or "sign-confidence".
     dropout : the share of each hidden layer's values that training zeroes.
     class_weight : a weight for each label, or "balanced". It multiplies `sample_weight`.
     sparse_updates : "lazy" steps only the rows of the first layer that a batch of sparse `X` uses.

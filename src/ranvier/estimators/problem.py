@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from msgspec import structs
@@ -43,16 +44,20 @@ class Problem:
 
     def taken(self, tensors: Mapping[str, np.ndarray]) -> Tensors:
         """The engine's part of some weights, or of an optimiser's state."""
-        return {name: each[self.rows] if _by_rows(name, each) else each for name, each in tensors.items()}
+        return {name: each[self._index(name, each)] for name, each in tensors.items()}
 
     def put(self, whole: Tensors, parts: Mapping[str, np.ndarray]) -> None:
         """The reverse of `taken`, in place. A tensor that `whole` lacks starts at zero."""
         for name, part in parts.items():
-            by_rows = _by_rows(name, part)
             if name not in whole:
-                shape = (len(self.weights[TABLE]), part.shape[1]) if by_rows else part.shape
+                shape = list(part.shape)
+                if _by_rows(name, part):
+                    shape[-2] = len(self.weights[TABLE])
                 whole[name] = np.zeros(shape, part.dtype)
-            whole[name][self.rows if by_rows else ...] = part
+            whole[name][self._index(name, part)] = part
+
+    def _index(self, name: str, tensor: np.ndarray) -> Any:
+        return np.s_[..., self.rows, :] if _by_rows(name, tensor) else ...
 
     def finish(self, weights: Tensors) -> None:
         if not all(np.isfinite(each).all() for each in weights.values()):
@@ -64,7 +69,8 @@ class Problem:
 
 
 def _by_rows(name: str, tensor: np.ndarray) -> bool:
-    return name.startswith(TABLE) and tensor.ndim == 2
+    """The table and its moments. Deeper names, as of a covariance of its deltas, have other axes."""
+    return TABLE in (name, name.rpartition(".")[0]) and tensor.ndim >= 2
 
 
 def squared_norm(weights: Mapping[str, np.ndarray]) -> float:

@@ -136,7 +136,7 @@ def _is_best(mlp: "Perceptron") -> bool:
 
 def _should_stop(mlp: "Perceptron") -> bool:
     """Set the next epoch's rate, or say that there is to be none."""
-    schedule = mlp.learning_rate if mlp.solver == "sgd" else "constant"
+    schedule = "constant" if mlp.solver == "adam" else mlp.learning_rate
     if schedule == "invscaling":
         mlp._solver_state.slowdown = (mlp.t_ + 1) ** mlp.power_t
     if mlp._stalled_epochs <= mlp.n_iter_no_change:
