@@ -57,6 +57,8 @@ def scheduled(value, steps, steps_per_epoch):
             length = round(value.epochs * steps_per_epoch) if value.epochs else steps
             curve = follow(value.start, lr_scheduler.CosineAnnealingLR, T_max=length, eta_min=value.end)
             curve[length:] = value.end  # PyTorch's wave would rise again
+        case ranvier.Linear():
+            curve = np.linspace(value.start, value.end, steps, endpoint=False)
     if warmup := value.warmup_steps:
         curve = curve * follow(1.0, lr_scheduler.LinearLR, start_factor=1 / warmup, total_iters=warmup - 1)
     return curve

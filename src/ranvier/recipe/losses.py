@@ -120,10 +120,11 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
         )
 
     def lower_mistakes(self, builder: Builder, outputs: Value, targets: Value) -> Value:
-        shifted = self._less_the_targets(builder, outputs, targets)
-        return builder.row_sums(
-            builder.map(lambda z, y: np.where((z >= 0) & (y <= 0.5), 1, 0), shifted, targets)
-        )
+        """A row of probabilities with none above a half has no right answer."""
+        chosen = builder.map(lambda y: np.where(y > 0.5, 1, 0), targets)
+        shifted = self._less_the_targets(builder, outputs, chosen)
+        rivals = builder.row_sums(builder.map(lambda z, y: np.where(z >= 0, 1 - y, 0), shifted, chosen))
+        return builder.map(lambda rivals, answers: rivals + 1 - answers, rivals, builder.row_sums(chosen))
 
     def _less_the_targets(self, builder: Builder, outputs: Value, targets: Value) -> Value:
         """The outputs less that of the right class, or their mean under the wanted probabilities."""
