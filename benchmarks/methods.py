@@ -32,7 +32,7 @@ METHODS: dict[str, tuple[dict[str, Any], float]] = {
     "rmsprop, nesterov": ({"optimizer": {"type": "rmsprop", "momentum": 0.7, "nesterov": True}}, 0.001),
     "adam": ({"optimizer": {"type": "adam"}}, 0.003),
     "adam, averaged": ({"optimizer": {"type": "adam", "averaging": 0.05}}, 0.003),
-    "natural": ({"optimizer": {"type": "natural"}}, 0.3),
+    "natural": ({"optimizer": {"type": "natural"}}, 0.03),
     "classic, neurons": ({"optimizer": {"type": "classic-natural", "grouping": "neurons"}}, 0.006),
     "classic, per-neuron": ({"optimizer": _CLASSIC | {"grouping": "per-neuron"}}, 0.002),
     "classic, per-input": ({"optimizer": _CLASSIC | {"grouping": "per-input"}}, 0.002),

@@ -80,7 +80,7 @@ FOR_ANY_LAYER = {
     "rmsprop": RMSProp(**RMS),
     "rmsprop-momentum": RMSProp(**RMS, momentum=0.7, decay=Linear(start=0.9, end=0.5)),
     "rmsprop-nesterov": RMSProp(**RMS, momentum=Linear(start=0.5, end=0.9), nesterov=True, weight_decay=1),
-    "natural": NaturalGradient(input_rank=5, delta_rank=4, memory=100),
+    "natural": NaturalGradient(momentum=0, input_rank=5, delta_rank=4, refresh_every=4, memory=100),
     "natural-momentum": NaturalGradient(learning_rate=0.03, delta_rank=1, momentum=0.8, smoothing=1),
     "neurons": ClassicNaturalGradient(**CLASSIC, grouping="neurons"),
     "sign-confidence": SignConfidence(learning_rate=0.01, min_size=0.6, max_size=1.3, min_count=1),

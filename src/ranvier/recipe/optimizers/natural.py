@@ -19,7 +19,7 @@ from ranvier.plan.operations import HostStage, Piece, WeightGradient
 from ranvier.plan.rules import Number
 from ranvier.recipe.optimizers.first_order import WithMomentum
 from ranvier.recipe.schedules import Schedule, positive_setting, setting
-from ranvier.recipe.table import Count, NonNegative, Positive
+from ranvier.recipe.table import Count, NonNegative, Positive, ShareBelowOne
 
 _Rank = Annotated[int, Meta(ge=0, le=1024)]
 _EARLY_STEPS = 10
@@ -41,12 +41,14 @@ class NaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="natural"):
 
     The covariances have the ranks `input_rank` and `delta_rank`, remember about `memory` samples, and are
     refreshed after the first ten steps and then every `refresh_every`. A table's inputs are not whitened.
+    Kaldi's ranks of 20 and 80, refreshed every 4 steps, cost more and learned no faster in our benchmark.
     """
 
-    learning_rate: NonNegative | Schedule = 0.1
-    input_rank: _Rank = 20
-    delta_rank: _Rank = 80
-    refresh_every: Count = 4
+    learning_rate: NonNegative | Schedule = 0.03
+    momentum: ShareBelowOne | Schedule = 0.9
+    input_rank: _Rank = 16
+    delta_rank: _Rank = 32
+    refresh_every: Count = 16
     smoothing: NonNegative | Schedule = 4
     memory: Positive | Schedule = 2000
 
