@@ -5,6 +5,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import confusion_matrix, multilabel_confusion_matrix
 
@@ -66,6 +67,20 @@ def test_labels_stay_text(command):
     body = ElementTree.fromstring(f"<p>{assessment(model, X, np.take(MARKUP, classes), title='')}</p>")
     header, *matrix, _ = table_with(body, "True")
     assert header[1:-1] == [row[0] for row in matrix] == MARKUP
+
+
+def test_a_table_with_markup_for_names(command):
+    labels = np.take(MARKUP, X[:, :3].argmax(axis=1))
+    frame = pd.DataFrame(X, columns=[*MARKUP, "plain"]).assign(**{"<i>kind": labels})
+    frame.to_csv("<u>.csv", index=False)
+    changes = {"epochs": 3, "input.roles": {MARKUP[0]: "number"}}
+    model = ranvier.train("table-classifier", "<u>.csv", target="<i>kind", out="run", changes=changes)
+    body = page(command, "run", "--data", "<u>.csv")
+    header, *matrix, _ = table_with(body, "True")
+    assert sorted(header[1:-1]) == sorted(MARKUP)
+    expected = confusion_matrix(labels, model.predict(frame), labels=header[1:-1])
+    assert [list(map(int, row[1:-1])) for row in matrix] == expected.tolist()
+    assert not [each for each in body.iter() if each.tag in ("script", "i", "u")]
 
 
 def test_rare_classes_are_pooled(command):

@@ -223,11 +223,14 @@ def feature_set(input: Input) -> FeatureSet | None:
     """The feature set that a recipe's input names, if it names one. Equal inputs give the same object."""
     if isinstance(input, Words):
         return window_features(input)
-    return function_of(input).feature_set if isinstance(input, Records) else _built_in(input)
+    if isinstance(input, Records):
+        return function_of(input).feature_set
+    # A table's input holds a dict, so it cannot be a key of the cache.
+    return _built_in(input) if isinstance(input, (Chess768, *_KING_RELATIVE)) else None
 
 
 @cache
-def _built_in(input: Input) -> FeatureSet | None:
+def _built_in(input: Input) -> FeatureSet:
     if rule := _KING_RELATIVE.get(type(input)):
         return _of_king_relative(str(input.__struct_config__.tag), rule(input))
-    return _CHESS768 if isinstance(input, Chess768) else None
+    return _CHESS768
