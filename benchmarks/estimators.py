@@ -20,7 +20,8 @@ import ranvier
 from benchmarks.datasets import FASHION_FILES, read_images, read_text
 from benchmarks.workloads import WORKLOADS
 
-EPOCHS = {"iris": 200, "dense-small": 10, "dense-large": 1, "text": 20, "text-wide": 20}
+EPOCHS = {"iris": 200, "dense-small": 5, "dense-large": 1, "text": 10, "text-wide": 10}
+IMAGES = {"dense-small": 60_000, "dense-large": 20_000}
 WIDE_COLUMNS = 2**18
 
 
@@ -45,7 +46,7 @@ def _task(name: str, options: argparse.Namespace) -> Task:
         return Task("MLPClassifier", {}, *load_iris(return_X_y=True))
     if name.startswith("dense"):
         images = read_images(*(options.fashion / file for file in FASHION_FILES))
-        return Task("MLPClassifier", _arguments(name), *images)
+        return Task("MLPClassifier", _arguments(name), *(each[: IMAGES[name]] for each in images))
     if not options.crowdflower:
         raise FileNotFoundError("give the files with --crowdflower")
     X, y = read_text(*options.crowdflower)

@@ -98,6 +98,23 @@ def test_arguments_mean_the_same(task, arguments):
     assert_alike(ours.fit(X, y), theirs.fit(X, y))
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"tol": 0.01, "n_iter_no_change": 3},
+        {"alpha": 30, "n_iter_no_change": np.inf, "max_iter": 37},
+        {"solver": "sgd", "learning_rate": "adaptive", "tol": 0.01, "n_iter_no_change": 4},
+        {"solver": "sgd", "learning_rate": "invscaling", "power_t": 0.2},
+    ],
+    ids=str,
+)
+def test_epochs_of_one_batch_stop_and_slow_down_on_time(arguments):
+    common = {"batch_size": len(X), "max_iter": 99, "activation": "tanh", "warm_start": True}
+    ours, theirs, y = pair("multiclass", **common | arguments)
+    for _ in range(2):
+        assert_alike(ours.fit(X, y), theirs.fit(X, y))
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_early_stopping_with_weights_and_a_warm_start(task):
     ours, theirs, y = pair(task, early_stopping=True, warm_start=True, n_iter_no_change=2, activation="tanh")

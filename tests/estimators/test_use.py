@@ -192,10 +192,10 @@ def test_ctrl_c_keeps_the_epochs_so_far(monkeypatch):
     two_epochs, run = classifier(max_iter=2).fit(X, Y), Epochs.run
     mlp = classifier()
 
-    def interrupted(self, order):
+    def interrupted(self, *arguments):
         if mlp.n_iter_ == 2:
             raise KeyboardInterrupt
-        return run(self, order)
+        return run(self, *arguments)
 
     monkeypatch.setattr(Epochs, "run", interrupted)
     with pytest.warns(UserWarning, match="interrupted"):

@@ -51,16 +51,19 @@ class Epochs:
         self._slope = 0.0
         self._steps, self._most_steps = 1, max(_BURST_PRODUCTS // products, 1)
 
-    def run(self, order: np.ndarray) -> float:
-        """Train on these rows, and return the mean of the batches' losses, weighted by their lengths."""
-        total, done = 0.0, 0
-        while done < len(order):
-            rows = order[done : done + self._steps * self._problem.recipe.batch_size]
-            total += self._burst(rows)
-            done += len(rows)
-        return total / len(order)
+    def run(self, order: np.ndarray, repeats: int) -> list[float]:
+        """Train on these rows, and give each repeat's mean of the batches' losses, weighted by their lengths.
 
-    def _burst(self, rows: np.ndarray) -> float:
+        Rows that are repeated must make whole batches.
+        """
+        rows, parts, done = np.tile(order, repeats), [], 0
+        while done < len(rows):
+            burst = rows[done : done + self._steps * self._problem.recipe.batch_size]
+            parts.append(self._burst(burst))
+            done += len(burst)
+        return [float(each.sum()) / len(order) for each in np.concatenate(parts).reshape(repeats, -1)]
+
+    def _burst(self, rows: np.ndarray) -> np.ndarray:
         problem, size = self._problem, self._problem.recipe.batch_size
         starts = np.arange(0, len(rows), size)
         losses, sample_weights = self._learner.train(problem.samples, rows, np.zeros(len(starts)), 1)
@@ -69,7 +72,7 @@ class Epochs:
         half_alpha = highest(problem.recipe.optimizer.l2_penalty) / 2
         first, change = half_alpha * (before + self._idle_norm), half_alpha * (self._norm - before)
         if not np.isfinite(change):
-            return np.nan
+            return np.full(len(starts), np.nan)
         slope = change / len(starts)
         sums = problem.loss_factor * losses + first + slope * np.arange(len(starts))
         bend, self._slope = abs(slope - self._slope) * self._steps, slope
@@ -79,7 +82,7 @@ class Epochs:
         elif 4 * bend <= allowed:
             self._steps = min(2 * self._steps, self._most_steps)
         lengths = np.minimum(len(rows) - starts, size)
-        return float((sums * lengths / np.where(sample_weights > 0, sample_weights, np.inf)).sum())
+        return np.asarray(sums * lengths / np.where(sample_weights > 0, sample_weights, np.inf))
 
     def state(self) -> Tensors:
         """The optimiser's, for the problem's rows."""

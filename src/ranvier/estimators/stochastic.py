@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ranvier.estimators.perceptron import Perceptron
 
 _LEAST_RATE = 1e-6
+_MOST_EPOCHS_AT_ONCE = 16
 _ANY_TIME = Clock(np.ones(1), np.zeros(1), 1)
 
 
@@ -50,11 +51,13 @@ def fit_stochastic(
         validate = _validator(mlp, problem, opened) if problem.validation else None
         # A warm start that never beats the earlier fit's score keeps its last epoch, as in scikit-learn.
         order, best, mlp.n_iter_ = np.arange(len(problem.samples)), None, 0
+        losses: list[float] = []
         try:
-            for _ in range(1 if incremental else mlp.max_iter):
+            for left in range(1 if incremental else mlp.max_iter, 0, -1):
                 if mlp.shuffle and len(order) > problem.recipe.batch_size:
                     order = order[rng.permutation(len(order))]
-                _record_epoch(mlp, epochs.run(order), rows)
+                losses = losses or epochs.run(order, _epochs_at_once(mlp, problem, left))
+                _record_epoch(mlp, losses.pop(0), rows)
                 if not np.isfinite(mlp.loss_):
                     _warn(f"The loss became {mlp.loss_} in epoch {mlp.n_iter_}; scale the data.")
                     break
@@ -82,6 +85,21 @@ def _warn(message: str) -> None:
 
 def _rate(mlp: "Perceptron") -> float:
     return float(mlp.learning_rate_init / mlp._solver_state.slowdown)
+
+
+def _schedule(mlp: "Perceptron") -> str:
+    return "constant" if mlp.solver == "adam" else mlp.learning_rate
+
+
+def _epochs_at_once(mlp: "Perceptron", problem: Problem, left: int) -> int:
+    """An epoch of one batch costs less than the call, so those that no rule can interrupt go together."""
+    if (
+        problem.validation
+        or len(problem.samples) > problem.recipe.batch_size
+        or _schedule(mlp) == "invscaling"
+    ):
+        return 1
+    return max(int(min(mlp.n_iter_no_change + 1 - mlp._stalled_epochs, left, _MOST_EPOCHS_AT_ONCE)), 1)
 
 
 def _record_epoch(mlp: "Perceptron", loss: float, rows: int) -> None:
@@ -136,7 +154,7 @@ def _is_best(mlp: "Perceptron") -> bool:
 
 def _should_stop(mlp: "Perceptron") -> bool:
     """Set the next epoch's rate, or say that there is to be none."""
-    schedule = "constant" if mlp.solver == "adam" else mlp.learning_rate
+    schedule = _schedule(mlp)
     if schedule == "invscaling":
         mlp._solver_state.slowdown = (mlp.t_ + 1) ** mlp.power_t
     if mlp._stalled_epochs <= mlp.n_iter_no_change:
