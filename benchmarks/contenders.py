@@ -36,17 +36,37 @@ class Contender:
         return replace(self, options={**self.options, "graph": False})
 
 
-RANVIER = Contender("Ranvier", "ranvier_api")
+RANVIER, ON_ONE_THREAD = "Ranvier", "Ranvier on one thread"
 
 
-def contenders_for(job: Job, commands: Mapping[str, list[str]], with_torch: bool) -> list[Contender]:
+def contenders_for(
+    job: Job, commands: Mapping[str, list[str]], with_torch: bool, scaling: bool
+) -> list[Contender]:
     """Ranvier, then its peers. `commands` holds the external peers' command lines, empty if not given."""
+    trainer = "predicting" if job.workload.predicts else "ranvier_api"
+    contenders = [Contender(RANVIER, trainer)]
     if job.device == "cuda":
-        return [RANVIER, *_torch_forms(job)]
-    return [RANVIER, *_cpu_peer(job, commands), *(_torch_forms(job) if with_torch else [])]
+        return [*contenders, *_torch_forms(job)]
+    if scaling:
+        contenders.append(Contender(ON_ONE_THREAD, trainer, options={"threads": 1}))
+    contenders += _cpu_peer(job, commands)
+    return [*contenders, *(_torch_forms(job) if with_torch and job.workload.cuda_steps else [])]
 
 
 def _cpu_peer(job: Job, commands: Mapping[str, list[str]]) -> list[Contender]:
+    if job.workload.predicts:
+        forms = {job.threads: "", 1: "one thread"}
+        return [
+            Contender("onnxruntime", "predicting", form, {"threads": threads, "onnx": True})
+            for threads, form in forms.items()
+        ]
+    if job.workload.input == "halfka":
+        return _torch_forms(job)
+    if job.workload.input == "words":
+        forms = {True: "SparseAdam", False: "fused Adam"}
+        return [
+            Contender("PyTorch", "torch_words", form, {"sparse": sparse}) for sparse, form in forms.items()
+        ]
     if job.workload.input == "images":
         return [Contender("JAX", "jax_dense", "jit, scan")]
     if job.workload.input == "text":
@@ -63,8 +83,8 @@ def _torch_forms(job: Job) -> list[Contender]:
     forms = {"embedding_bag": False, "multi-hot": True}
     if job.workload.input == "images":
         forms = {"": False}
-    elif job.workload.input == "halfkp":
-        del forms["multi-hot"]  # a batch would be a 32768 x 20480 matrix
+    elif job.workload.input in ("halfkp", "halfka"):
+        del forms["multi-hot"]  # a batch would be a matrix of 32768 rows and over 20000 columns
     return [
         Contender("PyTorch", "torch_graph", form, {"multi_hot": multi_hot, "graph": job.device == "cuda"})
         for form, multi_hot in forms.items()

@@ -1,18 +1,25 @@
 """Benchmark data as arrays. Nothing here uses Ranvier, so a fault in its readers cannot reach a peer."""
 
 import gzip
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Job, Workload
 
 FASHION_FILES = ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")
 KING = 5
 MAX_PIECES = 32
-HALFKP_KINGS, HALFKP_PIECES = 32, 640
+# A king-relative set has as many features for each of the king's 32 squares as its factoriser has rows.
+FEATURES = {"chess768": 768, "halfkp": 32 * 640, "halfka": 32 * 704}
+SHARED_ROWS = {"chess768": 0, "halfkp": 640, "halfka": 704}
+WINDOW, VOCABULARY, TEXT_CHARACTERS = 5, 50_000, 2**23
 
 POSITION = np.dtype(
     [
@@ -46,6 +53,16 @@ def _read_csr(path: Path) -> csr_array:
         return csr_array(parts, shape=tuple(file["shape"][:]))
 
 
+def read_windows(path: Path) -> NDArray[np.int32]:
+    """Every run of words at the start of a text, numbered commonest first. The rarest share a number."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        words = re.findall(r"\w+", file.read(TEXT_CHARACTERS).lower())
+    known: dict[str, int] = {}
+    numbers = np.array([known.setdefault(word, len(known)) for word in words])
+    ranks = np.argsort(-np.bincount(numbers), kind="stable").argsort().clip(max=VOCABULARY - 1)
+    return np.lib.stride_tricks.sliding_window_view(ranks[numbers], WINDOW).astype(np.int32)
+
+
 def pad_rows(matrix: csr_array) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
     """Columns and values, both (rows, longest row), with zeros in the unused slots."""
     lengths = np.diff(matrix.indptr)
@@ -61,6 +78,20 @@ def read_positions(path: Path) -> NDArray[np.void]:
     if not len(positions) or path.stat().st_size % POSITION.itemsize or positions["result"].max() > 2:
         raise ValueError(f"{path} is not in bulletformat")
     return positions
+
+
+@contextmanager
+def position_files(job: Job) -> Iterator[list[Path]]:
+    """The file to train on and, if the job validates, the one to validate on."""
+    if not job.validates:
+        yield [job.files[0]]
+        return
+    positions = read_positions(job.files[0])
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, "training.bf"), Path(folder, "validation.bf")]
+        for path, part in zip(paths, np.split(positions, [job.training_rows(len(positions))]), strict=True):
+            part.tofile(path)
+        yield paths
 
 
 def chess_targets(positions: NDArray[np.void], workload: Workload) -> NDArray[np.float32]:
@@ -90,8 +121,11 @@ def chess_features(
         king = positions["kings"][:, :, None].astype(np.int32)
         mirror = np.where(king % 8 < 4, 7, 0).astype(np.int32)
         bucket = 4 * (king // 8) + (king % 8 ^ mirror) - 4
-        indices = HALFKP_PIECES * bucket + 64 * (5 * (1 - enemy) + piece) + (square ^ mirror)
-        active = active & (piece != KING)
+        if workload.input == "halfkp":
+            indices = 640 * bucket + 64 * (5 * (1 - enemy) + piece) + (square ^ mirror)
+            active = active & (piece != KING)
+        else:
+            indices = 704 * (31 - bucket) + 64 * np.minimum(2 * piece + enemy, 10) + (square ^ mirror)
     return np.asarray(indices * active, np.int32), active.astype(np.float32)
 
 

@@ -5,12 +5,15 @@ import math
 import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from statistics import median
 
-from benchmarks.contenders import Contender
+from benchmarks.contenders import ON_ONE_THREAD, Contender
 from benchmarks.workloads import Job, Result, UnavailableError
 
-OPTIONAL_PACKAGES = ("h5py", "jax", "torch")
+OPTIONAL_PACKAGES = ("h5py", "jax", "onnx", "onnxruntime", "torch")
+VALIDATIONS = 12
 
 
 @dataclass
@@ -19,9 +22,21 @@ class Entry:
 
     contender: Contender
     results: list[Result] = field(default_factory=list)
+    curve: Result | None = None  # a run that validates
     skipped: str = ""
     failed: str = ""
     capture_error: str = ""
+
+    @property
+    def rate(self) -> float:
+        """The median of the rounds' samples a second."""
+        return median(result.rate for result in self.results)
+
+
+def fastest_forms(entries: list[Entry]) -> dict[str, Entry]:
+    """For each contender that ran, its fastest form."""
+    ran = [entry for entry in entries if entry.results]
+    return {entry.contender.name: entry for entry in sorted(ran, key=lambda entry: entry.rate)}
 
 
 def _train(contender: Contender, job: Job) -> Result:
@@ -35,13 +50,13 @@ def _train(contender: Contender, job: Job) -> Result:
             raise UnavailableError(f"{error.name} is not installed") from error
         # A library's own exception would make the parent import that library to unpickle it.
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
-    if result.loss is not None and not math.isfinite(result.loss):
+    if not math.isfinite(result.loss):
         raise RuntimeError(f"the loss became {result.loss}")
     return result
 
 
 class Processes:
-    """A process for each contender, kept between runs because importing a framework takes seconds."""
+    """A process for each contender, kept between rounds because importing a framework takes seconds."""
 
     def __init__(self) -> None:
         self._pools: dict[tuple[str, str, str], ProcessPoolExecutor] = {}
@@ -63,13 +78,19 @@ class Processes:
             pool.shutdown()
 
 
-def measure(job: Job, contenders: list[Contender], rounds: int, processes: Processes) -> list[Entry]:
+def measure(job: Job, contenders: list[Contender], rounds: int, learning: bool) -> list[Entry]:
     """Give each contender one run a round, reversing the order each time so that drift favours nobody."""
     entries = [Entry(contender) for contender in contenders]
-    for number in range(rounds):
-        for entry in entries[:: -1 if number % 2 else 1]:
-            if not (entry.skipped or entry.failed):
-                _run_once(entry, job, processes)
+    with closing(Processes()) as processes:
+        for number in range(rounds):
+            for entry in entries[:: -1 if number % 2 else 1]:
+                if not (entry.skipped or entry.failed):
+                    _run_once(entry, job, processes)
+        if learning and not job.workload.predicts:
+            steps = math.ceil(job.steps * job.epochs / VALIDATIONS)
+            for name, entry in fastest_forms(entries).items():
+                if name != ON_ONE_THREAD:
+                    _run_once(entry, replace(job, steps=steps, epochs=VALIDATIONS, validates=True), processes)
     return entries
 
 
@@ -91,5 +112,9 @@ def _run_once(entry: Entry, job: Job, processes: Processes) -> None:
         else:
             entry.failed = reason
     else:
+        if job.validates:
+            entry.curve = result
+            print(heading, *(f"{epoch.valid_loss:.4g}" for epoch in result.epochs), file=sys.stderr)
+            return
         entry.results.append(result)
         print(heading, f"{result.rate:,.0f} samples/s", file=sys.stderr)

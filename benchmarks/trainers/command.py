@@ -1,29 +1,27 @@
 """A peer that is a separate program, called as benchmarks/README.md describes."""
 
-import math
+import resource
 import shutil
 import subprocess
 
-from benchmarks.workloads import EPOCHS, Job, Result, UnavailableError
+from benchmarks.datasets import position_files
+from benchmarks.workloads import Epoch, Job, Result, UnavailableError
 
 
 def train(job: Job, command: list[str], flag: str) -> Result:
-    """Run `command DATA WIDTH THREADS SAMPLES EPOCHS` and read `RATE [LOSS]` from its last line."""
+    """Run `command DATA WIDTH BATCH THREADS SAMPLES EPOCHS [VALID]`, and read a line for each epoch."""
     if not command:
         raise UnavailableError(f"no {flag} command was given")
     if shutil.which(command[0]) is None:
         raise UnavailableError(f"there is no program {command[0]}")
-    arguments = job.files[0], job.workload.units[0], job.threads, job.samples, EPOCHS
-    finished = subprocess.run(
-        [*command, *map(str, arguments)], stdout=subprocess.PIPE, text=True, check=False
-    )
+    settings = job.workload.units[0], job.workload.batch_size, job.threads, job.samples, job.epochs
+    with position_files(job) as (data, *valid):
+        arguments = map(str, (data, *settings, *valid))
+        finished = subprocess.run([*command, *arguments], stdout=subprocess.PIPE, text=True, check=False)
     if finished.returncode:
         raise RuntimeError(f"{command[0]} ended with status {finished.returncode}")
-    last_line = finished.stdout.strip().rpartition("\n")[2]
-    try:
-        numbers = [float(word) for word in last_line.split()]
-    except ValueError:
-        numbers = []
-    if len(numbers) not in (1, 2) or not 0 < numbers[0] < math.inf:
-        raise ValueError(f"the last line from {command[0]} should be RATE [LOSS], not {last_line!r}")
-    return Result(numbers[0], numbers[1] if len(numbers) == 2 else None)
+    lines = [line.split() for line in finished.stdout.strip().splitlines()[-job.epochs :]]
+    wanted = ["SECONDS", "LOSS", "VALID_LOSS"][: 2 + job.validates]
+    if [len(line) for line in lines] != [len(wanted)] * job.epochs:
+        raise ValueError(f"the last {job.epochs} lines from {command[0]} should be {' '.join(wanted)}")
+    return Result.of(job, [Epoch(*map(float, line)) for line in lines], resource.RUSAGE_CHILDREN)

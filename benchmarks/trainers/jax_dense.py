@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.datasets import epoch_order, read_images
-from benchmarks.workloads import EPOCHS, LEARNING_RATE, Epoch, Job, Result
+from benchmarks.workloads import LEARNING_RATE, Epoch, Job, Result
 
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
 
@@ -72,10 +72,12 @@ def train(job: Job) -> Result:
     x, classes = map(jnp.asarray, read_images(*job.files))
     state = _initial_state((x.shape[1], *job.workload.units))
     rng = np.random.default_rng(0)
-    epochs = []
-    for _ in range(EPOCHS):
+    epochs, rows = [], job.training_rows(len(x))
+    for _ in range(job.epochs):
         start = time.perf_counter()
-        order = epoch_order(rng, len(x), job.samples).reshape(job.steps, -1)
+        order = epoch_order(rng, rows, job.samples).reshape(job.steps, -1)
         state, loss = jax.block_until_ready(_epoch(state, x, classes, order))
-        epochs.append(Epoch(job.samples, time.perf_counter() - start, float(loss)))
-    return Result.from_epochs(epochs)
+        seconds = time.perf_counter() - start
+        valid_loss = float(_loss(state.layers, x[rows:], classes[rows:])) if job.validates else None
+        epochs.append(Epoch(seconds, float(loss), valid_loss))
+    return Result.of(job, epochs)

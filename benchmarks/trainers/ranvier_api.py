@@ -1,31 +1,35 @@
 """Ranvier, through the public interface that its users call."""
 
-from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
-from scipy.sparse import csr_array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import ranvier
-from benchmarks.datasets import read_images, read_text
-from benchmarks.workloads import EPOCHS, LEARNING_RATE, Epoch, Job, Result, Workload
-from ranvier.recipe.inputs import Input
+from benchmarks import datasets
+from benchmarks.workloads import LEARNING_RATE, Epoch, Job, Result, Workload
 from ranvier.recipe.losses import Loss
 
 
-def make_recipe(job: Job) -> ranvier.Recipe:
-    """The job as a recipe."""
+def recipe_for(job: Job) -> tuple[ranvier.Recipe | str, dict[str, Any]]:
+    """A recipe and changes to it. It follows the peer's settings, so that the losses compare."""
     workload = job.workload
-    inputs: dict[str, Input] = {
+    changes = {"batch_size": workload.batch_size, "epochs": job.epochs, "samples_per_epoch": job.samples}
+    plain_adam = {"optimizer": ranvier.Adam(learning_rate=LEARNING_RATE)}
+    if workload.input == "halfka":
+        return "stockfish-15", changes | plain_adam
+    if workload.input == "words":
+        return "word-vectors", changes | plain_adam | {"input.vocabulary": datasets.VOCABULARY}
+    if workload.input == "halfkp" and job.device == "cpu":
+        return "ethereal", changes
+    inputs = {
         "chess768": ranvier.Chess768(),
         "halfkp": ranvier.MirroredHalfKP(),
         "images": ranvier.DenseInput(),
         "text": ranvier.SparseInput(),
     }
-    # Follow the peer, so that the losses compare: bullet never corrects Adam's bias, and its last layer
-    # starts as if it had one view's inputs.
+    # bullet never corrects Adam's bias, and its last layer starts as if it had one view's inputs.
     against_bullet = workload.input == "chess768" and job.device == "cpu"
-    return ranvier.Recipe(
+    recipe = ranvier.Recipe(
         input=inputs[workload.input],
         layers=_layers(workload, workload.units[0] ** -0.5 if against_bullet else None),
         loss=_loss(workload),
@@ -35,10 +39,8 @@ def make_recipe(job: Job) -> ranvier.Recipe:
             clip_weights=workload.clip_weights,
             bias_correction=not against_bullet,
         ),
-        batch_size=workload.batch_size,
-        epochs=EPOCHS,
-        samples_per_epoch=job.samples,
     )
+    return recipe, changes
 
 
 def _layers(workload: Workload, last_range: float | None) -> tuple[ranvier.Dense | ranvier.Sparse, ...]:
@@ -58,13 +60,31 @@ def _loss(workload: Workload) -> Loss:
     return ranvier.SoftmaxCrossEntropy() if workload.input == "images" else ranvier.SquaredError()
 
 
-def train(job: Job) -> Result:
-    """Train on the chess file itself, or on the arrays that the peer also starts from."""
-    data: Path | NDArray[np.float32] | csr_array
-    target: NDArray[np.generic] | None
+@contextmanager
+def _data(job: Job) -> Iterator[dict[str, Any]]:
+    """The chess file itself, or the arrays that the peer also starts from, as arguments of `train`."""
     if job.workload.is_chess:
-        data, target = job.files[0], None
+        with datasets.position_files(job) as files:
+            yield dict(zip(("data", "valid"), files, strict=False))
+        return
+    if job.workload.input == "words":
+        arrays = [datasets.read_windows(*job.files)]
     else:
-        data, target = (read_images if job.workload.input == "images" else read_text)(*job.files)
-    model = ranvier.train(make_recipe(job), data, target=target, threads=job.threads, device=job.device)
-    return Result.from_epochs([Epoch(epoch.samples, epoch.seconds, epoch.loss) for epoch in model.history])
+        arrays = (datasets.read_images if job.workload.input == "images" else datasets.read_text)(*job.files)
+    rows, arguments = job.training_rows(arrays[0].shape[0]), {}
+    for array, trained, held in zip(arrays, ("data", "target"), ("valid", "valid_target"), strict=False):
+        arguments |= {trained: array[:rows], held: array[rows:] if job.validates else None}
+    yield arguments
+
+
+def fit(job: Job, threads: int) -> ranvier.Model:
+    """The trained model."""
+    recipe, changes = recipe_for(job)
+    with _data(job) as data:
+        return ranvier.train(recipe, **data, changes=changes, threads=threads, device=job.device)
+
+
+def train(job: Job, threads: int | None = None) -> Result:
+    """Train on the job's threads, or on so many."""
+    history = fit(job, threads or job.threads).history
+    return Result.of(job, [Epoch(epoch.seconds, epoch.loss, epoch.valid_loss) for epoch in history])

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 
 from benchmarks.trainers.torch_networks import build_network
-from benchmarks.workloads import EPOCHS, LEARNING_RATE, Epoch, Job, Result, UnavailableError
+from benchmarks.workloads import LEARNING_RATE, Epoch, Job, Result, UnavailableError
 
 WARM_UP_STEPS = 3
 
@@ -30,7 +30,7 @@ class Loop:
 
     def start_epoch(self) -> None:
         """Shuffle on the device and rewind, in place: a graph keeps the addresses it was captured with."""
-        rows, samples = len(self.network.targets), self.job.samples
+        rows, samples = self.job.training_rows(len(self.network.targets)), self.job.samples
         # One batched sort makes every pass's permutation; randperm would be launched once for each.
         passes = torch.rand(-(-samples // rows), rows, device=self.job.device).argsort(dim=1)
         self.order.view(-1).copy_(passes.view(-1)[:samples])
@@ -50,6 +50,14 @@ class Loop:
                     weights.clamp_(-limit, limit)
             self.total_loss += loss
             self.cursor += 1
+
+    @torch.no_grad()
+    def valid_loss(self) -> float:
+        """The mean loss of the rows that are held out."""
+        rows = len(self.network.targets)
+        held = torch.arange(self.job.training_rows(rows), rows, device=self.job.device)
+        total = sum(self.network(part).item() * len(part) for part in held.split(2**14))
+        return total * self.network.loss_scale / len(held)
 
 
 def capture(loop: Loop) -> Callable[[], None]:
@@ -79,12 +87,12 @@ def train(job: Job, multi_hot: bool, graph: bool) -> Result:
     loop = Loop(job, multi_hot, capturable=graph)
     step = capture(loop) if graph else loop.step
     epochs = []
-    for _ in range(EPOCHS):
+    for _ in range(job.epochs):
         start = time.perf_counter()
         loop.start_epoch()
         for _ in range(job.steps):
             step()
         # Reading the loss waits for the device, so it comes before the clock is read.
         loss = loop.total_loss.item() * loop.network.loss_scale / job.steps
-        epochs.append(Epoch(job.samples, time.perf_counter() - start, loss))
-    return Result.from_epochs(epochs)
+        epochs.append(Epoch(time.perf_counter() - start, loss, loop.valid_loss() if job.validates else None))
+    return Result.of(job, epochs)
