@@ -18,7 +18,7 @@ def reading(settings: TableInput, assignments: list[str] | None) -> TableInput:
     if others := [key for key in changes if key not in _KEYS]:
         raise InputError(f"--set {others[0]}: only {', '.join(_KEYS)} can be changed here")
     values = structs.asdict(settings) | {key.removeprefix("input."): value for key, value in changes.items()}
-    changed = text.convert(values, TableInput, "--set", "input")
+    changed = text.convert(values | {"type": "table"}, TableInput, "--set", "input")
     return structs.replace(changed, missing=tuple(dict.fromkeys(settings.missing + changed.missing)))
 
 

@@ -77,10 +77,15 @@ class Cells:
         return cls(np.concatenate([each.values for each in pieces]), words)
 
 
+def _quoted(text: str) -> str:
+    """As TOML, within single quotes of a shell."""
+    return json.dumps(text, ensure_ascii=False).replace("'", "\\u0027")
+
+
 def role_option(name: str, role: str) -> str:
     if re.fullmatch(r"[\w-]+", name):
         return f"--set input.roles.{name}={role}"
-    return f"--set 'input.roles={{{json.dumps(name)} = \"{role}\"}}'"
+    return f"--set 'input.roles={{{_quoted(name)} = \"{role}\"}}'"
 
 
 def class_keys(table: Table, settings: TableInput, labels: Sequence[Label]) -> list[str]:
@@ -97,7 +102,7 @@ def measured(table: Table, relation: str, expressions: dict[int, str], what: str
             place, cell = _cell(table, position, int(rows[bad.argmax()]))
             raise InputError(
                 f"{place}: {cell[:60]!r} is not {what}. Correct it, count it as missing with "
-                f"--set 'input.missing=[{json.dumps(cell[:60].strip())}]', or train with "
+                f"--set 'input.missing=[{_quoted(cell[:60].strip())}]', or train with "
                 f"{role_option(table.names[position], 'category')}"
             )
     return columns

@@ -140,13 +140,13 @@ def _numbered(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _lines(file: DataFile, options: str) -> Part:
-    """fastText's lines. Several labels stay together in a cell, to be refused if they are the target."""
-    label = literal(rf"{_LABEL}(\S+)")
+    """fastText's lines. Several labels share a cell. Strictness would refuse mixed line endings."""
+    label = literal(rf"{_LABEL}([^\s\pZ]+)")
     query = (
         f"SELECT array_to_string(regexp_extract_all(line, {label}, 1), ' ') AS c0, "
         f"regexp_replace(line, {label}, '', 'g') AS c1 "
-        f"FROM read_csv({options}, delim = '\x1f', quote = '', escape = '', columns = {{line: 'VARCHAR'}}) "
-        "WHERE trim(line) != ''"
+        f"FROM read_csv({options}, delim = '\x1f', quote = '', escape = '', strict_mode = false, "
+        "columns = {line: 'VARCHAR'}) WHERE trim(line) != ''"
     )
     return Part(file.name, "fasttext", _LABELLED_LINES, query, "as fastText's lines")
 

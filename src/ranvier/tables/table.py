@@ -179,6 +179,8 @@ def _explained(name: str, error: Exception) -> str:
         name = file[1] if " and " in name else name
     if line := re.search(r"CSV Error on Line: (\d+)", message):
         name += f", line {line[1]}"
+    if re.search(r"^Original Line: [ \t\r\n]+^Expected Number", message, re.MULTILINE):
+        return f"{name}: the line holds nothing but spaces; delete it"
     if widths := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", message):
         found = "more" if int(widths[2]) > int(widths[1]) else widths[2]
         return (

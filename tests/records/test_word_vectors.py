@@ -1,0 +1,68 @@
+"""From plain text to vectors that gensim loads."""
+
+import numpy as np
+import pytest
+from gensim.models import KeyedVectors
+from numpy.testing import assert_array_equal
+
+import ranvier
+from ranvier.recipe import Words
+from ranvier.records import corpus
+
+KINDS = [[f"{kind}{number}" for number in range(8)] for kind in ("café", "b", "c", "d", "e", "f", "g")]
+
+
+def sentences(path, count, seed):
+    """Each has one word of each kind, in order, so words of a kind can stand for each other."""
+    random = np.random.default_rng(seed)
+    lines = (" ".join(random.choice(kind) for kind in KINDS) + ".\n" for _ in range(count))
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return ranvier.train("word-vectors", sentences(tmp_path_factory.mktemp("text") / "text.txt", 3000, 0))
+
+
+def test_true_windows_rank_higher(model, tmp_path):
+    # A seventh of the random words are of the right kind, and those win half of the time.
+    assert model.evaluate(sentences(tmp_path / "new.txt", 300, 1))["accuracy"] > 0.89
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_gensim_loads_the_vectors(model, binary, tmp_path):
+    model.export(tmp_path / "vectors", "word2vec", settings={"binary": binary})
+    vectors = KeyedVectors.load_word2vec_format(tmp_path / "vectors", binary=binary)
+    assert vectors.index_to_key == list(model.fitted.inputs.words[1:])
+    assert_array_equal(vectors.vectors, model.weights["layer0.weights"][1:])
+    for kind in KINDS:
+        assert {word for word, _ in vectors.most_similar(kind[0], topn=3)} < set(kind)
+
+
+@pytest.mark.parametrize("chunk", [3, 2**20])
+def test_vocabulary_and_windows(chunk, tmp_path, monkeypatch):
+    monkeypatch.setattr(corpus, "_CHUNK_LETTERS", chunk)
+    paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
+    paths[0].write_text("\ufeffIt\u2019s the END,\r\nthe end", encoding="utf-8")
+    paths[1].write_text("it's the cat", encoding="utf-8")
+    text = corpus.Corpus(paths, Words(window=3, min_count=2))
+    assert text.vocabulary().words == ("<unknown>", "the", "it's", "end")
+    source = text.windows(text.vocabulary())
+    windows = source.read(0, source.rows).inputs.view("<u4")
+    assert windows.tolist() == [[2, 1, 3], [1, 3, 1], [3, 1, 3], [2, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("café au lait ".encode("latin-1") * 9, "not UTF-8"),
+        (b"two words", "too few for a window"),
+        (b"each of these comes only once", "input.min_count"),
+        (b"a\0b", "not plain text"),
+    ],
+)
+def test_refused(content, message, tmp_path):
+    (tmp_path / "text.txt").write_bytes(content)
+    with pytest.raises(ranvier.InputError, match=message):
+        ranvier.train("word-vectors", tmp_path / "text.txt")

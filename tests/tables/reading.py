@@ -1,0 +1,62 @@
+"""A small table of houses, and what training would make of a table, without training."""
+
+import csv
+import datetime
+import io
+
+import numpy as np
+
+from ranvier.fitted import NOTHING_FITTED
+from ranvier.training.preparing import Request
+from ranvier.training.preparing_tables import is_for_a_table, prepare_table
+
+CITIES = {"Köln": 0, "Lyon": 80_000, "New York": 200_000}
+
+
+def houses(rows=60, seed=0):
+    """Dicts of the cells as Python values. The price follows from the area and the city."""
+    random = np.random.default_rng(seed)
+    table = []
+    for row in range(rows):
+        area, city = round(random.uniform(30, 1500), 2), list(CITIES)[random.integers(3)]
+        table.append(
+            {
+                "id": f"h{row}",
+                "area": area,
+                "rooms": int(random.integers(1, 7)) if row % 9 else None,
+                "city": city,
+                "sold": datetime.date(2022, 1, 1) + datetime.timedelta(int(random.integers(900))),
+                "price": round(100_000 + 300 * area + CITIES[city], 1),
+            }
+        )
+    return table
+
+
+def as_text(table, *, header=True, **dialect):
+    text = io.StringIO()
+    writer = csv.writer(text, **{"lineterminator": "\n"} | dialect)
+    writer.writerows([table[0]] * header + [row.values() for row in table])
+    return text.getvalue()
+
+
+def respelt(table, **spellings):
+    return [row | {name: spell(row[name]) for name, spell in spellings.items()} for row in table]
+
+
+def saved(path, text):
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return path
+
+
+def prepared(data, target="price", changes=None, valid=None):
+    request = Request(data, target, None, valid, None, None, changes or {}, None, NOTHING_FITTED)
+    assert is_for_a_table(request)
+    return prepare_table(request)
+
+
+def samples(source):
+    return source.read(0, source.rows)
+
+
+def kinds(preparation):
+    return {column.name: column.__struct_config__.tag for column in preparation.fitted.inputs.columns}

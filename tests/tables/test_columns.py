@@ -1,0 +1,134 @@
+"""Roles, encodings, held-out rows and shuffling."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from ranvier.errors import InputError
+from ranvier.fitted import Classes, Standardized
+from ranvier.tables.cells import Cells
+from ranvier.tables.spilling import Spill, reshuffled
+from ranvier.training.feeding import inputs_for
+from tests.tables.reading import houses, kinds, prepared, samples
+
+NO_BINS = {"input.bins": 0}
+
+
+def encoded(preparation, data):
+    return samples(inputs_for(preparation.recipe, preparation.fitted, data)).inputs
+
+
+def test_guessed_roles():
+    table = [
+        row | {"note": f"a house of {row['area']} metres", "country": "x", "user": f"u{at % 20}"}
+        for at, row in enumerate(houses())
+    ]
+    assert kinds(prepared(table, changes={"input.max_categories": 10})) == {
+        "area": "number",
+        "rooms": "number",
+        "city": "category",
+        "sold": "date",
+        "note": "text",
+        "user": "hashed",
+    }
+
+
+def test_given_roles():
+    roles = {"rooms": "category", "City": "text", "sold": "ignore", "area": "weight"}
+    preparation = prepared(houses(), changes={"input.roles": roles}, valid=houses(10))
+    assert kinds(preparation) == {"rooms": "category", "city": "text"}
+    assert_allclose(samples(preparation.source).weights, [row["area"] for row in houses()])
+
+
+@pytest.mark.parametrize(
+    ("values", "role", "expected"),
+    [
+        (["No", "yes", "no", "no"], None, Classes(labels=("no", "yes"))),
+        ([10, 2, 2, 3], None, Classes(labels=(2, 3, 10))),
+        ([1, 3, 1, 3], "number", Standardized(mean=2, deviation=1)),
+        ([0.5, 1.5, 0.5, 1.5], None, Standardized(mean=1, deviation=0.5)),
+    ],
+)
+def test_the_task(values, role, expected):
+    changes = {"input.roles": {"y": role}} if role else {}
+    assert prepared({"x": np.arange(40) / 3, "y": values * 10}, "y", changes).fitted.target == expected
+
+
+def test_an_outlier_moves_no_scale_and_is_clipped():
+    preparation = prepared({"x": [*range(100), 1e12], "price": range(101)}, changes=NO_BINS)
+    z = np.array([0, 1, -1, 2e10])
+    found = encoded(preparation, {"x": [50, 100, 0, 1e12]})
+    assert_allclose(found[:, 0], z / np.sqrt(1 + (z / 3) ** 2), rtol=1e-6)
+
+
+def test_bins_and_missing_numbers():
+    preparation = prepared({"x": [*range(41), None], "price": range(42)}, changes={"input.bins": 2})
+    found = encoded(preparation, {"x": [5, 30, None]})
+    assert_allclose(found[:, 1:], [[-0.25, -0.5, 0], [0.5, 0, 0], [0.5, -0.5, 1]])
+
+
+def test_unseen_and_missing_categories():
+    preparation = prepared({"x": ["a", "b", None] * 10, "price": range(30)})
+    assert_array_equal(encoded(preparation, {"x": [" B", "c", "NA"]}), [[0, 0, 1], [0, 0, 0], [1, 0, 0]])
+
+
+def test_dates_have_the_cycles_that_they_span():
+    days = np.datetime64("2024-01-01") + np.arange(60)
+    preparation = prepared({"day": days, "price": range(60)}, changes=NO_BINS)
+    assert preparation.fitted.inputs.columns[0].periods == (7,)
+    first, next_day, next_week = encoded(preparation, {"day": ["2024-03-04", "2024-03-05", "11.03.2024"]})
+    assert_allclose(next_week[1:], first[1:], atol=1e-6)
+    assert next_week[0] > next_day[0] > first[0]
+    assert np.abs(next_day[1:] - first[1:]).max() > 0.1
+
+
+def test_text_is_its_words_and_pairs():
+    preparation = prepared(
+        {"x": [f"word {row} here" for row in range(500)], "price": range(500)},
+        changes={"input.roles.x": "text"},
+    )
+    rows = encoded(preparation, {"x": ["red barn door", "Red, barn door.", "door barn red", ""]})
+    first, same, reversal, empty = (set(each) for each in np.split(rows.indices, rows.starts[1:-1]))
+    assert (len(first), len(first & reversal), same, empty) == (5, 3, first, set())
+    assert_allclose(rows.values, 5**-0.5)
+
+
+def test_rows_without_a_target_are_left_out(caplog):
+    preparation = prepared({"x": range(30), "price": [None] * 4 + list(np.arange(26) / 3)})
+    assert preparation.source.rows + preparation.valid_source.rows == 26
+    assert "leaving out 4 row(s)" in caplog.text
+
+
+@pytest.mark.parametrize("last", [False, True])
+def test_held_out_rows(last):
+    preparation = prepared({"x": range(200), "price": range(200)}, changes={"valid_last": last}, valid=0.1)
+    scale = preparation.fitted.target
+    training, valid = (
+        np.rint(samples(source).targets[:, 0] * scale.deviation + scale.mean)
+        for source in (preparation.source, preparation.valid_source)
+    )
+    assert sorted([*training, *valid]) == list(range(200))
+    assert_array_equal(valid if last else valid // 10, range(180, 200) if last else range(20))
+
+
+def test_a_large_table_is_shuffled_across_the_whole_file():
+    rows, spill = np.arange(20_000), Spill()
+    spill.append(Cells(np.column_stack([rows, rows % 3]).astype(float), {1: np.int32(rows.repeat(rows % 3))}))
+    cells = reshuffled(spill, 0, buffer_bytes=2**15).read(0, len(rows))
+    order = cells.values[:, 0].astype(int)
+    assert_array_equal(np.sort(order), rows)
+    assert_array_equal(cells.words[1], order.repeat(order % 3))
+    assert abs(np.corrcoef(order, rows)[0, 1]) < 0.03
+    assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.03
+
+
+def test_a_table_past_the_buffer_is_mixed_before_it_is_streamed():
+    rows = np.arange(150_000)
+    source = prepared({"x": rows, "price": rows}, changes={"shuffle_buffer_mb": 1} | NO_BINS).source
+    assert np.ptp(source.read(0, 100).targets) > 3
+
+
+def test_a_hashed_column_needs_a_sparse_layer():
+    layers = [{"type": "dense"}]
+    with pytest.raises(InputError, match="'city' is hashed"):
+        prepared(houses(), changes={"input.max_categories": 2, "layers": layers})

@@ -1,0 +1,145 @@
+"""A table as people save it gives the clean file's samples, or a message that names the cause."""
+
+import csv
+import gzip
+
+import duckdb
+import pytest
+from numpy.testing import assert_allclose
+
+from ranvier.errors import InputError
+from tests.tables.reading import as_text, houses, kinds, prepared, respelt, samples, saved
+
+TABLE = houses()
+CLEAN = as_text(TABLE)
+HEADER, BODY = CLEAN.split("\n", 1)
+
+
+def with_comma(number):
+    return str(number).replace(".", ",")
+
+
+def with_cell(row, **cells):
+    return as_text([*TABLE[:row], TABLE[row] | cells, *TABLE[row + 1 :]])
+
+
+SAME = {
+    "semicolons": as_text(TABLE, delimiter=";"),
+    "tabs": as_text(TABLE, delimiter="\t"),
+    "all quoted": as_text(TABLE, quoting=csv.QUOTE_ALL),
+    "windows": "\ufeff" + as_text(TABLE, lineterminator="\r\n"),
+    "title": "Houses sold\n\n" + CLEAN,
+    "padded title": "Houses sold,,,,,\n,,,,,\n" + CLEAN,
+    "empty rows": CLEAN.replace("\nh7,", "\n\n,,,,,\nh7,") + ",,,,,\n\n",
+    "capitals": CLEAN.upper(),
+    "spaces": CLEAN.replace(",", ", "),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "decimal commas": as_text(respelt(TABLE, area=with_comma, price=with_comma), delimiter=";"),
+    "quoted decimal commas": as_text(respelt(TABLE, area=with_comma, price=with_comma)),
+    "money": as_text(respelt(TABLE, price="${:,.2f}".format)),
+    "words for missing": as_text(respelt(TABLE, rooms=lambda rooms: rooms or "N/A")),
+    "day first": as_text(respelt(TABLE, sold="{:%d/%m/%Y}".format)),
+    "month first": as_text(respelt(TABLE, sold="{:%m/%d/%y}".format)),
+    "month's name": as_text(respelt(TABLE, sold="{:%d %b %Y}".format)),
+    "all at once": "\ufeffHouses;;;;;\r\n\r\n" + as_text(TABLE, delimiter=";", lineterminator="\r\n").upper(),
+}
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory):
+    return samples(prepared(saved(tmp_path_factory.mktemp("clean") / "houses.csv", CLEAN)).source)
+
+
+def assert_same(preparation, clean):
+    found = samples(preparation.source)
+    assert_allclose(found.inputs, clean.inputs, atol=1e-6)
+    assert_allclose(found.targets, clean.targets, atol=1e-6)
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_same_as_the_clean_file(name, clean, tmp_path):
+    assert_same(prepared(saved(tmp_path / "houses.csv", SAME[name])), clean)
+
+
+@pytest.mark.parametrize("target", [None, "6", "column6"])
+def test_no_header(target, clean, tmp_path):
+    assert_same(prepared(saved(tmp_path / "houses.csv", BODY), target), clean)
+
+
+def test_parquet(clean, tmp_path):
+    duckdb.read_csv(saved(tmp_path / "houses.csv", CLEAN)).to_parquet(str(tmp_path / "houses.parquet"))
+    assert_same(prepared(tmp_path / "houses.parquet"), clean)
+
+
+def test_files_with_columns_in_other_orders(clean, tmp_path):
+    first = saved(tmp_path / "a[1].csv", as_text(TABLE[:25]))
+    second = saved(tmp_path / "it's b.tsv", as_text([dict(reversed(row.items())) for row in TABLE[25:]]))
+    assert_same(prepared([first, second]), clean)
+
+
+def test_fasttext_lines_from_several_editors(tmp_path):
+    lines = "__label__a one two\n__label__b three\n" * 10
+    untidy = "\ufeff" + lines.replace("a one two\n", "a\u00a0one  two\r\n \n", 3)
+    tidy, found = (prepared(saved(tmp_path / "lines.txt", text), None) for text in (lines, untidy))
+    assert found.fitted.target.labels == ("a", "b")
+    assert_allclose(samples(found.source).inputs.starts, samples(tidy.source).inputs.starts)
+
+
+def test_dicts(clean):
+    assert_same(prepared(TABLE), clean)
+
+
+REFUSED = {
+    "stray word": (with_cell(4, area="unknown"), "row 5, column 'area': 'unknown' .*input.missing"),
+    "stray target": (with_cell(4, price="ask"), "row 5, column 'price': 'ask'"),
+    "one decimal comma": (with_cell(4, area="12,5"), "row 5, column 'area': '12,5'"),
+    "infinity": (with_cell(4, area="inf"), "'inf' is not a finite number"),
+    "bad date": (with_cell(4, sold="2023-02-30"), "row 5, column 'sold'"),
+    "short row": (CLEAN.replace("\nh7,", "\n"), "line 9: expected 6 cells but found 5"),
+    "a line of spaces": (CLEAN.replace("\nh7,", "\n  \nh7,"), "line 9: .*nothing but spaces"),
+    "mixed line endings": (CLEAN.replace("\nh7,", "\r\nh7,"), "line ending"),
+    "latin-1": (CLEAN.encode("latin-1"), "not UTF-8"),
+    "utf-16": (CLEAN.encode("utf-16"), "not UTF-8"),
+    "totals": (CLEAN + "Total,1,2,,,3\n", "row of totals"),
+    "only a header": (HEADER + "\n", "no rows"),
+    "a name twice": (CLEAN.replace("rooms", "area"), "two columns named 'area'"),
+    "no target": (CLEAN.replace("price", "prize"), "no column 'price'.*did you mean"),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused(name, tmp_path):
+    text, message = REFUSED[name]
+    with pytest.raises(InputError, match=message):
+        prepared(saved(tmp_path / "houses.csv", text))
+
+
+def test_a_stray_word_can_be_called_missing(tmp_path):
+    path = saved(tmp_path / "houses.csv", with_cell(4, area="Unknown"))
+    area = prepared(path, changes={"input.missing": ["unknown"]}).fitted.inputs.columns[0]
+    assert (area.name, area.flag_missing) == ("area", True)
+
+
+@pytest.mark.parametrize(
+    ("cell", "key", "centers"),
+    [
+        ("1,{:03}", "input.decimal", {",": 1.002, ".": 1002}),
+        ("0{}/04/1970", "input.day_first", {True: 91, False: 34}),
+    ],
+)
+def test_what_is_ambiguous_needs_a_setting(cell, key, centers, tmp_path):
+    table = [{"x": cell.format(1 + row % 3), "price": row} for row in range(30)]
+    path = saved(tmp_path / "houses.csv", as_text(table, delimiter=";"))
+    with pytest.raises(InputError, match=f"--set {key}="):
+        prepared(path)
+    for value, center in centers.items():
+        assert prepared(path, changes={key: value}).fitted.inputs.columns[0].center == pytest.approx(center)
+
+
+def test_names_and_cells_never_become_sql(tmp_path):
+    name = 'x"); DROP TABLE cells; --'
+    table = [{name: ["it's", "'); --", "a\\"][row % 3], "price": row} for row in range(30)]
+    preparation = prepared(saved(tmp_path / "houses.csv", as_text(table)))
+    assert kinds(preparation) == {name: "category"}
+    assert preparation.fitted.inputs.columns[0].values == ("'); --", "a\\", "it's")
+    assert (samples(preparation.source).inputs.sum(axis=1) == 1).all()
