@@ -11,3 +11,12 @@ class InputError(RanvierError, ValueError):
 
 class TrainingError(RanvierError, RuntimeError):
     """A run that started and could not go on, such as one that diverged."""
+
+
+def share(error: BaseException) -> None:
+    """Mark an error that every MPI rank raises, so that only the first reports it."""
+    vars(error)["on_every_rank"] = True
+
+
+def is_shared(error: BaseException) -> bool:
+    return "on_every_rank" in vars(error)

@@ -1,1 +1,1 @@
-"""Engines that run a plan. Each folder is a device, and offers `open_executor(plan, threads, partials)`."""
+"""Engines that run a plan. Each folder is a device, and offers `open_executor(plan, hardware)`."""

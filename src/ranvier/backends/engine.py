@@ -31,11 +31,13 @@ class Hardware:
     """Where a plan runs. Results depend on `device` and `partials`, and never on `threads`.
 
     `partials` is the most parts that the CPU sums a batch's gradient in; a resumed run must keep it.
+    Processes on one machine that each have their own `place` take its GPUs in turn.
     """
 
     device: str = "cpu"
     threads: int | None = None
     partials: int = os.cpu_count() or 1
+    place: int = 0
 
     def __post_init__(self) -> None:
         if self.device not in DEVICES:
@@ -46,7 +48,7 @@ class Hardware:
 
     def executor(self, plan: Plan) -> Executor:
         backend = importlib.import_module(f"ranvier.backends.{self.device}")
-        executor: Executor = backend.open_executor(plan, self.threads or available_cores(), self.partials)
+        executor: Executor = backend.open_executor(plan, self)
         return executor
 
 
@@ -98,18 +100,24 @@ class Learner:
         Returns each step's sum of weighted losses, and its sum of sample weights.
         How a run is cut into calls does not change its result.
         """
-        starts = np.arange(0, len(order), self.plan.batch_size)
+        (order, weights), rows = self._weighed(samples, order), batch_rows(len(order), self.plan.batch_size)
+        settings = self.clockwork.advance(self.plan, rows, weights, epochs_done, total_epochs)
+        return self._take_steps(samples, order, settings), weights
+
+    def _weighed(self, samples: Samples, order: Order | np.ndarray) -> tuple[Order, np.ndarray]:
+        """The order with its checks, and each batch's sum of sample weights."""
         _check_inputs(self.plan, samples)
         _check_targets(self.plan, samples)
-        order, rows = _checked(order, len(samples)), np.diff(starts, append=len(order))
+        order, size = _checked(order, len(samples)), self.plan.batch_size
         if samples.weights is None:
-            total_weights = rows.astype(np.float64)
-        else:
-            total_weights = np.add.reduceat(samples.weights[order[:]].astype(np.float64), starts)
-        settings = self.clockwork.advance(self.plan, rows, total_weights, epochs_done, total_epochs)
+            return order, batch_rows(len(order), size).astype(np.float64)
+        weights = samples.weights[order[:]].astype(np.float64)
+        return order, np.add.reduceat(weights, np.arange(0, len(order), size))
+
+    def _take_steps(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         # A threaded BLAS would spin on our cores, and its sums would depend on their number.
         with _blas().limit(limits=1, user_api="blas") if self.plan.host_stages else nullcontext():
-            return self._executor.train(samples, order, settings), total_weights
+            return self._executor.train(samples, order, settings)
 
     def switch_to(self, plan: Plan) -> None:
         """Go on with other settings. The new plan must keep the same state."""
@@ -159,6 +167,11 @@ class Learner:
 
     def close(self) -> None:
         self._executor.close()
+
+
+def batch_rows(rows: int, batch_size: int) -> np.ndarray:
+    """The lengths of the batches that some rows make."""
+    return np.diff(np.arange(0, rows, batch_size), append=rows)
 
 
 def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:

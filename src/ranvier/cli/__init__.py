@@ -7,20 +7,27 @@ import sys
 
 from ranvier.cli import data_commands, display, report_command, stopping
 from ranvier.cli.commands import app
-from ranvier.errors import InputError, RanvierError
+from ranvier.errors import InputError, RanvierError, is_shared
+from ranvier.launcher import launch
 
 app.command()(report_command.report)
 app.add_typer(data_commands.app, name="data")
 
+# Under MPI, any other command is left to the first rank.
+_SHARED_COMMANDS = ("train", "predict", "evaluate")
+
 
 def main() -> None:
+    if launch().task and not set(sys.argv[1:2]) & set(_SHARED_COMMANDS):
+        return
     logger = logging.getLogger("ranvier")
     logger.addHandler(display.Messages())
-    logger.setLevel(logging.INFO)
+    logger.setLevel(logging.ERROR if launch().task else logging.INFO)
     stopping.exit_on_signals()
     atexit.register(gc.freeze)  # or the exit spends a third of a second collecting Numba's objects
     try:
         app(prog_name="ranvier")
     except (RanvierError, OSError, MemoryError) as error:
-        logger.error("error: %s", str(error) or "out of memory")
+        if not (launch().task and is_shared(error)):
+            logger.error("error: %s", str(error) or "out of memory")
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -124,9 +124,11 @@ def predict(
     """Print predictions as CSV, one row a sample."""
     from ranvier.cli.predictions import csv_blocks
     from ranvier.cli.table_options import loaded
+    from ranvier.cluster.ranks import world
 
-    for block in csv_blocks(loaded(model, assignments, threads, device), data, ids or []):
-        display.output(block)
+    with world().together():
+        for block in csv_blocks(loaded(model, assignments, threads, device), data, ids or []):
+            display.output(block)
 
 
 @app.command()
@@ -143,8 +145,11 @@ def evaluate(
 ) -> None:
     """Print a model's loss and metrics on some data."""
     from ranvier.cli.table_options import loaded
+    from ranvier.cluster.ranks import world
 
-    metrics = loaded(model, assignments, threads, device).evaluate(data, target, sample_weight=sample_weight)
+    with world().together():
+        opened = loaded(model, assignments, threads, device)
+        metrics = opened.evaluate(data, target, sample_weight=sample_weight)
     if as_json:
         display.output(json.dumps(metrics) + "\n")
         return

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TextIO
 
+from ranvier.launcher import launch
 from ranvier.training.callbacks import Callback, Epoch, Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -18,6 +19,8 @@ log = logging.getLogger("ranvier")
 
 def output(text: str) -> None:
     """Write to stdout. A reader that has gone, such as `head`, ends the command quietly."""
+    if launch().task:
+        return
     try:
         print(text, end="", flush=True)
     except OSError as error:
@@ -59,7 +62,10 @@ class _Lines(Callback):
 
     def on_epoch(self, epoch: Epoch) -> None:
         valid = "" if epoch.valid_loss is None else f"  valid_loss {epoch.valid_loss:.6g}"
-        self._line(f"loss {epoch.loss:.6g}{valid}")
+        waiting = (
+            f"  waiting {epoch.phases['waiting'] / epoch.seconds:.0%}" if "waiting" in epoch.phases else ""
+        )
+        self._line(f"loss {epoch.loss:.6g}{valid}{waiting}")
 
     def _line(self, losses: str) -> None:
         log.info("%s", _status(self._progress, losses))
@@ -92,7 +98,7 @@ def _status(progress: Progress, losses: str) -> str:
 
 @contextmanager
 def showing_progress() -> Iterator[Callback]:
-    if not sys.stderr.isatty():
+    if launch().task or not sys.stderr.isatty():
         yield _Lines()
         return
     display = _Bar()

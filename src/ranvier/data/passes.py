@@ -32,8 +32,12 @@ class Pass:
         self._cuts = np.union1d(cuts, [0, count])
         self.windows = len(self._cuts) - 1
 
-    def read(self, window: int, stopping: threading.Event) -> Samples:
+    def read(self, window: int, stopping: threading.Event, part: int = 0, parts: int = 1) -> Samples:
+        """The parts of a window, one after another, are the window."""
         # Sorted, because disks prefer to go forwards and the rows are shuffled anyway.
         chosen, edges = np.sort(self._order[self._cuts[window] : self._cuts[window + 1]]), self._blocks.edges
+        chosen = np.array_split(chosen, parts)[part]
+        if not len(chosen):
+            return Samples(np.empty((0, 0)))
         blocks = list(map(range, edges[chosen].tolist(), edges[chosen + 1].tolist()))
         return read_blocks(self.source, blocks, self._blocks.sizes[chosen].sum(), stopping)

@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
     """A line of a run's history. `seconds` covers training and its data loading, and not validation.
 
-    `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`.
+    `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`,
+    and under MPI those that the first rank spent `waiting` for the others, which `steps` leaves out.
     """
 
     epoch: int

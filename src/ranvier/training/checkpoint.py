@@ -1,16 +1,18 @@
 """Checkpoints: everything that a run needs to go on as if it had never stopped."""
 
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
-import numpy as np
 
 from ranvier.backends.executor import Tensors
+from ranvier.cluster.scheme import Scheme
+from ranvier.cluster.tensors import blocks_of
 from ranvier.data import Cursor
 from ranvier.fitted import NOTHING_FITTED, Fitted
+from ranvier.plan.operations import Plan
 from ranvier.recipe import Recipe, text
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
@@ -47,6 +49,7 @@ class RunState(msgspec.Struct):
     totals: EpochTotals = msgspec.field(default_factory=EpochTotals)
     history: list[Epoch] = []
     changes: dict[str, Any] = {}  # to the recipe, by callbacks
+    ranks: int = 1
 
     @property
     def samples(self) -> int:
@@ -59,6 +62,8 @@ class RunState(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """Among several ranks, its matrices stay where they are until `own` or `save` goes through their rows."""
+
     recipe: Recipe
     run: RunState
     tensors: Tensors  # a `Learner.state()`
@@ -68,6 +73,9 @@ class Checkpoint:
     @property
     def steps(self) -> int:
         return int(self.tensors["steps"][0])
+
+    def own(self, scheme: Scheme, plan: Plan) -> "Checkpoint":
+        return replace(self, tensors=scheme.own(plan, self.tensors), best=scheme.own(plan, self.best))
 
     def save(self, path: Path) -> None:
         header = Header.of(self.recipe, self.fitted)
@@ -90,6 +98,6 @@ def _checksum(header: Header, tensors: Tensors) -> int:
     layouts = {name: (tensor.dtype.name, tensor.shape) for name, tensor in tensors.items()}
     described = [header.recipe, header.run, layouts, *[header.fitted] * (header.fitted != NOTHING_FITTED)]
     checksum = zlib.crc32(msgspec.json.encode(described, order="sorted"))
-    for name in sorted(tensors):
-        checksum = zlib.crc32(np.ascontiguousarray(tensors[name]).data, checksum)
+    for block in (block for name in sorted(tensors) for block in blocks_of(tensors[name])):
+        checksum = zlib.crc32(block.data, checksum)
     return checksum

@@ -18,15 +18,15 @@ _LIMITS = ("target_loss", "max_samples", "max_minutes")
 
 
 def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> None:
-    """Refuse every difference between a checkpoint's run and the one asked for, but in when it ends."""
+    """Refuse every difference between a checkpoint's run and the one asked for, but in its end and ranks."""
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
     before["epochs"] = max(before["epochs"], now["epochs"])
-    for limit in _LIMITS:
-        before[limit] = now.get(limit)
+    for key in (*_LIMITS, "cluster"):
+        before[key] = now.get(key)
     if changes := list(_differences(before, now, "")):
         raise InputError(
             f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
-            f"{', '.join(_LIMITS)} are allowed; to change anything else, begin a new run with --init"
+            f"{', '.join(_LIMITS)} or cluster are allowed; for anything else, begin a new run with --init"
         )
     if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
         raise InputError(
@@ -78,4 +78,5 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
         if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
             raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")
     if checkpoint:
-        learner.take_over_moments(plan_of(checkpoint.recipe, training=True), checkpoint.tensors)
+        plan = model._scheme.part_of(plan_of(checkpoint.recipe, training=True))
+        learner.take_over_moments(plan, checkpoint.tensors)

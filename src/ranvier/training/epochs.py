@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ranvier.cluster.dealing import dealt
+from ranvier.cluster.scheme import Scheme
 from ranvier.data import Source, Stream
 from ranvier.recipe import Recipe
 from ranvier.samples import Order, Samples
@@ -12,9 +14,15 @@ from ranvier.training.checkpoint import RunState
 
 class Epochs:
     def __init__(
-        self, source: Source, recipe: Recipe, run: RunState, announce: Callable[[Samples], None]
+        self,
+        source: Source,
+        recipe: Recipe,
+        run: RunState,
+        announce: Callable[[Samples], None],
+        scheme: Scheme,
     ) -> None:
         self._length, self._batch_size, self._run = recipe.samples_per_epoch, recipe.step_size, run
+        self._ranks = scheme.ranks
         self.stream = Stream(
             source,
             batch_size=recipe.step_size,
@@ -26,6 +34,7 @@ class Epochs:
             whole_passes=self._length is None,
             cursor=run.cursor,
             announce=announce,
+            readers=scheme.ranks if scheme.splits_batch else None,
         )
 
     @property
@@ -54,6 +63,8 @@ class Epochs:
         else:
             shares = self.stream.shares_ahead(offsets)
         samples, order = self.stream.take(wanted)
+        if self.stream.is_shared and order:
+            samples, order = dealt(self._ranks, samples, order, self._batch_size)
         return samples, order, len(self._run.history) + shares[offsets < len(order)]
 
     def close(self) -> None:

@@ -2,13 +2,16 @@
 
 import logging
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 import filelock
 import msgspec
 
+from ranvier.cluster.tensors import Tensor
 from ranvier.errors import InputError
 from ranvier.files import replacing
+from ranvier.fitted import Fitted
 from ranvier.recipe import Recipe, text
 from ranvier.training import tensor_file
 from ranvier.training.callbacks import Epoch
@@ -32,14 +35,14 @@ class RunFolder:
         self._resume, self._overwrite = resume, overwrite
         self._damaged: list[Path] = []
 
-    def claim_if_present(self) -> Checkpoint | None:
+    def claim_if_present(self, lazily: bool) -> Checkpoint | None:
         """Lock a folder that exists, and give the checkpoint to resume. `begin` makes one that does not."""
         if not self.path.exists():
             # Whatever appears here before `begin` is another process's run.
             self._resume = self._overwrite = False
             return None
         self._claim()
-        return self._newest_whole_checkpoint() if self._resume else None
+        return self._newest_whole_checkpoint(lazily) if self._resume else None
 
     def _claim(self) -> None:
         """The lock of a process that died is free."""
@@ -59,10 +62,10 @@ class RunFolder:
     def release(self) -> None:
         self._lock.release()
 
-    def _newest_whole_checkpoint(self) -> Checkpoint | None:
+    def _newest_whole_checkpoint(self, lazily: bool) -> Checkpoint | None:
         for path in reversed(self.checkpoint_paths()):
             try:
-                return Checkpoint.from_content(path, *tensor_file.read(path))
+                return Checkpoint.from_content(path, *tensor_file.read(path, lazily))
             except DamagedFileError as error:
                 if path == self.checkpoint_paths()[0]:
                     raise InputError(f"{error}, and there is no older one; --overwrite starts anew") from None
@@ -98,6 +101,9 @@ class RunFolder:
         checkpoint.save(self._checkpoint_folder / f"step-{checkpoint.steps:012}.safetensors")
         for path in self.checkpoint_paths()[: -checkpoint.recipe.checkpoints.keep]:
             path.unlink(missing_ok=True)
+
+    def save_model(self, recipe: Recipe, fitted: Fitted, weights: Mapping[str, Tensor]) -> None:
+        tensor_file.write(self.model_path, tensor_file.Header.of(recipe, fitted), weights)
 
     def checkpoint_paths(self) -> list[Path]:
         """Oldest first."""

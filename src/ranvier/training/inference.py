@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ranvier.backends.engine import Hardware, Predictor
+from ranvier.backends.engine import Hardware
 from ranvier.backends.executor import Tensors
+from ranvier.cluster.scheme import Scheme
 from ranvier.data import Source, read_in_order
 from ranvier.data.reading import nothing_left
 from ranvier.data.rows import sliced
@@ -30,10 +31,12 @@ Metric = Callable[[np.ndarray, np.ndarray], float]  # from (targets, predictions
 class Inference:
     """Several threads may use it at once; they take turns at the engine."""
 
-    def __init__(self, recipe: Recipe, weights: Mapping[str, np.ndarray], hardware: Hardware) -> None:
+    def __init__(
+        self, recipe: Recipe, weights: Mapping[str, np.ndarray], hardware: Hardware, scheme: Scheme
+    ) -> None:
         plan = plan_of(recipe, training=False)
         rows = min(max(_BATCH_FLOATS // widest_value(plan), 1), _MOST_BATCH_ROWS)
-        self.predictor = Predictor(replace(plan, batch_size=rows), weights, hardware)
+        self.predictor = scheme.predictor(replace(plan, batch_size=rows), weights, hardware)
         self._lock = threading.Lock()
 
     def blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
@@ -84,6 +87,7 @@ class Validation:
         source: Source,
         weights: Tensors,
         hardware: Hardware,
+        scheme: Scheme,
         metrics: Sequence[Metric],
     ) -> None:
         self.recipe, self._fitted = recipe, fitted
@@ -93,7 +97,7 @@ class Validation:
         if len(self._metrics) < len(metrics):
             raise InputError("each metric is recorded under its function's name, so their names must differ")
         self._source = source
-        self._inference = Inference(recipe, weights, hardware)
+        self._inference = Inference(recipe, weights, hardware, scheme)
 
     def rehearse(self) -> None:
         """Compile the kernels and meet faults in the data now, while there is no work to lose."""

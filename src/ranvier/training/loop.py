@@ -12,6 +12,8 @@ import numpy as np
 
 from ranvier.backends.engine import Hardware, Learner, weights_of
 from ranvier.backends.executor import Tensors
+from ranvier.cluster.pace import Pace
+from ranvier.cluster.scheme import Scheme
 from ranvier.errors import InputError, TrainingError
 from ranvier.fitted import Fitted
 from ranvier.recipe import Recipe, text
@@ -36,7 +38,10 @@ log = logging.getLogger("ranvier")
 
 
 class Loop:
-    """Trains from wherever `run` stands. Nothing that it saves depends on the timing, except times."""
+    """Trains from wherever `run` stands. Nothing that it saves depends on the timing, except times.
+
+    Every rank runs it. Whatever a clock or a signal decides is agreed first, so that they keep in step.
+    """
 
     def __init__(
         self,
@@ -46,6 +51,7 @@ class Loop:
         best: Tensors,
         learner: Learner,
         hardware: Hardware,
+        scheme: Scheme,
         epochs: Epochs,
         validation: Validation | None,
         folder: RunFolder | None,
@@ -55,13 +61,17 @@ class Loop:
         self._fitted, self._best = fitted, best
         self._epochs, self._validation = epochs, validation
         self._hardware, self._folder, self._callbacks = hardware, folder, callbacks
+        self._scheme, self._ranks, self._pace = scheme, scheme.ranks, Pace(scheme.splits_batch)
         self._burst_steps, self._announced = 1, 0
         self._stop_asked = False
         self._saved_at = time.monotonic()
 
     @property
     def model(self) -> Model:
-        return Model(self._recipe, self._learner.weights(), self._run.history, self._hardware, self._fitted)
+        return self._model_of(self._learner.weights())
+
+    def _model_of(self, weights: Tensors) -> Model:
+        return Model(self._recipe, weights, self._run.history, self._hardware, self._fitted, self._scheme)
 
     def stop(self) -> None:
         self._stop_asked = True
@@ -76,7 +86,7 @@ class Loop:
         merged = {key: value for key, value in self._run.changes.items() if key not in changes}
         merged |= text.plain(dict(changes))
         recipe = text.changed(self._recipe, merged)
-        self._learner.switch_to(plan_of(recipe, training=True))
+        self._learner.switch_to(self._scheme.step(plan_of(recipe, training=True)))
         self._run.changes = merged
         if self._validation:
             self._validation.recipe = recipe
@@ -92,11 +102,12 @@ class Loop:
         # The first burst may compile and has nothing to lose, so a signal ends it at once. If it fails,
         # the folder is as it was.
         if not self._epochs.at_end:
-            self._burst(stopping=lambda: self._stop_asked)
-        with deferring_stop_signals() as signalled:
+            self._burst(stopping=lambda: any(self._ranks.gather(self._stop_asked)))
+        with deferring_stop_signals(self._ranks.gather) as signalled:
             if self._folder:
                 self._folder.begin(self._recipe, history)
-            reason = self._train(stopping=lambda: self._stop_asked or signalled())
+            reason = self._train(stopping=lambda: any(self._ranks.gather(self._stop_asked or signalled())))
+            self._advise(is_last_chance=True)
             model = self._save()
             if not reason and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
@@ -130,7 +141,7 @@ class Loop:
             for callback in self._callbacks:
                 callback.before_epoch(number)
         started = time.perf_counter()
-        while not stopping() and not self._epochs.stream.ready(within=BURST_SECONDS):
+        while not stopping() and not all(self._ranks.gather(self._epochs.stream.ready(within=BURST_SECONDS))):
             pass  # a slow disk must not hold up a stop
         if stopping():
             return
@@ -140,18 +151,30 @@ class Loop:
         if not order:
             return
         taken = time.perf_counter()
+        self._scheme.stopwatch.restart()
         losses, weights = self._learner.train(samples, order, epochs_done, self._recipe.epochs)
+        bursts, times = zip(
+            *self._ranks.gather(((losses, taken - started), self._scheme.stopwatch.read())), strict=True
+        )
+        (losses, loading), stepping, waiting = bursts[0], sum(times[0].values()), times[0]["waiting"]
         totals.loss, totals.weight = _sum_in_order(totals.loss, losses), _sum_in_order(totals.weight, weights)
         if not math.isfinite(totals.loss):
             raise self._diverged("the loss is")
         totals.samples += len(order)
         totals.epochs_done = float(epochs_done[-1])
-        ended = time.perf_counter()
-        totals.seconds += ended - started
-        totals.spend("loading", taken - started)
-        totals.spend("steps", ended - taken)
-        fitting_steps = int(BURST_SECONDS * len(losses) / max(ended - taken, 1e-6))
+        totals.seconds += loading + stepping
+        totals.spend("loading", loading)
+        totals.spend("steps", stepping - waiting)
+        if self._ranks.size > 1:
+            totals.spend("waiting", waiting)
+            self._pace.add(times, len(losses), len(order))
+            self._advise(is_last_chance=False)
+        fitting_steps = int(BURST_SECONDS * len(losses) / max(stepping, 1e-6))
         self._burst_steps = max(1, min(fitting_steps, 16 * self._burst_steps, 2**16))
+
+    def _advise(self, is_last_chance: bool) -> None:
+        if advice := self._pace.advice(is_last_chance):
+            log.warning("%s", advice)
 
     def _report_progress(self) -> None:
         totals, epoch = self._run.totals, len(self._run.history) + 1
@@ -178,7 +201,7 @@ class Loop:
             totals.spend("validation", time.perf_counter() - started)
         phases = {phase: round(seconds, 6) for phase, seconds in totals.phases.items()}
         epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss, metrics, phases)
-        self._run.history.append(epoch)
+        self._run.history.append(epoch := self._ranks.leaders(epoch))
         self._run.totals = EpochTotals()
         self._learner.clockwork.losses = watched_losses(self._run.history)
         if best_epoch(self._recipe, self._run.history) is epoch:
@@ -193,22 +216,25 @@ class Loop:
         intervals = self._recipe.checkpoints
         by_epochs = epoch_ended and len(self._run.history) % intervals.every_epochs == 0
         by_time = time.monotonic() - self._saved_at >= 60 * intervals.every_minutes
-        return self._folder is not None and (by_epochs or by_time)
+        return self._ranks.leaders(self._folder is not None and (by_epochs or by_time))
 
     def _save(self) -> Model:
         started, state = time.perf_counter(), self._learner.state()
         for name, tensor in state.items():
             if not np.isfinite(tensor).all():
                 raise self._diverged(f"{name} is")
-        weights = self._best or weights_of(self._learner.plan, state)
-        model = Model(self._recipe, weights, self._run.history, self._hardware, self._fitted)
-        if self._folder:
-            self._run.cursor = self._epochs.stream.cursor
-            self._folder.add(Checkpoint(self._recipe, self._run, state, self._fitted, self._best))
-            model.save(self._folder.model_path)
+        self._scheme.check_replicas(self._learner.plan, state)
+        model = self._model_of(self._best or weights_of(self._learner.plan, state))
+        self._run.cursor = self._epochs.stream.cursor
+        self._scheme.with_whole(self._learner.plan, self._write, state, self._best, model.weights)
         self._saved_at = time.monotonic()
         self._run.totals.spend("saving", time.perf_counter() - started)
         return model
+
+    def _write(self, state: Tensors, best: Tensors, weights: Tensors) -> None:
+        if self._folder:
+            self._folder.add(Checkpoint(self._recipe, self._run, state, self._fitted, best))
+            self._folder.save_model(self._recipe, self._fitted, weights)
 
     def _diverged(self, subject: str) -> TrainingError:
         kept = self._folder.checkpoint_paths() if self._folder else []

@@ -18,10 +18,10 @@ def widest_value(plan: Plan) -> int:
     return max(value.width for value in map(value_written, plan.operations) if value)
 
 
-def check_memory(plan: Plan) -> None:
+def check_memory(plan: Plan, shares_of_batch: int = 1) -> None:
     """The estimate is a low one, so nothing that could run is refused."""
     state = 4 * _COPIES_OF_STATE * sum(map(math.prod, state_shapes(plan).values()))
-    batch = 4 * plan.batch_size * widest_value(plan)
+    batch = 4 * (plan.batch_size // shares_of_batch) * widest_value(plan)
     if state + batch > (limit := _memory_limit()):
         raise InputError(
             f"the recipe needs at least {state / 1e9:,.1f} GB for weights, optimiser and checkpoint, "

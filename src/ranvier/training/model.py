@@ -5,6 +5,8 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -12,10 +14,15 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.engine import Hardware, weights_of
+from ranvier.cluster.ranks import ALONE, world
+from ranvier.cluster.scheme import Scheme
+from ranvier.cluster.setting_up import shared, split_model
+from ranvier.cluster.tensors import Tensor
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Label, Standardized
+from ranvier.plan.operations import Plan
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
@@ -35,6 +42,7 @@ class Model:
 
     `weights` holds read-only float32 arrays: `NAME.weights`, (inputs, units), and `NAME.bias`. A factorised
     table has its virtual rows at the end. `history` is empty for a model that was read from a model file.
+    If it is split among MPI ranks, each has its columns of the weights, and all must make the same calls.
     """
 
     def __init__(
@@ -44,11 +52,12 @@ class Model:
         history: Iterable[Epoch],
         hardware: Hardware,
         fitted: Fitted = NOTHING_FITTED,
+        scheme: Scheme | None = None,
     ) -> None:
         self.recipe, self.fitted = recipe, fitted
         self.weights = MappingProxyType({name: _read_only(tensor) for name, tensor in weights.items()})
         self.history = list(history)
-        self._hardware = hardware
+        self._hardware, self._scheme = hardware, scheme.of_models if scheme else Scheme()
         self._lock = threading.Lock()
         self._opened: Inference | None = None
 
@@ -99,6 +108,7 @@ class Model:
         settings: Mapping[str, Any] | None = None,
     ) -> ExportReport:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
+        self._refuse_if_split("exported")
 
         def first_block(data: Data) -> tuple[Samples, np.ndarray]:
             return next(self._inference.blocks(inputs_for(self.recipe, self.fitted, data)))
@@ -108,7 +118,16 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""
-        tensor_file.write(_writable(path), tensor_file.Header.of(self.recipe, self.fitted), self.weights)
+        header, plan = tensor_file.Header.of(self.recipe, self.fitted), plan_of(self.recipe, training=True)
+        self._scheme.with_whole(
+            plan, lambda whole: tensor_file.write(_writable(path), header, whole), self.weights
+        )
+
+    def _refuse_if_split(self, action: str) -> None:
+        if self._scheme.ranks.size > 1:
+            raise InputError(
+                f"a model that is split among ranks cannot be {action}; save it, and load the file"
+            )
 
     def _outputs(self, data: Data) -> Iterator[np.ndarray]:
         source = inputs_for(self.recipe, self.fitted, data)
@@ -118,40 +137,78 @@ class Model:
     def _inference(self) -> Inference:
         with self._lock:
             if self._opened is None:
-                self._opened = Inference(self.recipe, self.weights, self._hardware)
+                self._opened = Inference(self.recipe, self.weights, self._hardware, self._scheme)
                 weakref.finalize(self, self._opened.close)
             return self._opened
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy, as for another process, opens an engine of its own."""
+        self._refuse_if_split("copied")
         return Model, (self.recipe, dict(self.weights), self.history, self._hardware, self.fitted)
 
 
-def load(path: PathLike, *, threads: int | None = None, device: str = "cpu") -> Model:
-    """Read a model file, a run's folder or a checkpoint."""
-    return read_model(Path(path), Hardware(device, threads))[0]
+def load(path: PathLike, *, threads: int | None = None, device: str = "cpu", split: bool = False) -> Model:
+    """Read a model file, a run's folder or a checkpoint.
+
+    With `split`, the MPI ranks each take their columns of the weights, and only the first needs the file.
+    """
+    ranks = world() if split else ALONE
+    with ranks.together():
+        hardware = shared(Hardware(device, threads), ranks)
+        saved = ranks.on_leader(lambda: Saved.at(Path(path), lazily=ranks.size > 1))
+        return saved.opened(hardware, split_model(saved.plan, ranks, hardware))[0]
 
 
 def read_model(path: Path, hardware: Hardware) -> tuple[Model, Checkpoint | None]:
     """The model at a path, and the checkpoint that holds it if it is one."""
-    if path.is_dir():
-        path /= MODEL_FILE
-    header, tensors = tensor_file.read(path)
-    checkpoint = None if header.run is None else Checkpoint.from_content(path, header, tensors)
-    recipe = text.convert(header.recipe, Recipe, str(path))
-    with blaming(path), np.errstate(over="ignore"):
-        plan = plan_of(recipe, training=True)
-        check_fitted(recipe, header.fitted, plan.outputs.width)
-        weights = weights_of(plan, tensors) if checkpoint else tensors
-        model = Model(recipe, weights, checkpoint.run.history if checkpoint else [], hardware, header.fitted)
-        shapes = {parameter.name: parameter.shape for parameter in plan.model_parameters}
-        for name in sorted({*shapes, *weights}):
-            shape, wanted = weights[name].shape if name in weights else None, shapes.get(name)
-            if shape != wanted:
-                raise InputError(f"the tensor {name} has the shape {shape}, but the recipe needs {wanted}")
-            if not np.isfinite(model.weights[name]).all():
-                raise InputError(f"the tensor {name} holds a value that is not finite")
-    return model, checkpoint
+    return Saved.at(path).opened(hardware, Scheme())
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A model's file or a checkpoint, before it is known how ranks will share its tensors."""
+
+    path: Path
+    recipe: Recipe
+    fitted: Fitted
+    tensors: Mapping[str, Tensor]
+    checkpoint: Checkpoint | None
+
+    @classmethod
+    def at(cls, path: Path, lazily: bool = False) -> "Saved":
+        if path.is_dir():
+            path /= MODEL_FILE
+        header, tensors = tensor_file.read(path, lazily)
+        checkpoint = None if header.run is None else Checkpoint.from_content(path, header, tensors)
+        return cls(path, text.convert(header.recipe, Recipe, str(path)), header.fitted, tensors, checkpoint)
+
+    @cached_property
+    def plan(self) -> Plan:
+        with blaming(self.path):
+            return plan_of(self.recipe, training=True)
+
+    def opened(self, hardware: Hardware, scheme: Scheme) -> tuple[Model, Checkpoint | None]:
+        plan, checkpoint = (
+            scheme.part_of(self.plan),
+            self.checkpoint and self.checkpoint.own(scheme, self.plan),
+        )
+        with blaming(self.path), np.errstate(over="ignore"):
+            check_fitted(self.recipe, self.fitted, plan.outputs.width)
+            weights = (
+                weights_of(plan, checkpoint.tensors) if checkpoint else scheme.own(self.plan, self.tensors)
+            )
+            history = checkpoint.run.history if checkpoint else []
+            model = Model(self.recipe, weights, history, hardware, self.fitted, scheme)
+            shapes = {parameter.name: parameter.shape for parameter in plan.model_parameters}
+            for name in sorted({*shapes, *weights}):
+                shape, wanted = weights[name].shape if name in weights else None, shapes.get(name)
+                if shape != wanted:
+                    raise InputError(
+                        f"the tensor {name} has the shape {shape}, but the recipe needs {wanted}"
+                    )
+                if not np.isfinite(model.weights[name]).all():
+                    raise InputError(f"the tensor {name} holds a value that is not finite")
+        return model, checkpoint
 
 
 @contextmanager

@@ -2,18 +2,21 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ranvier.backends.engine import Hardware, Learner, weights_of
+from ranvier.backends.engine import Hardware, weights_of
+from ranvier.cluster.ranks import Ranks, world
+from ranvier.cluster.scheme import Scheme
+from ranvier.cluster.setting_up import compare, scheme_for, shared
 from ranvier.data import Data, Source, cached, thinned
 from ranvier.errors import InputError
 from ranvier.export.custom import packing_for
 from ranvier.fitted import NOTHING_FITTED
-from ranvier.recipe import Recipe, builtin
+from ranvier.recipe import Recipe, builtin, text
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
@@ -23,7 +26,7 @@ from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Metric, Validation
 from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
-from ranvier.training.model import Model, PathLike, blaming, read_model
+from ranvier.training.model import Model, PathLike, Saved, blaming
 from ranvier.training.preparing import Prepared, Request, prepare_numbers
 from ranvier.training.preparing_tables import is_for_a_table, prepare_table
 from ranvier.training.suiting import plan_of
@@ -56,21 +59,29 @@ def train(
     `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
     share of `data` to hold out. Ctrl-C and SIGTERM take their usual effect once the run has been saved.
     Each of the `metrics` is called with the validation targets and predictions after every epoch.
+    Under `mpiexec` or `srun`, every rank makes this call, and they share the run.
     """
-    if resume and overwrite:
-        raise InputError("--resume and --overwrite exclude each other")
-    if resume and out is None:
-        raise InputError("`resume` needs `out`, the folder of the run")
-    hardware = Hardware(device, threads)
-    asked = None if recipe is None else builtin.find(recipe)
-    folder = None if out is None else RunFolder(Path(out), resume=resume, overwrite=overwrite)
-    with ExitStack() as stack:
+    ranks = world()
+    with ranks.together(), ExitStack() as stack:
+        if resume and overwrite:
+            raise InputError("--resume and --overwrite exclude each other")
+        if resume and out is None:
+            raise InputError("`resume` needs `out`, the folder of the run")
+        hardware, lazily = shared(Hardware(device, threads), ranks), ranks.size > 1
+        asked = None if recipe is None else builtin.find(recipe)
+        folder = (
+            None if out is None or ranks.rank else RunFolder(Path(out), resume=resume, overwrite=overwrite)
+        )
         if folder:
             stack.callback(folder.release)
-        checkpoint = folder.claim_if_present() if folder else None
-        initial = read_model(Path(init), hardware) if init is not None and not checkpoint else None
-        earlier = initial[0].recipe if initial else checkpoint.recipe if checkpoint else None
-        fitted = initial[0].fitted if initial else checkpoint.fitted if checkpoint else NOTHING_FITTED
+        checkpoint = ranks.on_leader(lambda: folder.claim_if_present(lazily) if folder else None)
+        initial = (
+            None
+            if checkpoint
+            else ranks.on_leader(lambda: None if init is None else Saved.at(Path(init), lazily))
+        )
+        earlier = initial.recipe if initial else checkpoint.recipe if checkpoint else None
+        fitted = initial.fitted if initial else checkpoint.fitted if checkpoint else NOTHING_FITTED
         prepared = _prepared(
             Request(data, target, sample_weight, valid, valid_target, asked, changes or {}, earlier, fitted)
         )
@@ -78,22 +89,29 @@ def train(
         source, valid_source = prepared.source, prepared.valid_source
         if metrics and not valid_source:
             raise InputError("`metrics` are measured on validation data; give some with `valid`")
+        ranks.timeout_seconds = recipe.cluster.timeout_seconds
+        _compare(ranks, prepared, device, metrics)
         plan = plan_of(recipe, training=True)
-        check_memory(plan)
+        scheme = scheme_for(recipe, plan, ranks, hardware)
+        check_memory(scheme.part_of(plan), ranks.size if scheme.splits_batch else 1)
         if recipe.export:
             packing_for(recipe, recipe.export)  # a mistake in it should not wait for the run's end
         run = RunState(
             source.fingerprint, valid_source.fingerprint if valid_source else None, hardware.partials
         )
-        if folder and checkpoint:
+        if checkpoint:
             check_resumable(checkpoint, recipe, run)
-            run, hardware = checkpoint.run, replace(hardware, partials=checkpoint.run.partials)
+            checkpoint, run = checkpoint.own(scheme, plan), checkpoint.run
+            run.partials = run.partials if run.ranks == ranks.size else hardware.partials
+            hardware = replace(hardware, partials=run.partials)
             if reason := reason_to_end(recipe, run):
                 log.info("The run has %s.", reason)
-                weights = checkpoint.best or weights_of(plan, checkpoint.tensors)
-                return _finished(folder, Model(recipe, weights, run.history, hardware, fitted))
+                weights = checkpoint.best or weights_of(scheme.part_of(plan), checkpoint.tensors)
+                return _finished(
+                    folder, Model(recipe, weights, run.history, hardware, fitted, scheme), scheme
+                )
             log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
-        buffer_bytes = recipe.shuffle_buffer_mb * 2**20
+        run.ranks, buffer_bytes = ranks.size, recipe.shuffle_buffer_mb * 2**20
         if not source.counted and (recipe.interleave or len(source.parts) == 1):
             source = cached(source, buffer_bytes)  # or it would be decoded anew for each pass
         if valid_source:
@@ -103,22 +121,28 @@ def train(
         samples = _count(thinned(source, recipe.filter.skip, recipe.seed))
         log.info("Training %s", f"{size:,} weights on {samples} samples{held_out}.")
 
-        learner = stack.enter_context(closing(Learner(plan, recipe.seed, hardware)))
-        epochs = stack.enter_context(closing(Epochs(source, recipe, run, learner.prefetch)))
+        learner = stack.enter_context(closing(scheme.learner(plan, recipe.seed, hardware)))
+        epochs = stack.enter_context(closing(Epochs(source, recipe, run, learner.prefetch, scheme)))
         if checkpoint:
             learner.set_state(checkpoint.tensors)
         elif initial:
+            opened = initial.opened(hardware, scheme)
             with blaming(f"--init {init}"):
-                start_from(learner, recipe, *initial)
+                start_from(learner, recipe, *opened)
+            del opened
         best = checkpoint.best if checkpoint else {}
         del checkpoint, initial  # as large as the engine's own state
         validation = None
         if valid_source:
             validation = stack.enter_context(
-                closing(Validation(recipe, fitted, valid_source, learner.weights(), hardware, metrics))
+                closing(
+                    Validation(recipe, fitted, valid_source, learner.weights(), hardware, scheme, metrics)
+                )
             )
             validation.rehearse()
-        loop = Loop(recipe, fitted, run, best, learner, hardware, epochs, validation, folder, callbacks)
+        loop = Loop(
+            recipe, fitted, run, best, learner, hardware, scheme, epochs, validation, folder, callbacks
+        )
         del best  # the loop frees it when it has a better one
         return loop.finish()
 
@@ -127,12 +151,36 @@ def _prepared(request: Request) -> Prepared:
     return prepare_table(request) if is_for_a_table(request) else prepare_numbers(request)
 
 
+def _compare(ranks: Ranks, prepared: Prepared, device: str, metrics: Sequence[Metric]) -> None:
+    valid = prepared.valid_source
+    job = {
+        "device": device,
+        "number of metrics": len(metrics),
+        "fingerprint of the data": prepared.source.fingerprint,
+    }
+    job["fingerprint of the validation data"] = valid and valid.fingerprint
+    compare(ranks, job | dict(_values(text.to_data(prepared.recipe))))
+
+
+def _values(data: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(data, dict | list):
+        for part, value in data.items() if isinstance(data, dict) else enumerate(data):
+            yield from _values(value, f"{key}.{part}".lstrip("."))
+    else:
+        yield key, data
+
+
 def _count(source: Source) -> str:
     return f"{source.rows:,}" if source.counted else f"about {float(f'{source.rows:.2g}'):,.0f}"
 
 
-def _finished(folder: RunFolder, model: Model) -> Model:
+def _finished(folder: RunFolder | None, model: Model, scheme: Scheme) -> Model:
     """A run can be killed between its last checkpoint and its model file, so write that again."""
-    folder.begin(model.recipe, model.history)
-    model.save(folder.model_path)
+
+    def write(weights: Mapping[str, Any]) -> None:
+        assert folder
+        folder.begin(model.recipe, model.history)
+        folder.save_model(model.recipe, model.fitted, weights)
+
+    scheme.with_whole(plan_of(model.recipe, training=True), write, model.weights)
     return model

@@ -1,5 +1,6 @@
 """The container of models and checkpoints: a safetensors file with one JSON description."""
 
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 import safetensors
 
-from ranvier.backends.executor import Tensors
+from ranvier.cluster.tensors import Tensor, blocks_of, bytes_of
 from ranvier.errors import InputError
 from ranvier.files import replacing
 from ranvier.fitted import NOTHING_FITTED, Fitted
@@ -16,6 +17,7 @@ from ranvier.recipe import Recipe, text
 
 FORMAT_VERSION = 1
 _KEY = "ranvier"
+_FLOATS = {"F32": "<f4", "F64": "<f8"}
 
 
 class DamagedFileError(InputError):
@@ -39,28 +41,50 @@ class _Version(msgspec.Struct):
     format_version: int
 
 
-def write(path: Path, header: Header, tensors: Mapping[str, np.ndarray]) -> None:
+def write(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
     """Writes the tensors from where they lie, which keeps a stop prompt.
 
     The library's `save` copies them all first, and its `save_file` makes a file that only its owner can read.
     """
     index: dict[str, Any] = {"__metadata__": {_KEY: msgspec.json.encode(header).decode()}}
     # The widest types come first, so that every tensor is aligned.
-    ordered = sorted(tensors.items(), key=lambda item: (-item[1].itemsize, item[0]))
+    ordered = sorted(tensors.items(), key=lambda item: (-item[1].dtype.itemsize, item[0]))
     end = 0
     for name, tensor in ordered:
-        start, end = end, end + tensor.nbytes
-        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.itemsize}"
+        start, end = end, end + bytes_of(tensor)
+        dtype = f"{tensor.dtype.kind.upper()}{8 * tensor.dtype.itemsize}"
         index[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     encoded = msgspec.json.encode(index)
     encoded += b" " * (-len(encoded) % 8)
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        for _, tensor in ordered:
-            file.write(np.ascontiguousarray(tensor, tensor.dtype.newbyteorder("<")).data)
+        for block in (block for _, tensor in ordered for block in blocks_of(tensor)):
+            file.write(np.asarray(block, block.dtype.newbyteorder("<")).data)
 
 
-def read(path: Path) -> tuple[Header, Tensors]:
+class _StoredMatrix:
+    """Reads rows when they are asked for, without mapping the file. Another process gets only its shape."""
+
+    def __init__(self, path: Path, name: str) -> None:
+        self._file = path.open("rb")
+        weakref.finalize(self, self._file.close)
+        entry = msgspec.json.decode(self._file.read(int.from_bytes(self._file.read(8), "little")))[name]
+        self._start = self._file.tell() + entry["data_offsets"][0]
+        self.shape, self.dtype = tuple(entry["shape"]), np.dtype(_FLOATS[entry["dtype"]])
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        start, stop, _ = rows.indices(self.shape[0])
+        row_bytes = self.shape[1] * self.dtype.itemsize
+        self._file.seek(self._start + start * row_bytes)
+        data = self._file.read((stop - start) * row_bytes)
+        return np.frombuffer(data, self.dtype).reshape(stop - start, self.shape[1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"shape": self.shape, "dtype": self.dtype}
+
+
+def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
+    """Read `lazily`, matrices stay in the file."""
     try:
         path.open("rb").close()  # safetensors would report every cause as a missing file
         with safetensors.safe_open(path, "numpy") as file:
@@ -73,8 +97,12 @@ def read(path: Path) -> tuple[Header, Tensors]:
                     f"{path}: its format version is {version}, and this Ranvier reads up to "
                     f"{FORMAT_VERSION}; upgrade Ranvier"
                 )
-            names = file.keys()
-            return msgspec.json.decode(description, type=Header), {n: file.get_tensor(n) for n in names}
+            tensors: dict[str, Tensor] = {}
+            for name in list(file.keys()):
+                stored = file.get_slice(name)
+                stays = lazily and len(stored.get_shape()) == 2 and stored.get_dtype() in _FLOATS
+                tensors[name] = _StoredMatrix(path, name) if stays else file.get_tensor(name)
+            return msgspec.json.decode(description, type=Header), tensors
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, msgspec.DecodeError, RecursionError, TypeError) as error:

@@ -1,5 +1,9 @@
 """The CPU backend: a plan becomes kernel calls, the calls become stages, and threads work through them."""
 
-from ranvier.backends.cpu.executor import CpuExecutor as open_executor
+from ranvier.backends.cpu.executor import CpuExecutor
+from ranvier.backends.engine import Hardware, available_cores
+from ranvier.plan.operations import Plan
 
-__all__ = ["open_executor"]
+
+def open_executor(plan: Plan, hardware: Hardware) -> CpuExecutor:
+    return CpuExecutor(plan, hardware.threads or available_cores(), hardware.partials)

@@ -110,12 +110,12 @@ class Program:
 def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
     """Ordered so that each thread's stretch of the list holds a like share of every job.
 
-    Python comes first, for it may start work that goes on beside the rest.
+    Python keeps its place before or after the rest, which may then run beside what it starts or waits for.
     """
     placed = []
     for job in stage:
         tasks = list(_job_tasks(job, job.row_parts(partials)))
-        middle = 0 if job.calls[0].kernel is call_host else 0.5
+        middle = float(job is not stage[0]) if job.calls[0].kernel is call_host else 0.5
         placed += [((position + middle) / len(tasks), task) for position, task in enumerate(tasks)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 

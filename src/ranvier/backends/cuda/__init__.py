@@ -2,8 +2,9 @@
 
 from ranvier.backends.cuda import device
 from ranvier.backends.cuda.executor import CudaExecutor
+from ranvier.backends.engine import Hardware
 from ranvier.plan.operations import Plan
 
 
-def open_executor(plan: Plan, threads: int, partials: int) -> CudaExecutor:
+def open_executor(plan: Plan, hardware: Hardware) -> CudaExecutor:
     return CudaExecutor(plan, device.open_device())

@@ -1,0 +1,7 @@
+"""Training across machines with MPI, and the pieces of it that are useful on their own."""
+
+from ranvier.cluster.compressed import Compressed, compress, decompress, matmul
+from ranvier.cluster.ranks import rank, size
+from ranvier.cluster.sharded import ShardedMatrix
+
+__all__ = ["Compressed", "ShardedMatrix", "compress", "decompress", "matmul", "rank", "size"]
