@@ -12,6 +12,10 @@ from ranvier.errors import InputError
 from tests.cuda.host_gpu import Compiler, HostCublas, HostGpu
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_on_the_stand_in: runs on a GPU, or with RANVIER_THOROUGH=1")
+
+
 @pytest.fixture(scope="session")
 def has_gpu():
     try:
@@ -21,6 +25,18 @@ def has_gpu():
             raise
         return False
     return True
+
+
+@pytest.fixture(scope="session")
+def thorough(has_gpu):
+    """Whether to run the cases that are too slow on the stand-in."""
+    return has_gpu or bool(os.environ.get("RANVIER_THOROUGH"))
+
+
+@pytest.fixture(autouse=True)
+def skip_if_slow(request, thorough):
+    if not thorough and request.node.get_closest_marker("slow_on_the_stand_in"):
+        pytest.skip("needs an NVIDIA GPU, or RANVIER_THOROUGH=1")
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,8 @@ HERE = Path(__file__).parent
 MARGIN = 256
 TO_DEVICE, TO_HOST = 1, 2
 FLOAT32, BFLOAT16 = 0, 14
+# Compiling takes longer than running. The process already holds the C library, so nothing need be linked.
+QUICKLY = ["-O0", "-pipe", "-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables"]
 
 
 class CudaError(Exception):
@@ -36,22 +38,22 @@ class CompileError(Exception):
 class Compiler:
     def __init__(self, folder):
         self._folder = folder
-        self.runtime = self._library((HERE / "shim.cpp").read_text(), "-O2", ctypes.RTLD_GLOBAL)
+        self.runtime = self._library((HERE / "shim.cpp").read_text(), ["-O2"], ctypes.RTLD_GLOBAL)
         self.runtime.launch.restype = ctypes.c_bool
 
     def module(self, source):
         entries = []
-        for name, parameters in re.findall(r"__launch_bounds__\(\d+\) (\w+)\((.*)\)", source):
-            types = re.findall(r"(\w+\*) __restrict__", parameters)
+        for name, parameters in re.findall(r"__launch_bounds__\(\d+\) (\w+)\(([^)]*)\)", source):
+            types = re.findall(r"(\w+\*|Index) (?:__restrict__ )?\w+,", parameters)
             arguments = "".join(f"({kind})b[{i}], " for i, kind in enumerate(types))
             entries.append(f'extern "C" void run_{name}(void** b, int rows) {{ {name}({arguments}rows); }}')
-        return self._library("\n".join([(HERE / "shim.h").read_text(), source, *entries]), "-O0")
+        return self._library("\n".join([(HERE / "shim.h").read_text(), source, *entries]), QUICKLY)
 
-    def _library(self, source, optimization, mode=ctypes.RTLD_LOCAL):
+    def _library(self, source, options, mode=ctypes.RTLD_LOCAL):
         path = self._folder / f"{hashlib.sha256(source.encode()).hexdigest()}.so"
         if not path.exists():
             flags = ["-std=c++17", "-shared", "-fPIC", "-fno-gnu-unique", "-Wl,-Bsymbolic-functions", "-w"]
-            command = ["g++", *flags, optimization, "-x", "c++", "-", "-o", path]
+            command = ["g++", *flags, *options, "-x", "c++", "-", "-o", path]
             result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
             if result.returncode:
                 raise CompileError(result.stderr)
@@ -122,9 +124,12 @@ class HostGpu:
         self._compiler, self._capacity, self.random = compiler, capacity, random.Random(0)
         self._memory, self.streams = weakref.WeakValueDictionary(), weakref.WeakValueDictionary()
         self.current, self.uploaded_bytes = None, 0
+        self.count, self.chosen = 1, set()  # the GPUs that it claims to have, and those that were used
         runtime = SimpleNamespace(
             CUDARuntimeError=CudaError,
-            getDeviceCount=lambda: 1,
+            getDeviceCount=lambda: self.count,
+            getDeviceProperties=lambda number: {"name": b"host"},
+            setDevice=self.chosen.add,
             memGetInfo=lambda: (self.free_bytes(), capacity),
             memsetAsync=self._fill,
             memcpyAsync=self._copy,

@@ -1,8 +1,6 @@
 // Runs a kernel's threads as fibers, one at a time. A thread runs on until it shuffles, meets a barrier or
 // ends.
 
-#undef _FORTIFY_SOURCE  // it forbids jumps between stacks
-#include <setjmp.h>
 #include <ucontext.h>
 
 struct Dimension {
@@ -12,28 +10,33 @@ Dimension threadIdx, blockIdx, blockDim, gridDim;
 
 namespace {
 
-const int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = 1 << 17;
+// Stacks a power of two apart would all share a few sets of the cache.
+const int WARP = 32, MOST_THREADS = 1024, STACK_BYTES = (1 << 17) + 4096 + 448;
 enum Pause { SHUFFLE, BARRIER, END };
 
 struct Fiber {
-    jmp_buf place;
+    void* place[5];
     Pause pause;
     unsigned turn, offered[2];
 } fibers[MOST_THREADS];
 char stacks[MOST_THREADS][STACK_BYTES];
-jmp_buf scheduler;
+void* scheduler[5];
 void (*kernel)(void**, int);
 void** arguments;
 int rows;
 
-void pause(Pause why) {
+// The compiler's own jump saves three words, and may not be in the function that it returns to. `noipa` also
+// stops a caller from assuming that memory is unchanged after it.
+[[gnu::noipa]] void jump(void** place) { __builtin_longjmp(place, 1); }
+
+[[gnu::noipa]] void pause(Pause why) {
     fibers[threadIdx.x].pause = why;
-    if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+    if (!__builtin_setjmp(fibers[threadIdx.x].place)) jump(scheduler);
 }
 
-Pause resume(unsigned thread) {
+[[gnu::noipa]] Pause resume(unsigned thread) {
     threadIdx.x = thread;
-    if (!_setjmp(scheduler)) _longjmp(fibers[thread].place, 1);
+    if (!__builtin_setjmp(scheduler)) jump(fibers[thread].place);
     return fibers[thread].pause;
 }
 
@@ -45,13 +48,13 @@ void live() {
     }
 }
 
-void start_fiber(unsigned thread) {
+[[gnu::noipa]] void start_fiber(unsigned thread) {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks[thread], 0, STACK_BYTES};
     makecontext(&context, live, 0);
     threadIdx.x = thread;
-    if (!_setjmp(scheduler)) setcontext(&context);
+    if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 
 // Returns how many threads wait at the barrier, or -1 if only some of them came to a shuffle.

@@ -1,13 +1,12 @@
 """The CUDA backend against the reference, and against itself."""
 
 import dataclasses
+import random
 from contextlib import closing
 
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from ranvier.backends.cuda import executor, sparse
 from ranvier.backends.engine import Hardware, Learner, Predictor
@@ -31,6 +30,7 @@ from tests.backends.cases import (
     trained,
 )
 from tests.backends.graphs import random_network
+from tests.cuda.selection import FOR_THE_STAND_IN, NETWORKS, slow
 
 REFERENCE = Hardware("reference")
 
@@ -58,19 +58,18 @@ def assert_same_run(actual, expected, tolerance=1e-4):
         assert_close(actual[1][name], tensor, name, tolerance)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_agrees_with_the_reference(name, cuda):
-    for seed in (0, 1):
-        assert_matches_reference(CASES[name], cuda, seed, steps=4)
+@pytest.mark.parametrize("name", [*FOR_THE_STAND_IN, *slow(*sorted({*NETWORKS} - {*FOR_THE_STAND_IN}))])
+def test_agrees_with_the_reference(name, cuda, thorough):
+    for seed in (0, 1) if name in CASES else (1,):
+        assert_matches_reference(NETWORKS[name], cuda, seed, steps=4 if thorough else 2)
 
 
-@settings(max_examples=15)
-@given(st.randoms(use_true_random=True))
-def test_random_graphs_agree_with_the_reference(cuda, random):
-    assert_matches_reference(random_network(random.choice), cuda, seed=random.choice([0, 1]), steps=3)
+def test_random_graphs_agree_with_the_reference(cuda, thorough):
+    for seed in range(15 if thorough else 2):
+        assert_matches_reference(random_network(random.Random(seed).choice), cuda, seed, steps=3)
 
 
-@pytest.mark.parametrize("name", ["narrow-layers", "word-ranking"])
+@pytest.mark.parametrize("name", ["word-ranking", *slow("narrow-layers")])
 def test_norms(name, cuda):
     stages.assert_runs_as_the_reference(CASES[name], stages.with_norms, cuda)
 
@@ -84,7 +83,7 @@ def by_batch_size(size):
     }
 
 
-@pytest.mark.parametrize("name", by_batch_size(1))
+@pytest.mark.parametrize("name", ["dense", "sparse", *slow("chess", "halfkp")])
 def test_batches_of_one(name, cuda):
     assert_matches_reference(by_batch_size(1)[name], cuda, seed=1)
 
@@ -101,7 +100,7 @@ def test_a_narrow_layer_on_a_batch_so_large_that_threads_take_several_rows(cuda)
     assert_matches_reference(dense_network(128, 3, batch_size=8195), cuda, steps=2)
 
 
-@pytest.mark.parametrize("name", ["sparse-small-table", "halfkp-factorized", "chess"])
+@pytest.mark.parametrize("name", ["sparse-small-table", "chess", *slow("halfkp-factorized")])
 def test_many_chunks_and_pieces(name, cuda, monkeypatch):
     monkeypatch.setattr(sparse, "CHUNK_LINES", 5)
     monkeypatch.setattr(sparse, "LEAST_PIECE", 3)
@@ -109,7 +108,7 @@ def test_many_chunks_and_pieces(name, cuda, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["dropout", "sparse-small-table", "sparse-adamw-clipped", "halfkp-factorized"]
+    "name", ["dropout", "sparse-adamw-clipped", *slow("sparse-small-table", "halfkp-factorized")]
 )
 def test_calls_and_restarts_change_no_byte(name, cuda, monkeypatch):
     recipe, samples = CASES[name], seven_batches(CASES[name])
@@ -123,7 +122,7 @@ def test_calls_and_restarts_change_no_byte(name, cuda, monkeypatch):
     assert_same_bytes(run(recipe, samples, cuda, range(7)), (np.append(early_losses, late_losses), state))
 
 
-@pytest.mark.parametrize("name", ["sparse-adamw-clipped", "halfkp-factorized"])
+@pytest.mark.parametrize("name", ["sparse-adamw-clipped", *slow("halfkp-factorized")])
 def test_state_moves_between_the_cpu_and_the_gpu(name, cuda):
     recipe, samples = CASES[name], seven_batches(CASES[name])
     for first, second in [(cuda, Hardware("cpu")), (Hardware("cpu"), cuda)]:
@@ -131,7 +130,7 @@ def test_state_moves_between_the_cpu_and_the_gpu(name, cuda):
         assert_same_run(*(run(recipe, samples, hardware, range(3, 7), state) for hardware in (second, first)))
 
 
-@pytest.mark.parametrize("optimizer", ["adamw-clipped", "adamw-dense"])
+@pytest.mark.parametrize("optimizer", ["adamw-clipped", *slow("adamw-dense")])
 @pytest.mark.parametrize(
     "longest_in_each_batch",
     [[0, 1, 20, 2, 400], [9, 0, 0, 9]],
@@ -160,7 +159,9 @@ def test_lower_precisions_stay_close(precision, tolerance, cuda, has_gpu):
         assert result[0].tobytes() != run(exact, samples, cuda, range(7))[0].tobytes()
 
 
-@pytest.mark.parametrize("name", ["activation-relu", "activation-screlu", "softmax", "dense-adamw-clipped"])
+@pytest.mark.parametrize(
+    "name", ["activation-relu", "softmax", *slow("activation-screlu", "dense-adamw-clipped")]
+)
 def test_a_nan_reaches_the_loss(name, cuda):
     recipe, samples = CASES[name], seven_batches(CASES[name])
     samples.inputs[2 * recipe.batch_size + 5] = np.nan

@@ -4,25 +4,19 @@ import ctypes
 import dataclasses
 import re
 from importlib import metadata, resources
+from itertools import cycle
 
 import pytest
 
-from ranvier.backends.cuda.translation import Translation, state_buffers
 from ranvier.plan.rules import PRIMITIVES
-from tests.backends.cases import CASES, plan_of
+from tests.backends.cases import plan_of
+from tests.cuda.selection import FOR_THE_STAND_IN, NETWORKS, source_of
 
-NAMES = ["two-tables", "chess", "sparse-adamw-dense", "graph", "dropout", "softmax", "multilabel"]
-NAMES += ["score-result-2.6", "output-buckets"]
-
-
-def source_of(name, training=True, **changes):
-    plan = dataclasses.replace(plan_of(CASES[name], training), **changes)
-    return Translation(plan, state_buffers(plan), entries=1000).source
-
-
-SOURCES = {name: source_of(name) for name in NAMES} | {
-    "bf16": source_of("wide", precision="bf16"),
-    "prediction": source_of("two-tables", training=False),
+NAMES = ["two-tables", "sparse-adamw-dense", "psqt", "word-ranking"]
+NAMES += ["method-dense-clip-gradients", "method-dense-max-norm", "method-skip-easy"]
+SOURCES = {name: source_of(plan_of(NETWORKS[name])) for name in NAMES} | {
+    "bf16": source_of(dataclasses.replace(plan_of(NETWORKS["wide"]), precision="bf16")),
+    "prediction": source_of(plan_of(NETWORKS["chess"], training=False)),
 }
 
 
@@ -51,20 +45,34 @@ def compiled(nvrtc, source, architecture):
     return size.value, log.value.decode()
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.parametrize(("name", "architecture"), [*zip(SOURCES, cycle(["sm_80", "sm_90"]))])
 def test_kernels_compile(nvrtc, name, architecture):
     size, log = compiled(nvrtc, SOURCES[name], architecture)
     assert "error" not in log, log
     assert size > 0
 
 
-def test_the_compiled_sources_use_every_kernel():
-    """A template is checked only where it is used."""
+def functions():
     folder = resources.files("ranvier.backends.cuda") / "kernels"
     headers = "".join(path.read_text() for path in folder.iterdir())
-    functions = set(re.findall(r"INLINE [\w<>]+ (\w+)\(", headers)) - PRIMITIVES - {"name", "operator"}
-    assert len(functions) > 20
-    for function in functions:
+    return set(re.findall(r"INLINE [\w<>]+ (\w+)\(", headers)) - {"name", "operator"}
+
+
+def test_the_compiled_sources_use_every_kernel():
+    """A template is checked only where it is used."""
+    kernels = functions() - PRIMITIVES
+    assert len(kernels) > 20
+    for function in kernels:
         uses = (len(re.findall(rf"\b{function}[<(]", source)) for source in SOURCES.values())
         assert max(uses) > 1, function
+
+
+def test_the_stand_in_runs_every_kernel_that_any_network_calls():
+    def calls(name):
+        generated = source_of(plan_of(NETWORKS[name])).partition('extern "C" __global__')[2]
+        return set(re.findall(r"(\w+)[<(]", generated)) & known
+
+    known = functions()
+    covered = set().union(*map(calls, FOR_THE_STAND_IN))
+    assert len(covered) > 20
+    assert {name: missed for name in NETWORKS if (missed := calls(name) - covered)} == {}

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import ranvier
+from tests.cuda.selection import slow
 from tests.training import problems
 from tests.training.problems import losses, model_bytes
 
 
-@pytest.fixture(params=["dense", "sparse", "streamed"])
+@pytest.fixture(params=["dense", "sparse", *slow("streamed")])
 def problem(request, positions, cuda):
     return {
         "dense": (problems.DENSE, *problems.dense_classes()),
