@@ -20,7 +20,7 @@ class Workload:
     name: str
     input: Literal["chess768", "halfkp", "halfka", "images", "text", "words"]
     units: tuple[int, ...]
-    activation: Literal["relu", "screlu", "crelu", "tanh"]
+    activation: Literal["relu", "screlu", "crelu"]
     batch_size: int
     cpu_steps: int
     cuda_steps: int = 0
@@ -82,7 +82,7 @@ _MAIN = (
     _SMALL,
     _LARGE,
     _TEXT,
-    Workload("word-vectors", "words", (64, 128, 1), "tanh", batch_size=512, cpu_steps=256),
+    Workload("word-vectors", "words", (64, 128, 1), "relu", batch_size=512, cpu_steps=256),
     _SMALL.predicting("predict-small-row", 1, cpu_steps=4000),
     _LARGE.predicting("predict-large-row", 1, cpu_steps=1000),
     _SMALL.predicting("predict-small-batch", 10_000, cpu_steps=24),

@@ -20,7 +20,7 @@ def train(job: Job, sparse: bool) -> Result:
 
     table = nn.Embedding(VOCABULARY, length, sparse=sparse)
     nn.init.uniform_(table.weight, -0.1, 0.1)
-    head = nn.Sequential(nn.Linear(WINDOW * length, width), nn.Tanh(), nn.Linear(width, 1, bias=False))
+    head = nn.Sequential(nn.Linear(WINDOW * length, width), nn.ReLU(), nn.Linear(width, 1, bias=False))
     optimizers = [torch.optim.Adam(head.parameters(), LEARNING_RATE, fused=True)]
     if sparse:
         optimizers.append(torch.optim.SparseAdam(table.parameters(), LEARNING_RATE))
