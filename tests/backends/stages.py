@@ -67,11 +67,11 @@ def with_host_stages(plan):
             op = replace(op, widen=lambda used: np.union1d(used, [3, 64, 299]))
         operations.append(replace(op, first_row=0) if isinstance(op, ops.Noise) else op)
         if ops.value_written(op) is plan.outputs:
-            operations.append(ops.HostStage("halving", halve, (plan.outputs,), (halved,)))
+            operations.append(ops.HostStage("halving", halve, (plan.outputs,), (halved,), suits_gpu=True))
     return before_updates(
         replace(plan, operations=tuple(operations)),
-        ops.HostStage("starting", start, (*gradients, halved, total), (total,)),
-        ops.HostStage("finishing", finish, (*rows, last), (*gradients, last)),
+        ops.HostStage("starting", start, (*gradients, halved, total), (total,), suits_gpu=True),
+        ops.HostStage("finishing", finish, (*rows, last), (*gradients, last), suits_gpu=True),
     )
 
 

@@ -74,6 +74,11 @@ def test_norms(name, cuda):
     stages.assert_runs_as_the_reference(CASES[name], stages.with_norms, cuda)
 
 
+@pytest.mark.parametrize("name", ["two-tables", *slow("narrow-layers", "sparse-adamw-dense", "word-ranking")])
+def test_host_stages(name, cuda):
+    stages.assert_runs_as_the_reference(CASES[name], stages.with_host_stages, cuda)
+
+
 def by_batch_size(size):
     return {
         "dense": dense_network(40, 70, 20, 3, loss=SoftmaxCrossEntropy(), batch_size=size),

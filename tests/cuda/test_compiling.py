@@ -10,12 +10,14 @@ import pytest
 
 from ranvier.plan.rules import PRIMITIVES
 from tests.backends.cases import plan_of
+from tests.backends.stages import with_host_stages
 from tests.cuda.selection import FOR_THE_STAND_IN, NETWORKS, source_of
 
 NAMES = ["two-tables", "sparse-adamw-dense", "psqt", "word-ranking"]
 NAMES += ["method-dense-clip-gradients", "method-dense-max-norm", "method-skip-easy"]
 SOURCES = {name: source_of(plan_of(NETWORKS[name])) for name in NAMES} | {
     "bf16": source_of(dataclasses.replace(plan_of(NETWORKS["wide"]), precision="bf16")),
+    "host stages": source_of(with_host_stages(plan_of(NETWORKS["two-tables"]))),
     "prediction": source_of(plan_of(NETWORKS["chess"], training=False)),
 }
 

@@ -1,7 +1,7 @@
 """What an exchange does to numbers, where they lie. This is the host's way, and `on_gpu` has the GPU's."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,6 +78,7 @@ class Coder:
         return np.flatnonzero(table.any(axis=1))
 
     def travel(self, sends: Mapping[int, Array], receives: Mapping[int, Array], room: "Room") -> Rounds[None]:
+        """One round of messages, all of one length."""
         yield Round(sends, receives)
 
     def settle(self) -> None:
@@ -92,7 +93,11 @@ class Room:
         self._kept: dict[object, Array] = {}
 
     def __call__(self, purpose: object, shape: tuple[int, ...], dtype: type = np.float32) -> Array:
-        size, purpose = math.prod(shape), (purpose, dtype)
+        flat = self.kept((purpose, dtype), math.prod(shape), lambda size: self.coder.zeros((size,), dtype))
+        return flat.reshape(*shape)
+
+    def kept(self, purpose: object, size: int, make: Callable[[int], Array]) -> Array:
         if purpose not in self._kept or self._kept[purpose].size < size:
-            self._kept[purpose] = self.coder.zeros((size + size // 2 * (purpose in self._kept),), dtype)
-        return self._kept[purpose][:size].reshape(*shape)
+            self.coder.settle()  # what is replaced may still be in use
+            self._kept[purpose] = make(size + size // 2 * (purpose in self._kept))
+        return self._kept[purpose][:size]

@@ -4,6 +4,7 @@ Only non-blocking messages between two ranks are used. A wait can then have a de
 rank has failed, and what was under way can be cleared up afterwards, which a collective operation cannot.
 """
 
+import ctypes
 import logging
 import os
 import pickle
@@ -225,6 +226,16 @@ class MpiRanks(Ranks):
 
 _RESUME = "--resume goes on from the last checkpoint."
 _give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
+
+
+def reads_gpu_memory() -> bool:
+    """Whether this MPI is CUDA-aware. Open MPI and MPICH have the same function to tell."""
+    query = getattr(ctypes.CDLL(MPI.__file__), "MPIX_Query_cuda_support", None)
+    return bool(query and query())
+
+
+def memory_at(address: int, nbytes: int) -> MPI.buffer:
+    return MPI.buffer.fromaddress(address, nbytes)
 
 
 def _awaited(exchange: _Exchange) -> list[int]:

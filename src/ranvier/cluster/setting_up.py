@@ -100,4 +100,10 @@ def split_model(plan: Plan, ranks: Ranks, hardware: Hardware) -> Scheme:
 
 
 def _team(ranks: Ranks, hardware: Hardware) -> Team:
-    return Team(ranks, Coder(), Stopwatch(), hardware.device == "cpu" and len(set(ranks.gather(LANES))) > 1)
+    if hardware.device == "cuda":
+        from ranvier.backends.cuda.device import open_device
+        from ranvier.cluster.on_gpu import GpuCoder
+
+        device = open_device(hardware.place)
+        return Team(ranks, GpuCoder(device), Stopwatch(), len(set(ranks.gather(device.kind()))) > 1)
+    return Team(ranks, Coder(), Stopwatch(), len(set(ranks.gather(LANES))) > 1)

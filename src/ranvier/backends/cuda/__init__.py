@@ -7,4 +7,4 @@ from ranvier.plan.operations import Plan
 
 
 def open_executor(plan: Plan, hardware: Hardware) -> CudaExecutor:
-    return CudaExecutor(plan, device.open_device())
+    return CudaExecutor(plan, device.open_device(hardware.place))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cuda.cublas import Cublas
-from ranvier.backends.cuda.launches import Buffer, Kernel, Launch, MatrixProduct, prerequisites
+from ranvier.backends.cuda.launches import THREADS, Buffer, Kernel, Launch, MatrixProduct, prerequisites
 from ranvier.errors import InputError, TrainingError
 
 _STAGING_BYTES = 2**22
@@ -19,8 +19,8 @@ _OR_THE_CPU = "or use --device cpu"
 Memory = Any
 
 
-def open_device() -> "Device":
-    """The first GPU that CUDA shows, or an error that says what is missing."""
+def open_device(place: int = 0) -> "Device":
+    """The GPU at a place among those that CUDA shows, counting round. An error says what is missing."""
     try:
         import cupy
     except ImportError as error:
@@ -31,7 +31,7 @@ def open_device() -> "Device":
         ) from None
     runtime = cupy.cuda.runtime
     try:
-        runtime.getDeviceCount()
+        count = runtime.getDeviceCount()
     except runtime.CUDARuntimeError as error:
         if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion()):
             raise InputError(
@@ -42,7 +42,7 @@ def open_device() -> "Device":
         raise InputError(
             f"no NVIDIA GPU was found ({cause}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {_OR_THE_CPU}"
         ) from None
-    return Device(cupy)
+    return Device(cupy, place % count)
 
 
 def _first_line(error: Exception) -> str:
@@ -57,22 +57,40 @@ def _first_error(log: str) -> str:
 class Device:
     """One executor's streams. Only `allocate` and `upload` may be called from a second thread."""
 
-    def __init__(self, cupy: Any) -> None:
-        self._cupy, self._runtime = cupy, cupy.cuda.runtime
+    def __init__(self, cupy: Any, number: int) -> None:
+        self._cupy, self._runtime, self._number = cupy, cupy.cuda.runtime, number
         self._uploads = threading.local()
         with self._reporting():
             self._stream = self._new_stream()
         self._cublas: Cublas | None = None
 
     def free_bytes(self) -> int:
-        return int(self._runtime.memGetInfo()[0])
+        with self._reporting():
+            return int(self._runtime.memGetInfo()[0])
+
+    def kind(self) -> bytes:
+        with self._reporting():
+            return bytes(self._runtime.getDeviceProperties(self._number)["name"])
+
+    def pinned(self, nbytes: int) -> np.ndarray:
+        """Host memory that the GPU copies to and from at full speed."""
+        with self._reporting():
+            return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8)[:nbytes]
+
+    def clear(self, address: int, nbytes: int) -> None:
+        with self._reporting():
+            self._runtime.memsetAsync(address, 0, nbytes, self._stream.ptr)
+
+    def synchronize(self) -> None:
+        with self._reporting():
+            self._stream.synchronize()
 
     def allocate(self, nbytes: int, zeroed: bool = False) -> Memory:
         # Not from CuPy's pool, which would keep the memory after a run and hide overruns from the sanitizer.
         with self._reporting():
             memory = self._cupy.cuda.Memory(nbytes)
             if zeroed:
-                self._runtime.memsetAsync(memory.ptr, 0, nbytes, self._stream.ptr)
+                self.clear(memory.ptr, nbytes)
                 self._stream.synchronize()
         return memory
 
@@ -82,10 +100,7 @@ class Device:
         with self._reporting():
             if not hasattr(own, "stream"):
                 own.stream = self._new_stream()
-                own.halves = [np.frombuffer(self._cupy.cuda.alloc_pinned_memory(_STAGING_BYTES), np.uint8)]
-                own.halves.append(
-                    np.frombuffer(self._cupy.cuda.alloc_pinned_memory(_STAGING_BYTES), np.uint8)
-                )
+                own.halves = [self.pinned(_STAGING_BYTES) for _ in range(2)]
             for number, start in enumerate(range(0, len(data), _STAGING_BYTES)):
                 part, staging = data[start : start + _STAGING_BYTES], own.halves[number % 2]
                 staging[: len(part)] = part  # while the other half travels
@@ -95,6 +110,13 @@ class Device:
                     address + start, staging.ctypes.data, len(part), kind, own.stream.ptr
                 )
             own.stream.synchronize()
+
+    def upload_in_turn(self, address: int, array: np.ndarray) -> None:
+        """Wait for everything launched, and copy a contiguous array from where it lies."""
+        with self._reporting():
+            kind = self._runtime.memcpyHostToDevice
+            self._runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, self._stream.ptr)
+            self._stream.synchronize()
 
     def download(self, out: np.ndarray, address: int) -> None:
         """Wait for everything launched, and fill a contiguous array."""
@@ -127,10 +149,21 @@ class Device:
 
         return step
 
+    def kernels(self, source: str) -> Callable[..., None]:
+        """Compile kernels whose arguments have 64 bits, but for a last `int`. The result queues one."""
+        with self._reporting():
+            module = self._cupy.RawModule(code=source, options=("--std=c++17",))
+
+        def start(name: str, blocks: int, *arguments: int) -> None:
+            with self._reporting(), self._stream:
+                typed = *map(np.int64, arguments[:-1]), np.int32(arguments[-1])
+                module.get_function(name)((blocks,), (THREADS,), typed)
+
+        return start
+
     def close(self) -> None:
         """Wait for the work that was launched, so that its memory may be freed."""
-        with self._reporting():
-            self._stream.synchronize()
+        self.synchronize()
         if self._cublas:
             self._cublas.close()
             self._cublas = None
@@ -176,6 +209,7 @@ class Device:
     @contextmanager
     def _reporting(self) -> Iterator[None]:
         try:
+            self._runtime.setDevice(self._number)  # the choice is each thread's own
             yield
         except self._cupy.cuda.compiler.CompileException as error:
             raise InputError(f"the CUDA source does not compile: {_first_error(str(error))}") from None

@@ -1,18 +1,22 @@
 """Holds a plan's tensors in device memory, and queues its step for bursts of batches."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from itertools import pairwise, zip_longest
+from typing import Any
 
 import numpy as np
 
+from ranvier.backends.cuda.arrays import DeviceArray
 from ranvier.backends.cuda.device import Device, Memory
-from ranvier.backends.cuda.feed import DeviceSamples, Residents
+from ranvier.backends.cuda.feed import FEED_WORDS, SETTINGS_WORD, DeviceSamples, Residents
 from ranvier.backends.cuda.launches import Buffer
-from ranvier.backends.cuda.translation import Pause, Translation, state_buffers, transposed_tensors
+from ranvier.backends.cuda.pauses import Relisting, StagePause
+from ranvier.backends.cuda.translation import Translation, state_buffers, transposed_tensors
 from ranvier.backends.engine import state_shapes
 from ranvier.backends.executor import most_entries
 from ranvier.errors import InputError, TrainingError
-from ranvier.plan.operands import HostTensor, Operand, Parameter
+from ranvier.plan.operands import GradientOf, HostTensor, Operand, Parameter, RowsOf, Value
 from ranvier.plan.operations import Plan
 from ranvier.samples import Order, Samples, SparseRows, selected
 
@@ -36,6 +40,9 @@ class CudaExecutor:
         self._residents = Residents(device)
         self._on_host = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
         self._step: _Step | None = None
+        self._lazy = {update.parameter for update in plan.updates if update.catch_up}
+        self._touched = np.empty(0, np.uint32)  # in a step that has relisted them
+        self._copies: dict[Buffer, np.ndarray] = {}
         self._translate(entries=plan.batch_size)
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
@@ -146,34 +153,73 @@ class CudaExecutor:
             for graph, pause in zip_longest(graphs, pauses):
                 if graph:
                     graph(rows)
-                if pause and (pause.stage.when is None or settings[pause.stage.when]):
+                if isinstance(pause, Relisting):
+                    self._relist(pause)
+                elif pause and (pause.stage.when is None or settings[pause.stage.when]):
                     self._visit_host(pause, rows, settings)
 
         return step
 
-    def _visit_host(self, pause: Pause, rows: int, settings: np.ndarray) -> None:
+    def _relist(self, pause: Relisting) -> None:
+        self._device.download(count := np.empty(1, np.uint32), self._address(pause.count))
+        self._device.download(touched := np.empty(count[0], np.uint32), self._address(pause.rows))
+        self._touched = pause.relisted(touched)
+        self._device.upload_in_turn(self._address(pause.count), np.array([len(self._touched)], np.uint32))
+        self._device.upload_in_turn(self._address(pause.rows), self._touched)
+
+    def _visit_host(self, pause: StagePause, rows: int, settings: np.ndarray) -> None:
         stage = pause.stage
-        arrays: dict[Operand, np.ndarray] = {
-            each: self._on_host[each.name] for each in stage.operands if isinstance(each, HostTensor)
-        }
-        for operand, buffer in pause.buffers.items():
-            if isinstance(operand, Parameter):
-                arrays[operand] = self.read(operand.name)
-            else:
-                arrays[operand] = np.empty((rows, operand.width), np.float32)
-                self._device.download(arrays[operand], self._address(buffer))
+        self._device.synchronize()
+        arrays = {operand: self._array(pause, operand, rows) for operand in stage.operands}
+        if stage.changes_settings:
+            self._device.download(
+                feed := np.empty(FEED_WORDS, np.uint64), self._address(self._translation.feed)
+            )
+            self._device.download(now := np.empty(len(settings), np.float32), int(feed[SETTINGS_WORD]))
+            np.copyto(settings, now, where=now != settings.astype(np.float32))
         stage.function(settings, arrays)
-        self.write({each.name: arrays[each] for each in stage.writes if isinstance(each, Parameter)})
-        if stage.out:
-            self._device.upload(self._address(pause.buffers[stage.out]), arrays[stage.out])
+        if stage.changes_settings:
+            self._device.upload_in_turn(int(feed[SETTINGS_WORD]), settings.astype(np.float32))
+        for operand in stage.writes:
+            if isinstance(operand, Parameter):
+                self.write({operand.name: arrays[operand]})
+            elif operand in pause.buffers and not stage.on_device:
+                self._device.upload(self._address(pause.buffers[operand]), arrays[operand])
+
+    def _array(self, pause: StagePause, operand: Operand, rows: int) -> Any:
+        match operand:
+            case HostTensor():
+                return self._on_host[operand.name]
+            case Parameter():
+                return self.read(operand.name)
+            case RowsOf():
+                return self._rows_of(operand.parameter)
+            case Value():
+                shape: tuple[int, ...] = rows, operand.width
+            case GradientOf(parameter):
+                is_lazy = parameter in self._lazy
+                shape = (len(self._rows_of(parameter)), parameter.units) if is_lazy else parameter.shape
+        buffer = pause.buffers[operand]
+        if pause.stage.on_device:
+            return DeviceArray(self._memory[buffer], shape)
+        if buffer not in self._copies:
+            self._copies[buffer] = np.empty(buffer.count, np.float32)
+        array = self._copies[buffer][: math.prod(shape)].reshape(shape)
+        if operand in pause.stage.reads:
+            self._device.download(array, self._address(buffer))
+        return array
+
+    def _rows_of(self, table: Parameter) -> np.ndarray:
+        return self._touched[self._touched < table.rows] if table in self._lazy else np.arange(table.rows)
 
     def _translate(self, entries: int) -> None:
-        self._step, self._entries = None, 0
+        self._step, self._entries, self._copies = None, 0, {}
         self._memory = {buffer: self._memory[buffer] for buffer in self._state.values() if self._memory}
         self._translation = Translation(self._plan, self._state, entries)
         used = [
             *self._state.values(),
             *(each for launch in self._translation.launches for each in launch.buffers),
+            *(each for pause in self._translation.pauses for each in pause.used),
         ]
         missing = [buffer for buffer in dict.fromkeys(used) if buffer not in self._memory]
         needed, free = sum(buffer.nbytes for buffer in missing), self._device.free_bytes()

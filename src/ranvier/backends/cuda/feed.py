@@ -10,6 +10,7 @@ from ranvier.samples import Samples, SparseRows
 
 # A streamed run holds two windows at once, and validation needs room too.
 _SHARE_OF_FREE_MEMORY = 0.6
+FEED_WORDS, SETTINGS_WORD = 10, 7
 
 
 def arrays_of(samples: Samples) -> list[np.ndarray | None]:

@@ -18,6 +18,7 @@ from ranvier.backends.cuda.launches import (
     lanes_for,
     pack_size,
 )
+from ranvier.backends.cuda.pauses import Relisting
 from ranvier.backends.cuda.values import Values
 from ranvier.errors import InputError
 from ranvier.plan.operands import Parameter
@@ -37,9 +38,18 @@ _SHARED_WORDS = 2**13
 
 class SparseInput:
     def __init__(
-        self, values: Values, loading: LoadFeatures, tables: Sequence[Parameter], entries: int, training: bool
+        self,
+        values: Values,
+        loading: LoadFeatures,
+        tables: Sequence[Parameter],
+        entries: int,
+        training: bool,
+        relists: bool,
     ) -> None:
-        """`tables` are those that need to know the touched rows. A batch has at most `entries`."""
+        """`tables` are those that need to know the touched rows. A batch has at most `entries`.
+
+        If it `relists`, the host puts the touched rows in order, and may add some.
+        """
         features = loading.out
         self._values, self._features, self._dropout = values, features, loading.dropout
         self._lines = values.batch_size * features.views
@@ -63,6 +73,8 @@ class SparseInput:
         self._virtual_rows = _constants(self._virtual_of)
         table_rows = max((table.rows for table in tables), default=0)
         self.most_touched = min(table_rows, entries * (1 + self._virtual_of.shape[1]))
+        if relists and loading.widen:
+            self.most_touched = table_rows
         most_chunks = min(WARP, blocks_for(_MOST_SEGMENTS, features.count))
         self._chunks = min(blocks_for(self._lines, CHUNK_LINES), most_chunks)
         self._chunk_lines = blocks_for(self._lines, self._chunks)
@@ -79,6 +91,7 @@ class SparseInput:
         self.counters = [self._used, self._touched_count, self._tallies]  # a step must leave these at zero
         self.fault = Buffer("unsigned", 1, zeroed=True) if feature_set else None
         self._load(census=bool(tables), training=training)
+        self.pauses = [self._relist(loading)] if relists else []
         if tables:
             self._list_by_feature()
 
@@ -186,6 +199,14 @@ class SparseInput:
             factor = f"[&](Index row, int place) {{ return {self._entry_factor(batch[0])}; }}"
             kernel.call("copy_sparse_rows", [], *lists, kernel.writes(self._used), *batch, count, factor)
         self._values.launch(kernel)
+
+    def _relist(self, loading: LoadFeatures) -> Relisting:
+        listed = self._touched_count, self._touched_rows
+        pause = Relisting(len(self._values.launches), *listed, self._virtual_of, loading.widen)
+        kernel = Kernel("place_rows", self._blocks_for_touched(1))
+        kernel.call("place_rows", [], kernel.writes(self._places), *map(kernel.reads, listed[::-1]))
+        self._values.launch(kernel)
+        return pause
 
     def _entry_factor(self, feed: str) -> str:
         if not (dropout := self._dropout):

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial, reduce
 
 from ranvier.backends.cuda.formulas import Scope, cell
@@ -20,12 +19,21 @@ from ranvier.backends.cuda.launches import (
     module_source,
     pack_size,
 )
+from ranvier.backends.cuda.pauses import Pause, StagePause
 from ranvier.backends.cuda.sparse import SparseInput
 from ranvier.backends.cuda.values import Values
 from ranvier.backends.engine import state_shapes
 from ranvier.errors import InputError
 from ranvier.plan import operations as ops
-from ranvier.plan.operands import FIRST_PLANNED_SETTING, Features, Parameter, Value
+from ranvier.plan.operands import (
+    FIRST_PLANNED_SETTING,
+    Features,
+    GradientOf,
+    Operand,
+    Parameter,
+    RowsOf,
+    Value,
+)
 
 # A product with so few units is bound by reading its inputs, so it pays to fuse it with their formula.
 NARROW_UNITS = 16
@@ -54,15 +62,6 @@ def _is_narrow(weights: Parameter) -> bool:
     return weights.units <= NARROW_UNITS
 
 
-@dataclass(frozen=True)
-class Pause:
-    """A host stage that comes after so many launches, and where its operands lie."""
-
-    after: int
-    stage: ops.HostStage
-    buffers: Mapping[Value | Parameter, Buffer]
-
-
 class Translation:
     """The launches of one step, in an order that is right. They end by moving the feed to the next batch."""
 
@@ -74,6 +73,9 @@ class Translation:
         self._rounded: dict[Parameter, Buffer] = {}
         self._gradients: dict[Parameter, list[Buffer]] = defaultdict(list)
         self._tables: set[Parameter] = set()
+        operands = [each for stage in plan.host_stages for each in stage.operands]
+        self._handed_over = {each.parameter for each in operands if isinstance(each, GradientOf | RowsOf)}
+        self._plain: dict[Parameter, Buffer] = {}
         self.feed = Buffer("Feed", 1)
         self._values = Values(plan.batch_size, self.feed)
         self._sparse: SparseInput
@@ -101,7 +103,11 @@ class Translation:
                     each.weights for each in self._plan.operations if isinstance(each, ops.SparseProduct)
                 ]
                 listed = [table for table in tables if table in self._updates or table.virtual_rows]
-                self._sparse = SparseInput(values, op, listed, self._entries, bool(self._updates))
+                relists = any(
+                    self._is_lazy(each) and (op.widen or each in self._handed_over) for each in tables
+                )
+                self._sparse = SparseInput(values, op, listed, self._entries, bool(self._updates), relists)
+                self.pauses += self._sparse.pauses
             case ops.LoadTargets():
                 values.define(op.out, lambda s: f"targets<{s.size}, {op.out.width}>({s.feed}, row, column)")
             case ops.Product() if _is_narrow(op.weights):
@@ -233,19 +239,51 @@ class Translation:
     def _tensors(self, update: ops.Update) -> list[Buffer]:
         return [self._state[name] for name in (update.parameter.name, *update.moments)]
 
+    def _is_lazy(self, parameter: Parameter) -> bool:
+        return parameter in self._updates and bool(self._updates[parameter].catch_up)
+
     def _gradient_scope(self, name: str, parameter: Parameter, by_rows: bool = False) -> tuple[Scope, str]:
         """A new kernel's code for a pack at `offset`, or at `row` and `column`, and the gradient there."""
         self._values.finish_sums()
         count, units, terms = math.prod(parameter.shape), parameter.units, self._gradients[parameter]
-        scope = self._values.scope(Kernel(name), pack_size(units if parameter in self._tables else count))
+        is_turned = parameter in self._handed_over and parameter.name in self._transposed
+        size = 1 if is_turned else pack_size(units if parameter in self._tables else count)
+        scope = self._values.scope(Kernel(name), size)
         if parameter in self._tables:
             scope.add(f"Index offset = row * {units} + column;" if by_rows else _place(units))
+        if plain := self._plain.get(parameter):
+            exists = f"{self._sparse.touched(scope.kernel)}.has(row)" if self._is_lazy(parameter) else "true"
+            return (
+                scope,
+                f"{exists} ? {scope.load(plain, self._plain_place(scope, parameter))} : {scope.constant(0)}",
+            )
+        if parameter in self._tables:
             return scope, self._sparse.gradient(scope.kernel, parameter, *terms)
         sums = (
             f"sum_parts<{scope.size}>({scope.kernel.reads(term)} + offset, {term.count // count}, {count})"
             for term in terms
         )
         return scope, reduce("add({}, {})".format, sums)
+
+    def _plain_place(self, scope: Scope, parameter: Parameter) -> str:
+        """Of the visited pack, in a gradient as a host stage has it."""
+        if self._is_lazy(parameter):
+            return f"(Index){self._sparse.touched(scope.kernel)}.places[row] * {parameter.units} + column"
+        if parameter.name in self._transposed:
+            return f"offset % {parameter.rows} * {parameter.units} + offset / {parameter.rows}"
+        return "offset"
+
+    def _plain_gradient(self, parameter: Parameter) -> Buffer:
+        if parameter not in self._plain:
+            is_lazy = self._is_lazy(parameter)
+            scope, gradient = self._gradient_scope("add_up_gradient", parameter, by_rows=is_lazy)
+            plain = Buffer(
+                "float", (self._sparse.most_touched if is_lazy else parameter.rows) * parameter.units
+            )
+            scope.store(plain, self._plain_place(scope, parameter), gradient)
+            self._walk_parameter(scope, parameter)
+            self._plain[parameter] = plain
+        return self._plain[parameter]
 
     def _sum_of_squares(self, op: ops.SumOfSquares) -> None:
         sums = Buffer("float", len(op.terms) * _SQUARING_BLOCKS)
@@ -283,26 +321,32 @@ class Translation:
         if not stage.suits_gpu:
             raise InputError(f"{stage.name} runs in NumPy, which a GPU cannot do; use --device cpu")
         self._values.finish_sums()  # their formulas may read what the stage is about to change
-        buffers: dict[Value | Parameter, Buffer] = {}
+        buffers: dict[Operand, Buffer] = {}
         for operand in stage.operands:
             if isinstance(operand, Value):
                 place = self._values.allocate if operand is stage.out else self._values.stored
                 buffers[operand] = place(operand)
             elif isinstance(operand, Parameter):
                 buffers[operand] = self._state[operand.name]
-        self.pauses.append(Pause(len(self._values.launches), stage, buffers))
+            elif isinstance(operand, GradientOf):
+                buffers[operand] = self._plain_gradient(operand.parameter)
+        self.pauses.append(StagePause(len(self._values.launches), stage, buffers))
 
     def _update(self, update: ops.Update) -> None:
         parameter, tensors = update.parameter, self._tensors(update)
         scope, gradient = self._gradient_scope("update", parameter, by_rows=bool(update.catch_up))
-        kernel, size, count, units = scope.kernel, scope.size, tensors[0].count, parameter.units
         arrays = [scope.let(scope.load(tensor, "offset")) for tensor in tensors]
         if update.factors:
             arrays.append(_factors(scope, update.factors, parameter.name in self._transposed))
         results = scope.apply(update.rule, [gradient, *arrays], update.settings)
         for tensor, result in zip(tensors, results, strict=True):
             scope.store(tensor, "offset", result)
-        if update.catch_up:
+        self._walk_parameter(scope, parameter)
+
+    def _walk_parameter(self, scope: Scope, parameter: Parameter) -> None:
+        """Of a lazy table, only the touched rows."""
+        kernel, size, count, units = scope.kernel, scope.size, math.prod(parameter.shape), parameter.units
+        if self._is_lazy(parameter):
             kernel.blocks = blocks_for(self._sparse.most_touched * units // size)
             constants = [size, units, parameter.rows]
             kernel.call("walk_touched", constants, self._sparse.touched(kernel), scope.function(_ROW))

@@ -49,6 +49,11 @@ template <int FEATURES, int VIRTUAL_EACH, int CHUNKS, int CHUNK_LINES> struct Ce
     }
 };
 
+// For a list of touched rows that the host has rewritten.
+INLINE void place_rows(unsigned* places, const unsigned* rows, const unsigned* count) {
+    for (Index place = thread_number(); place < *count; place += thread_count()) places[rows[place]] = place;
+}
+
 struct NoCensus {
     INLINE void operator()(unsigned, unsigned) const {}
 };
