@@ -4,7 +4,6 @@ from pathlib import Path
 
 from msgspec import structs
 
-from ranvier.backends.engine import Hardware
 from ranvier.errors import InputError
 from ranvier.recipe import TableInput, text
 from ranvier.training.model import Model, load
@@ -23,10 +22,10 @@ def reading(settings: TableInput, assignments: list[str] | None) -> TableInput:
 
 
 def loaded(path: Path, assignments: list[str] | None, threads: int | None, device: str) -> Model:
-    model = load(path, threads=threads, device=device)
+    model = load(path, threads=threads, device=device, split=True)
     if not assignments:
         return model
     if not isinstance(model.recipe.input, TableInput):
         raise InputError("--set says how to read a table, and this model does not read tables")
     recipe = structs.replace(model.recipe, input=reading(model.recipe.input, assignments))
-    return Model(recipe, model.weights, model.history, Hardware(device, threads), model.fitted)
+    return Model(recipe, model.weights, model.history, model._hardware, model.fitted, model._scheme)
