@@ -97,6 +97,26 @@ def test_labels(command):
     assert [list(map(int, row[1:5])) for row in table[1:]] == expected.tolist()
 
 
+def test_named_labels(command):
+    Path("lines.txt").write_text("__label__<a> __label__b red fox\n__label__b hen\n__label__c owl\n" * 20)
+    ranvier.train(
+        "sparse-table-classifier",
+        "lines.txt",
+        out="run",
+        changes={"epochs": 1, "loss.type": "binary-cross-entropy"},
+    )
+    table = table_with(page(command, "run", "--data", "lines.txt"), "Label")
+    assert {row[0]: int(row[1]) + int(row[2]) for row in table[1:]} == {"<a>": 20, "b": 40, "c": 20}
+
+
+def test_word_vectors_have_metrics_and_no_residuals(command):
+    Path("words.txt").write_text("one two three four five six seven eight nine ten eleven twelve\n" * 50)
+    ranvier.train("word-vectors", "words.txt", out="run", changes={"epochs": 1})
+    body = page(command, "run", "--data", "words.txt")
+    assert "loss" in table_with(body, "samples")[0]
+    assert len(list(body.iter("img"))) == 4
+
+
 def test_residuals(command, monkeypatch):
     model, drawn, draw = trained("regressor", X[:, 0]), [], charts.residuals
     monkeypatch.setattr(charts, "residuals", lambda *values: drawn.append(values) or draw(*values))

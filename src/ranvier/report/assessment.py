@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ranvier.data import Data
-from ranvier.fitted import Classes, Standardized
-from ranvier.recipe import BinaryCrossEntropy, SoftmaxCrossEntropy
+from ranvier.fitted import Standardized
+from ranvier.recipe import BinaryCrossEntropy, Ranking, SoftmaxCrossEntropy
 from ranvier.report import charts
 from ranvier.report.markup import Html, joined, number, table, tag
 from ranvier.samples import Samples
@@ -26,11 +26,12 @@ def assessment(model: Model, data: Data, target: Data | None, *, title: str) -> 
     summary = table(metrics, [map(number, metrics.values())])
     loss, blocks = model.recipe.loss, model._labelled_outputs(data, target)
     outputs = model._inference.predictor.plan.outputs.width
-    if isinstance(loss, BinaryCrossEntropy) and outputs > 1:
-        detail = _label_table(blocks)
+    labels = model.classes or range(max(outputs, 2))
+    if isinstance(loss, Ranking):  # its scores have no targets to be drawn against
+        detail = Html()
+    elif isinstance(loss, BinaryCrossEntropy) and outputs > 1:
+        detail = _label_table(blocks, labels)
     elif isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
-        named = model.fitted.target
-        labels = named.labels if isinstance(named, Classes) else range(max(outputs, 2))
         detail = _confusion_matrix(_class_pairs(model, blocks), labels)
     else:
         detail = _residual_plots(model, blocks)
@@ -91,7 +92,7 @@ def _share(part: int | None, whole: int) -> str:
     return f"{part / whole:.0%}" if whole and part is not None else "–"
 
 
-def _label_table(blocks: Blocks) -> Html:
+def _label_table(blocks: Blocks, labels: Sequence[object]) -> Html:
     """The confusion matrix of each label, as a row."""
     counts = np.zeros((4, 1), np.int64)
     for samples, outputs in blocks:
@@ -100,7 +101,8 @@ def _label_table(blocks: Blocks) -> Html:
     rows = []
     for label in _commonest(counts[:2].sum(axis=0)):
         found, missed, false, _ = cells = counts[:, label].tolist()
-        rows.append([label, *map(number, cells), _share(found, found + missed), _share(found, found + false)])
+        shares = _share(found, found + missed), _share(found, found + false)
+        rows.append([labels[label], *map(number, cells), *shares])
     outcomes = ["True positives", "False negatives", "False positives", "True negatives"]
     note = f"Numbers of samples, unweighted, for the commonest {len(rows)} of {counts.shape[1]:,} labels."
     return joined(table(["Label", *outcomes, "Recall", "Precision"], rows), tag("p", note, class_="note"))
