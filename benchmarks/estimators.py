@@ -2,6 +2,7 @@
 
 import argparse
 import statistics
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ import ranvier
 from benchmarks.datasets import FASHION_FILES, read_images, read_text
 from benchmarks.workloads import WORKLOADS
 
-EPOCHS = {"iris": 200, "dense-small": 5, "dense-large": 1, "text": 10, "text-wide": 10}
+EPOCHS = {"iris": 200, "dense-small": 5, "dense-large": 1, "text": 5, "text-alone": 50, "text-wide": 50}
 IMAGES = {"dense-small": 60_000, "dense-large": 20_000}
 WIDE_COLUMNS = 2**18
 
@@ -51,8 +52,8 @@ def _task(name: str, options: argparse.Namespace) -> Task:
         raise FileNotFoundError("give the files with --crowdflower")
     X, y = read_text(*options.crowdflower)
     task = Task("MLPRegressor", _arguments("text"), X, y)
-    if name == "text":
-        return task
+    if name != "text-wide":
+        return replace(task, with_peer=name == "text")
     # The words are scattered as a hash would. scikit-learn would step every row, and take too long.
     places = np.random.default_rng(0).choice(WIDE_COLUMNS, X.shape[1], replace=False).astype(np.int32)
     wide = csr_array((X.data, places[X.indices], X.indptr), shape=(X.shape[0], WIDE_COLUMNS))
@@ -74,6 +75,7 @@ def _rows(name: str, task: Task, epochs: int, rounds: int) -> Iterator[str]:
             estimator.fit(X, y)
             seconds[label].append(time.perf_counter() - start)
             scores[label].append(estimator.score(X_test, y_test))
+            print(f"{name}, {label}: {seconds[label][-1]:.3f} s, {scores[label][-1]:.4f}", file=sys.stderr)
     for label, times in seconds.items():
         median = statistics.median(times)
         spread, ratio = (max(times) - min(times)) / median, median / statistics.median(seconds["Ranvier"])
