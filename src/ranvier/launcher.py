@@ -23,3 +23,9 @@ def launch() -> Launch:
         if task in os.environ and tasks in os.environ:
             return Launch(launcher, int(os.environ[task]), int(os.environ[tasks]))
     return Launch()
+
+
+def go_on_alone() -> None:
+    """From here on, this process and those that it starts act as if there were no launcher."""
+    for _, _, tasks in _VARIABLES:
+        os.environ.pop(tasks, None)

@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TextIO
 
-from ranvier.launcher import launch
 from ranvier.training.callbacks import Callback, Epoch, Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -19,8 +18,6 @@ log = logging.getLogger("ranvier")
 
 def output(text: str) -> None:
     """Write to stdout. A reader that has gone, such as `head`, ends the command quietly."""
-    if launch().task:
-        return
     try:
         print(text, end="", flush=True)
     except OSError as error:
@@ -98,7 +95,7 @@ def _status(progress: Progress, losses: str) -> str:
 
 @contextmanager
 def showing_progress() -> Iterator[Callback]:
-    if launch().task or not sys.stderr.isatty():
+    if not sys.stderr.isatty():
         yield _Lines()
         return
     display = _Bar()

@@ -8,7 +8,16 @@ from ranvier.errors import InputError
 
 
 def run_plugins(paths: list[Path] | None) -> list[Path] | None:
-    for path in paths or []:
+    if paths:
+        from ranvier.cluster.ranks import world
+
+        with world().together():  # one machine may lack a file
+            _run(paths)
+    return paths
+
+
+def _run(paths: list[Path]) -> None:
+    for path in paths:
         if not path.is_file():
             raise InputError(f"--plugin {path}: no such file")
         try:
@@ -19,4 +28,3 @@ def run_plugins(paths: list[Path] | None) -> list[Path] | None:
             raise InputError(
                 f"--plugin {path}{''.join(lines[-1:])}: {type(error).__name__}: {error}"
             ) from None
-    return paths

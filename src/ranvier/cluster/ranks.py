@@ -1,5 +1,6 @@
 """The processes of a job. Without a launcher there is one, and MPI is never loaded."""
 
+import faulthandler
 import sys
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -9,8 +10,10 @@ from typing import Any, TypeVar, cast
 
 from ranvier.errors import InputError
 from ranvier.launcher import launch
+from ranvier.recipe import Cluster
 
 T = TypeVar("T")
+_STDERR = 2
 
 
 @dataclass(frozen=True)
@@ -82,6 +85,8 @@ def world() -> Ranks:
     if launched.tasks == 1 and "mpi4py.MPI" not in sys.modules:
         return ALONE
     started = f"{launched.launcher} started {launched.tasks} processes"
+    # MPI starts only when every process has come here. It holds the GIL, so no other timer would ring.
+    faulthandler.dump_traceback_later(Cluster().timeout_seconds, exit=True, file=_STDERR)
     try:
         import mpi4py
 
@@ -94,6 +99,8 @@ def world() -> Ranks:
             f"{started}, but mpi4py {reason}; run `pip install '.[mpi]'` in Ranvier's folder on every "
             "machine, and `pip install mpich` where the system has no MPI"
         ) from None
+    finally:
+        faulthandler.cancel_dump_traceback_later()
     ranks = MpiRanks()
     if launched.launcher and ranks.size != launched.tasks:
         raise InputError(
