@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.backends.cpu.memory import aligned_zeros
 from ranvier.cluster import codes
 from ranvier.cluster.ranks import Round, Rounds
 
@@ -43,7 +44,8 @@ class Coder:
     works_in_background = True
 
     def zeros(self, shape: tuple[int, ...], dtype: type = np.float32) -> Array:
-        return np.zeros(shape, dtype)
+        size = math.prod(shape)
+        return aligned_zeros(-(-size * np.dtype(dtype).itemsize // 4)).view(dtype)[:size].reshape(shape)
 
     def read(self, array: Array) -> np.ndarray:
         return np.array(array)

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
+from ranvier.backends.cpu.kernels.simd import LINE, prefetch
 from ranvier.cluster.tree import LAST_MIDPOINT, WIDTH, store_codes, store_values
 from ranvier.jit import compiled, inlined
 
@@ -27,7 +28,14 @@ def _keep_denormals() -> Any:
 
 
 @inlined
-def _encode_block(codes: Any, values: Any) -> Any:
+def _prefetch_next_block(values: Any, at: int) -> None:
+    """Or memory would be idle during the arithmetic, and the core during the first pass over a block."""
+    for line in range(0, WIDTH, LINE):
+        prefetch(values, at + BLOCK + line)
+
+
+@inlined
+def _encode_block(codes: Any, values: Any, given: Any) -> Any:
     words, largest = machine.array_at(machine.address_of(values, 0), len(values), np.int32), np.int32(0)
     for i in range(len(words)):  # as integers, so that a NaN becomes the scale and is not lost
         largest = max(largest, np.int32(words[i] & _MAGNITUDE))
@@ -35,6 +43,8 @@ def _encode_block(codes: Any, values: Any) -> Any:
     shift = np.float32(2.0**-32 if scale > 1 else 2.0**32)  # or an extreme scale has no reciprocal
     factor = np.float32(LAST_MIDPOINT) / (scale * shift) if largest else np.float32(0)
     for at in range(0, whole, WIDTH):
+        _prefetch_next_block(values, at)
+        _prefetch_next_block(given, at)
         store_codes(codes, values, at, WIDTH, shift, factor)
     for at in range(whole, len(values)):
         store_codes(codes, values, at, 1, shift, factor)
@@ -45,6 +55,7 @@ def _encode_block(codes: Any, values: Any) -> Any:
 def _decode_block(values: Any, codes: Any, scale: Any, adding: bool) -> None:
     whole = len(values) // WIDTH * WIDTH
     for at in range(0, whole, WIDTH):
+        _prefetch_next_block(values, at + BLOCK)
         store_values(values, codes, at, WIDTH, scale, adding)
     for at in range(whole, len(values)):
         store_values(values, codes, at, 1, scale, adding)
@@ -57,7 +68,7 @@ def encode_tree(scales: np.ndarray, codes: np.ndarray, values: np.ndarray, resid
         given, owed, own = values[start:stop], residual[start:stop], codes[start:stop]
         for i in range(len(owed)):
             owed[i] += given[i]
-        scales[block] = _encode_block(own, owed if len(owed) else given)
+        scales[block] = _encode_block(own, owed if len(owed) else given, given)
         _decode_block(owed, own, -scales[block], len(owed) > 0)
 
 

@@ -27,8 +27,8 @@ from ranvier.cluster.ranks import Ranks, Round, Rounds, T
 from ranvier.errors import InputError, RanvierError, TrainingError, is_shared, share
 from ranvier.recipe import Cluster
 
-# MPI moves large messages only while it is being called. A gigabit link carries 60 kB in this time.
-_POLL_SECONDS = 0.0005
+# MPI moves large messages only while it is being called. Calling more often costs the step too much.
+_POLL_SECONDS = 0.002
 _SPIN_SECONDS = 0.1
 _LEADERS_HEAD_START_SECONDS = 2  # so that one rank reports a timeout, and its end ends the others
 _FIRST_MESSAGE_BYTES = 2**13

@@ -22,7 +22,7 @@ from ranvier.backends.cpu.calls import (
 from ranvier.backends.cpu.delay import Delay
 from ranvier.backends.cpu.kernels import dense, elementwise, exchange, norms
 from ranvier.backends.cpu.kernels.simd import TILE
-from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.memory import TiledTensor, aligned_zeros
 from ranvier.backends.cpu.rules import rule_address
 from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
 from ranvier.plan.operands import Parameter
@@ -120,7 +120,9 @@ class ParameterCalls:
 
     @cached_property
     def plain_gradient(self) -> Array:
-        return Array(np.zeros(self._parameter.shape, np.float32))
+        return Array(
+            aligned_zeros(self._parameter.rows * self._parameter.units).reshape(self._parameter.shape)
+        )
 
     def rows(self) -> np.ndarray:
         """Those that the gradient covers, during a step."""

@@ -3,10 +3,21 @@
 import numpy as np
 
 from ranvier.backends.cpu.kernels import machine
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, lanes_used, setting
+from ranvier.backends.cpu.kernels.frames import (
+    DONE,
+    Matrix,
+    Span,
+    Work,
+    block,
+    items,
+    lanes_used,
+    prefetch_row,
+    setting,
+)
 from ranvier.backends.cpu.kernels.simd import TILE, load, splat, store
 
 ALWAYS = -1  # in place of the column of a setting that says when
+AHEAD = 6  # rows. A tile's lie too far apart in a plain array for the processor to see them coming
 
 
 def store_plain(
@@ -22,6 +33,7 @@ def store_plain(
     for row in range(work.stop - work.start):
         at = (work.start + row) * row_stride + work.tile * TILE * column_stride
         if lanes == TILE and column_stride == 1:
+            prefetch_row(result, at + AHEAD * row_stride)
             store(result, at, load(values, row * TILE))
         else:
             for lane in range(lanes):
@@ -34,6 +46,7 @@ def load_plain(work: Work, out: Matrix, plain: Span, row_stride: int, column_str
     for row in range(work.stop - work.start):
         at = (work.start + row) * row_stride + work.tile * TILE * column_stride
         if lanes == TILE and column_stride == 1:
+            prefetch_row(values, at + AHEAD * row_stride)
             store(result, row * TILE, load(values, at))
         else:
             store(result, row * TILE, splat(0.0))
