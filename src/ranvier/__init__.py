@@ -4,70 +4,70 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from ranvier.errors import InputError, RanvierError, TrainingError
-from ranvier.recipe import (
-    SGD,
-    Adam,
-    Add,
-    BinaryCrossEntropy,
-    Bucket,
-    Checkpoints,
-    Chess768,
-    Clamp,
-    ClassicNaturalGradient,
-    Cluster,
-    Concat,
-    Constant,
-    Cosine,
-    CustomLayer,
-    CustomLoss,
-    Dense,
-    DenseInput,
-    Dropout,
-    Embedding,
-    Exponential,
-    Filter,
-    HalfKAv2Hm,
-    HalfKP,
-    Halving,
-    InverseTime,
-    KingBuckets,
-    Linear,
-    Maxout,
-    MirroredHalfKP,
-    Multiply,
-    NaturalGradient,
-    Pairwise,
-    Plateau,
-    Poisson,
-    Ranking,
-    Recipe,
-    RecordField,
-    Records,
-    RMSProp,
-    Scale,
-    ScoreResult,
-    SelfAdjusting,
-    Sequential,
-    SignConfidence,
-    Slice,
-    SoftmaxCrossEntropy,
-    Sparse,
-    SparseInput,
-    SquaredError,
-    StepDecay,
-    StoredTensor,
-    TableInput,
-    Words,
-    Workers,
-    register,
-)
-from ranvier.records.registry import feature_function
-from ranvier.training.callbacks import Callback, Epoch, Progress
 
 if TYPE_CHECKING:
     from ranvier.data.batching import batches
     from ranvier.data.custom import DataSource
     from ranvier.estimators import MLPClassifier, MLPRegressor
+    from ranvier.recipe import (
+        SGD,
+        Adam,
+        Add,
+        BinaryCrossEntropy,
+        Bucket,
+        Checkpoints,
+        Chess768,
+        Clamp,
+        ClassicNaturalGradient,
+        Cluster,
+        Concat,
+        Constant,
+        Cosine,
+        CustomLayer,
+        CustomLoss,
+        Dense,
+        DenseInput,
+        Dropout,
+        Embedding,
+        Exponential,
+        Filter,
+        HalfKAv2Hm,
+        HalfKP,
+        Halving,
+        InverseTime,
+        KingBuckets,
+        Linear,
+        Maxout,
+        MirroredHalfKP,
+        Multiply,
+        NaturalGradient,
+        Pairwise,
+        Plateau,
+        Poisson,
+        Ranking,
+        Recipe,
+        RecordField,
+        Records,
+        RMSProp,
+        Scale,
+        ScoreResult,
+        SelfAdjusting,
+        Sequential,
+        SignConfidence,
+        Slice,
+        SoftmaxCrossEntropy,
+        Sparse,
+        SparseInput,
+        SquaredError,
+        StepDecay,
+        StoredTensor,
+        TableInput,
+        Words,
+        Workers,
+        register,
+    )
+    from ranvier.records.registry import feature_function
+    from ranvier.training.callbacks import Callback, Epoch, Progress
     from ranvier.training.importing import import_model
     from ranvier.training.model import Model, load
     from ranvier.training.start import train
@@ -148,15 +148,20 @@ __all__ = [
     "train",
 ]
 
-# These load Numba or scikit-learn, which are slow to import, so they are imported on first use.
-_LAZY = {
+# Names are imported on first use, so that the command can catch Ctrl-C before any library loads.
+# Those that are not listed here are the recipe's.
+_MODULES = {
+    "Callback": "training.callbacks",
     "DataSource": "data.custom",
+    "Epoch": "training.callbacks",
     "MLPClassifier": "estimators",
     "MLPRegressor": "estimators",
     "Model": "training.model",
+    "Progress": "training.callbacks",
     "Trainer": "training.stepping",
     "Updater": "training.stepping",
     "batches": "data.batching",
+    "feature_function": "records.registry",
     "import_model": "training.importing",
     "load": "training.model",
     "train": "training.start",
@@ -164,9 +169,9 @@ _LAZY = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
+    if name not in __all__:
         raise AttributeError(f"module 'ranvier' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"ranvier.{_LAZY[name]}"), name)
+    return getattr(importlib.import_module(f"ranvier.{_MODULES.get(name, 'recipe')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from ranvier import cli
+from ranvier.cli import running
 
 
 @dataclass
@@ -18,14 +18,13 @@ class Result:
 def command(tmp_path, monkeypatch, capsys):
     """Runs the command in this process, which saves a second a call, within an empty folder."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli.stopping, "exit_on_signals", lambda: None)
     logger = logging.getLogger("ranvier")
 
     def run(*arguments) -> Result:
         monkeypatch.setattr(sys, "argv", ["ranvier", *map(str, arguments)])
         monkeypatch.setattr(logger, "handlers", [])
         with pytest.raises(SystemExit) as exited:
-            cli.main()
+            running.run()
         return Result(exited.value.code, *capsys.readouterr())
 
     yield run

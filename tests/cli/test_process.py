@@ -91,14 +91,32 @@ hashlib.pbkdf2_hmac("sha512", b"", b"", 2**31 - 1)
         assert process.wait(timeout=60) == 143
 
 
+@pytest.mark.parametrize("reaction", ["raise", "raise ImportError"])
+def test_ctrl_c_is_quiet_while_the_first_library_loads(reaction):
+    script = f"""
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(event, arguments):
+    if event == "import" and arguments[0] in ("numpy", "msgspec", "typer"):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except BaseException:
+            {reaction}
+sys.addaudithook(interrupt)
+runpy.run_module("ranvier", run_name="__main__")
+"""
+    with running("recipes", program=("-c", script)) as process:
+        assert (*process.communicate(timeout=60), process.returncode) == ("", "", 130)
+
+
 def test_a_slow_save_is_waited_for():
     script = """
 import signal, time
-from ranvier.cli import stopping
+from ranvier.cli import commands, stopping
 from ranvier.training.signals import deferring_stop_signals
 stopping._GRACE_SECONDS = 0
 stopping.exit_on_signals()
-stopping.WaitForSaving().on_progress(None)
+commands._WaitForSaving().on_progress(None)
 with deferring_stop_signals():
     signal.raise_signal(signal.SIGTERM)
     time.sleep(0.2)

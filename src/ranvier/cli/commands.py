@@ -9,11 +9,11 @@ import typer
 from typer import Argument, Option
 
 import ranvier
-from ranvier.cli import display
+from ranvier.cli import display, stopping
 from ranvier.cli.plugins import run_plugins
-from ranvier.cli.stopping import WaitForSaving
 from ranvier.errors import InputError
 from ranvier.recipe import builtin, text
+from ranvier.training.callbacks import Callback, Progress
 
 app = typer.Typer(
     help="Train feed-forward networks on sparse or dense inputs.",
@@ -55,6 +55,11 @@ Plugins = Annotated[
         callback=run_plugins,
     ),
 ]
+
+
+class _WaitForSaving(Callback):
+    def on_progress(self, progress: Progress) -> None:
+        stopping.has_work_to_save.set()
 
 
 @app.command()
@@ -104,7 +109,7 @@ def train(
             init=init,
             threads=threads,
             device=device,
-            callbacks=[progress, WaitForSaving()],
+            callbacks=[progress, _WaitForSaving()],
         )
     log.info("The model is in %s", out)
 

@@ -7,18 +7,11 @@ import sys
 import threading
 import time
 
-from ranvier.training.callbacks import Callback, Progress
 from ranvier.training.signals import STOP_SIGNALS
 
 _GRACE_SECONDS = 1.0
-_has_work_to_save = threading.Event()
-
-
-class WaitForSaving(Callback):
-    """Once steps have been taken, a signal must let the run save itself, however long that takes."""
-
-    def on_progress(self, progress: Progress) -> None:
-        _has_work_to_save.set()
+# Once steps have been taken, a signal must let the run save itself, however long that takes.
+has_work_to_save = threading.Event()
 
 
 def exit_on_signals() -> None:
@@ -28,7 +21,14 @@ def exit_on_signals() -> None:
     signal.set_wakeup_fd(sender.detach(), warn_on_full_buffer=False)
     threading.Thread(target=_exit_when_overdue, args=[receiver], daemon=True).start()
     for number in STOP_SIGNALS:
-        signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        signal.signal(number, _exit)
+
+
+def _exit(number: int, frame: object) -> None:
+    # A library that is loading may turn the exit into an error of its own, and a finaliser would print it.
+    sys.excepthook = lambda *error: os._exit(128 + number)
+    sys.unraisablehook = lambda error: os._exit(128 + number)
+    sys.exit(128 + number)
 
 
 def _exit_when_overdue(receiver: socket.socket) -> None:
@@ -36,5 +36,5 @@ def _exit_when_overdue(receiver: socket.socket) -> None:
     while True:
         if (number := receiver.recv(1)[0]) in STOP_SIGNALS:
             time.sleep(_GRACE_SECONDS)
-            if not _has_work_to_save.is_set():
+            if not has_work_to_save.is_set():
                 os._exit(128 + number)
