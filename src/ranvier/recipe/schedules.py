@@ -151,9 +151,11 @@ class Sequential(Table, frozen=True, kw_only=True, tag="sequence"):
         values, starts = np.zeros(len(clock.step)), np.cumsum([0, *self.epochs])
         for schedule, start, length in zip(self.schedules, starts, [*self.epochs, None], strict=True):
             if (reached := clock.epoch >= start).any():
+                since = np.maximum(clock.epoch - start, 0)
                 own = replace(
                     clock,
-                    epoch=np.maximum(clock.epoch - start, 0),
+                    epoch=since,
+                    samples=clock.samples * (since / (since + start) if start else 1),
                     total_epochs=length or max(clock.total_epochs - start, 1e-9),
                     losses=clock.losses[math.ceil(start) :],
                 )
