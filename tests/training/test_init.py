@@ -23,6 +23,16 @@ def test_a_checkpoint_hands_on_lazy_moments_and_bias_correction(tmp_path):
     assert not np.allclose(from_model.weights["layer0.bias"], whole.weights["layer0.bias"], atol=1e-4)
 
 
+@pytest.mark.parametrize("flag", [{}, {"overwrite": True}, {"resume": True}])
+def test_a_new_run_never_replaces_the_one_it_begins_from(tmp_path, flag):
+    ranvier.train(DENSE, X, target=Y, out=tmp_path)
+    before = {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
+    for init in (tmp_path / "checkpoints/..", *before):
+        with pytest.raises(InputError, match="would delete; choose another --out"):
+            ranvier.train(None, X, target=Y, init=init, out=tmp_path, **flag)
+    assert {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")} == before
+
+
 def test_warm_up_starts_again(tmp_path):
     first = ranvier.train(DENSE, X, target=Y, out=tmp_path)
     rate = ranvier.Constant(start=1, warmup_steps=100)

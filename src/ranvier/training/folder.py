@@ -35,8 +35,14 @@ class RunFolder:
         self._resume, self._overwrite = resume, overwrite
         self._damaged: list[Path] = []
 
-    def claim_if_present(self, lazily: bool) -> Checkpoint | None:
+    def claim_if_present(self, lazily: bool, init: Path | None) -> Checkpoint | None:
         """Lock a folder that exists, and give the checkpoint to resume. `begin` makes one that does not."""
+        if init and init.resolve() in [path.resolve() for path in (self.path, *self._own_files())]:
+            # Until the new run's first checkpoint there would be no model at all.
+            raise InputError(
+                f"--init {init} is of the run in {self.path}, which a new run there would delete; "
+                "choose another --out"
+            )
         if not self.path.exists():
             # Whatever appears here before `begin` is another process's run.
             self._resume = self._overwrite = False

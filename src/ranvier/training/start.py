@@ -74,12 +74,9 @@ def train(
         )
         if folder:
             stack.callback(folder.release)
-        checkpoint = ranks.on_leader(lambda: folder.claim_if_present(lazily) if folder else None)
-        initial = (
-            None
-            if checkpoint
-            else ranks.on_leader(lambda: None if init is None else Saved.at(Path(init), lazily))
-        )
+        start = None if init is None else Path(init)
+        checkpoint = ranks.on_leader(lambda: folder.claim_if_present(lazily, start) if folder else None)
+        initial = None if checkpoint else ranks.on_leader(lambda: Saved.at(start, lazily) if start else None)
         earlier = initial.recipe if initial else checkpoint.recipe if checkpoint else None
         fitted = initial.fitted if initial else checkpoint.fitted if checkpoint else NOTHING_FITTED
         prepared = _prepared(
