@@ -33,3 +33,28 @@ def test_an_imported_network_trains_on_from_its_loss(command, positions):
 def test_bad_usage(command, format, message):
     result = command("import", "missing.bin", "model", "--format", format)
     assert (result.status, message in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "refusal"),
+    [
+        ("export model positions.bf", "holds data"),
+        ("export model model", "holds a model"),
+        ("export model table.csv --data ./table.csv", "holds data"),
+        ("import net.bin net.bin", "is not a model"),
+        ("import net.bin positions.bf", "is not a model"),
+        ("export model net.bin", None),
+        ("import net.bin model", None),
+    ],
+)
+def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refusal):
+    model = random_model("chess768", {})
+    model.save("model")
+    model.export("net.bin", "bullet", settings={"qa": 181})
+    Path("positions.bf").write_bytes(positions.read_bytes())
+    Path("table.csv").write_text("a,b\n1,2\n")
+    file = Path(line.split()[2])
+    before = file.read_bytes()
+    result = command(*line.split(), "--format", "bullet")
+    assert (result.status, file.read_bytes() == before) == ((2, True) if refusal else (0, False))
+    assert refusal is None or refusal in result.stderr
