@@ -77,6 +77,9 @@ def test_any_edit_gives_a_recipe_or_an_input_error(start, removed, inserted):
     [
         ("epoch=3", "unknown key 'epoch'; did you mean 'epochs'?"),
         ("layers.0.unit=3", "unknown key 'unit' in layers.0; did you mean 'units'?"),
+        ("learning_rate=0.1", "unknown key 'learning_rate'; did you mean 'optimizer.learning_rate'?"),
+        ("scale=300", "did you mean 'input.scale' or 'loss.scale'?"),
+        ("optimizer.epochs=3", "unknown key 'epochs' in optimizer; it belongs to the top level"),
         ("optimizer.type=adamw", "did you mean 'adam'?"),
         ("layers.2.units=3", "expected a position from 0 to 1"),
         ("layers.².units=3", "expected a position from 0 to 1"),
