@@ -80,6 +80,7 @@ def test_any_edit_gives_a_recipe_or_an_input_error(start, removed, inserted):
         ("learning_rate=0.1", "unknown key 'learning_rate'; did you mean 'optimizer.learning_rate'?"),
         ("scale=300", "did you mean 'input.scale' or 'loss.scale'?"),
         ("optimizer.epochs=3", "unknown key 'epochs' in optimizer; it belongs to the top level"),
+        ("layers.1.input=layer0", "did you mean 'inputs'?"),
         ("optimizer.type=adamw", "did you mean 'adam'?"),
         ("layers.2.units=3", "expected a position from 0 to 1"),
         ("layers.².units=3", "expected a position from 0 to 1"),

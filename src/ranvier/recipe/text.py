@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -152,7 +152,7 @@ def _type_info(kind: Any) -> inspect.Type:
 
 def convert(data: Any, kind: type[T] | UnionType, origin: str, place: str = "") -> T:
     """Check plain data against a table's type. `place` is the table's dotted key within a recipe."""
-    _check_words(data, _type_info(kind), origin, place)
+    _check_words(data, _type_info(cast(Hashable, kind)), origin, place)
     try:
         return cast(T, msgspec.convert(data, kind))
     except msgspec.ValidationError as error:
@@ -200,7 +200,7 @@ def _tables(kind: inspect.Type) -> dict[Any, inspect.StructType]:
 
 def _home_of(key: str, fields: Mapping[str, inspect.Type], place: str) -> str | None:
     """Where a key that is spelt right belongs, if it stands one table too high or too low."""
-    if place and key in Recipe.__struct_fields__:
+    if place and key in Recipe.__struct_fields__ and f"{key}s" not in fields:
         return "it belongs to the top level, which in a file ends at the first [heading]"
     homes = [
         repr(f"{name}.{key}")
