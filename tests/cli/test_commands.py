@@ -35,7 +35,7 @@ def test_a_classifier_from_an_edited_recipe(command):
     inputs, target = dense_classes(9000)
     np.save("x.npy", inputs)
     np.save("y.npy", target)
-    assert "sparse-classifier" in command("recipes").stdout
+    assert "sparse-table-classifier" in command("recipes").stdout.split()
     Path("mine.toml").write_text(command("recipes", "classifier").stdout.replace("256", "12"))
     options = ["--recipe", "mine.toml", "--set", "layers.0.activation=tanh", "--seed", 3, "--out", "run"]
     labels = ["--target", "y.npy", "--valid", "x.npy", "--valid-target", "y.npy"]
@@ -79,3 +79,9 @@ def test_divergence_is_status_1(command):
     result = command("train", "data.npz", "--set", "optimizer={type='sgd', learning_rate=1000}")
     assert result.status == 1
     assert "diverged" in result.stderr
+
+
+def test_one_game_cannot_be_split(command, positions):
+    Path("game.bf").write_bytes(positions.read_bytes()[: 20 * 32])
+    result = command("train", "game.bf", "--valid", 0.5)
+    assert (result.status, "games are held out whole" in result.stderr) == (2, True)

@@ -221,7 +221,8 @@ def recipes(
     if name is not None:
         display.output(builtin.toml(name))
         return
-    display.output("".join(f"{each:<20}{builtin.description(each)}\n" for each in builtin.names()))
+    width = max(map(len, builtin.names())) + 2
+    display.output("".join(f"{each:<{width}}{builtin.description(each)}\n" for each in builtin.names()))
 
 
 def _changes(assignments: list[str] | None) -> dict[str, Any]:

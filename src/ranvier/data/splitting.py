@@ -41,9 +41,10 @@ def split(source: Source, fraction: float, seed: int, *, by_file: bool = False) 
         sides = [_split_rows(part, fraction, seed) for part in (source.parts if by_file else [source])]
     train, valid = ([side for side in column if side.slots] for column in zip(*sides, strict=True))
     if not (train and valid):
+        why = ", for games are held out whole; give other data as --valid"
         raise InputError(
             f"a validation fraction of {fraction} of the {source.rows} rows of {source.name} leaves "
-            f"none to {'validate' if train else 'train'} on"
+            f"none to {'validate' if train else 'train'} on{why if source.layout.kind == 'records' else ''}"
         )
     return chained(train), cached(chained(valid), _MOST_CACHED_BYTES)
 
