@@ -1,0 +1,160 @@
+"""Checks on every rank: what goes wrong on one is raised on all, and they can go on afterwards."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import ranvier
+from ranvier import InputError, TrainingError, cluster
+from ranvier.cluster import setting_up
+from ranvier.cluster.ranks import world
+from tests.cluster.in_ranks import alone
+from tests.cluster.runs import assert_same_run, problem
+
+# Within a block that runs `together`, a failure would reach the other ranks only at its end.
+EXPECTS_FAILURES = True
+
+
+def is_last():
+    return cluster.rank() == cluster.size() - 1
+
+
+def differences_are_named():
+    recipe, given = problem("dense")
+    last = f"rank {cluster.size() - 1} on .* has another"
+    with pytest.raises(InputError, match=f"{last} optimizer.learning_rate than rank 0: 0.5, not 0.01"):
+        ranvier.train(recipe, **given, changes={"optimizer.learning_rate": 0.5} if is_last() else {})
+    with pytest.raises(InputError, match=f"{last} fingerprint of the data"):
+        ranvier.train(recipe, given["data"] + is_last(), target=given["target"])
+    with (
+        mock.patch.object(np, "__version__", "1.0" if is_last() else "2.0"),
+        pytest.raises(InputError, match=f"{last} version of NumPy"),
+    ):
+        ranvier.train(recipe, **given)
+
+
+def a_file_that_one_rank_lacks():
+    recipe, given = problem("chess")
+    if is_last():
+        Path(given["data"]).unlink()
+    with pytest.raises(InputError, match=r"positions.bf") as raised:
+        ranvier.train(recipe, **given)
+    assert str(raised.value).startswith(f"rank {cluster.size() - 1} on ") != is_last()
+
+
+def the_leaders_folder_is_in_use():
+    recipe, given = problem("dense")
+    ranvier.train(recipe, **given, out="run")
+    with pytest.raises(InputError, match=r"^run already holds a run"):
+        ranvier.train(recipe, **given, out="run")
+
+
+@ranvier.register
+class Fragile:
+    """Fails in the backward pass, while the last layer's gradient is on its way."""
+
+    steps_left = -1
+
+    def __init__(self, width):
+        pass
+
+    def forward(self, x):
+        return x
+
+    def backward(self, gradient, x):
+        Fragile.steps_left -= 1
+        if Fragile.steps_left == 0:
+            raise ZeroDivisionError("on purpose")
+        return gradient
+
+
+def an_error_within_a_step_leaves_a_checkpoint():
+    layers = [
+        {"type": "dense", "units": 400},
+        {"type": "custom", "layer": "Fragile"},
+        {"type": "dense", "units": 400},
+        {"type": "dense"},
+    ]
+    recipe, given = problem(
+        "dense", layers=layers, **{"checkpoints.every_epochs": 1, "optimizer.learning_rate": 1e-3}
+    )
+    with alone():
+        expected = ranvier.train(recipe, **given)
+    Fragile.steps_left = 8 if is_last() else -1
+    with pytest.raises(ZeroDivisionError if is_last() else TrainingError, match=r"on purpose"):
+        ranvier.train(recipe, **given, out="run")
+    assert cluster.rank() or [each.name for each in Path("run/checkpoints").iterdir()] == [
+        "step-000000000006.safetensors"
+    ]
+    assert_same_run(ranvier.train(recipe, **given, out="run", resume=True), expected)
+
+
+def divergence():
+    recipe, given = problem("sparse", optimizer={"type": "sgd", "learning_rate": 1e25})
+    for bits in (32, 16, 8):
+        with pytest.raises(TrainingError, match=r"^training diverged"):
+            ranvier.train(recipe, **given, changes={"cluster.bits": bits})
+
+
+@ranvier.register
+def by_rank(gradient, name):
+    return gradient * (1 + cluster.rank())
+
+
+def replicas_that_drift_are_caught():
+    recipe, given = problem("dense", **{"optimizer.transform": "by_rank"})
+    with pytest.raises(TrainingError, match=r"rank 1's copy of layer0.weights is no longer rank 0's"):
+        ranvier.train(recipe, **given)
+
+
+def refusals():
+    recipe, given = problem("dense")
+    for changes, message in (
+        ({"workers.mode": "hogwild"}, "hogwild workers share one machine's memory"),
+        ({"cluster.layer_bits.layer1": 8}, "no layer with weights is named 'layer1'"),
+        ({"cluster.mode": "model", "layers.0.units": 16}, "no layer can be split"),
+        ({"cluster.mode": "model", "optimizer": {"type": "sign-confidence"}}, "no layer can be split"),
+    ):
+        with pytest.raises(InputError, match=message):
+            ranvier.train(recipe, **given, changes=changes)
+    with (
+        mock.patch.object(setting_up, "LANES", cluster.rank()),
+        pytest.raises(InputError, match=r"`max_norm` may round differently"),
+    ):
+        ranvier.train(recipe, **given, changes={"optimizer.max_norm": 1})
+    with pytest.raises(InputError, match=r"the ranks differ in the batch's rows"):
+        cluster.ShardedMatrix(3, 8).product(np.ones((1 + is_last(), 3)))
+
+
+def cores_are_divided():
+    hardware = setting_up.Hardware(partials=8)
+    for own, threads in (
+        (set(range(12)), 12 // cluster.size()),
+        ({2 * cluster.rank(), 2 * cluster.rank() + 1}, 2),
+        ({0}, 1),
+    ):
+        with mock.patch.object(os, "sched_getaffinity", lambda process, own=own: own, create=True):
+            shared = setting_up.shared(hardware, world())
+        assert (shared.threads, shared.partials, shared.place) == (
+            threads,
+            8 // cluster.size(),
+            cluster.rank(),
+        )
+
+
+CHECKS = {
+    check.__name__: check
+    for check in (
+        differences_are_named,
+        a_file_that_one_rank_lacks,
+        the_leaders_folder_is_in_use,
+        an_error_within_a_step_leaves_a_checkpoint,
+        divergence,
+        replicas_that_drift_are_caught,
+        refusals,
+        cores_are_divided,
+    )
+}

@@ -1,0 +1,91 @@
+"""Checks on every rank: a few steps of each network and method, against the float64 reference."""
+
+from contextlib import closing
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from ranvier.backends.engine import Hardware, Learner
+from ranvier.cluster import rewriting
+from ranvier.cluster.exchanges import share_of
+from ranvier.cluster.ranks import world
+from ranvier.cluster.setting_up import scheme_for, shared
+from ranvier.recipe import Dense, text
+from tests.backends.cases import CASES, assert_close, plan_of, predicted, random_samples
+from tests.methods.table import COMBINED, METHODS, around
+
+NETWORKS = CASES | METHODS | COMBINED
+NETWORKS["self-adjusting-and-dense"] = around(*METHODS["self-adjusting"].layers[:1], Dense(units=20))
+# Every layer of these is too narrow to split, or has Python read its weights.
+WHOLE = {
+    "linear",
+    "sparse-linear",
+    "clamp",
+    "self-adjusting",
+    "an-optimizer-a-layer",
+    "random-signs",
+    "dense-full",
+}
+WHOLE |= {name for name in NETWORKS if name.endswith(("confidence", "transform", "per-neuron", "per-input"))}
+REFERENCE = Hardware("reference")
+STEPS = 4
+
+
+def stepped(recipe, samples, device):
+    """Each step's mean loss, this rank's state and weights, and the scheme."""
+    hardware, plan = shared(Hardware(device), world()), plan_of(recipe)
+    scheme, order = (
+        scheme_for(recipe, plan, world(), hardware),
+        np.random.default_rng(1).permutation(len(samples)),
+    )
+    with closing(scheme.learner(plan, recipe.seed, hardware)) as learner:
+        totals, weights = learner.train(
+            samples, order, np.arange(0, len(order), plan.batch_size) / len(order), 1
+        )
+        state = learner.state()
+        scheme.check_replicas(learner.plan, state)
+        return totals / weights, state, learner.weights(), scheme
+
+
+def matches_one_process(name, mode, device="cpu", bits=32, tolerance=1e-4, **changes):
+    """The last batch has one row, so every rank but one is idle. Three ranks get sample weights."""
+    recipe = text.changed(NETWORKS[name], {"cluster.mode": mode, "cluster.bits": bits} | changes)
+    ranks, plan = world(), plan_of(recipe)
+    samples = random_samples(recipe, (STEPS - 1) * plan.batch_size + 1, ranks.size)
+    with mock.patch.object(rewriting, "BUCKET_FLOATS", 300):
+        losses, state, weights, scheme = stepped(recipe, samples, device)
+    expected_losses, expected_state, expected_weights = _alone(recipe, samples)
+    assert_close(losses, expected_losses, "losses", tolerance)
+    split = scheme.split_tensors(plan)
+    assert bool(split & state.keys()) == (mode == "model" or bits == 8)
+    for tensor, expected in expected_state.items():
+        own = expected[..., share_of(expected.shape[-1], ranks)] if tensor in split else expected
+        if not tensor.endswith(("basis", "factor", "gram", "projection", "of_ones")):  # free in their signs
+            assert_close(
+                state[tensor], own, tensor, tolerance * np.abs(expected).max() / (np.abs(own).max() or 1)
+            )
+    hardware = shared(Hardware(device), ranks)
+    with closing(scheme.predictor(plan_of(recipe, training=False), weights, hardware)) as predictor:
+        outputs = predictor.outputs(samples)
+    assert_close(
+        outputs, predicted(recipe, expected_weights, samples, REFERENCE), "predictions", 3 * tolerance
+    )
+
+
+def _alone(recipe, samples):
+    plan, order = plan_of(recipe), np.random.default_rng(1).permutation(len(samples))
+    with closing(Learner(plan, recipe.seed, REFERENCE)) as learner:
+        totals, weights = learner.train(
+            samples, order, np.arange(0, len(order), plan.batch_size) / len(order), 1
+        )
+        return totals / weights, learner.state(), learner.weights()
+
+
+CHECKS = {
+    f"{mode}/{name}": partial(matches_one_process, name, mode)
+    for mode in ("data", "model")
+    for name in NETWORKS
+    if mode == "data" or name not in WHOLE
+}
+CHECKS["8-bits"] = partial(matches_one_process, "two-tables", "data", bits=8, tolerance=0.05)

@@ -1,0 +1,81 @@
+"""Many checks within each job, for starting one takes seconds. RANVIER_THOROUGH=1 runs every network."""
+
+import os
+import shutil
+from importlib import resources
+
+import pytest
+
+from tests.backends.test_cpu_processes import AVX2, has_avx2
+from tests.cluster import faults, runs, steps
+from tests.cluster.launching import OPEN_MPI, assert_pass, mpiexec, on_ranks
+from tests.cuda.test_compiling import compiled, nvrtc  # noqa: F401
+
+THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
+# Between them these have every operation that a scheme rewrites, and every method that sums over the batch.
+NETWORKS = [
+    *("dropout", "graph", "frozen-and-biasless", "sparse-dropout", "sparse-adamw-dense", "word-ranking"),
+    *(
+        "clipped-two-tables",
+        "averaged-chess",
+        "synchronized",
+        "self-adjusting-and-dense",
+        "own-layer",
+        "skip-right",
+    ),
+    *("natural-ranking", "dense-neurons-and-per-neuron", "sparse-sign-confidence", "dense-input-norm"),
+    *("dense-max-norm", "dense-random-rates", "sparse-transform", "an-optimizer-a-layer"),
+]
+WHOLE_RUNS = [f"{mode}/{name}" for mode in ("data", "model") for name in ("dense", "chess", "words")]
+WHOLE_RUNS += [
+    "fewer_rows_than_ranks/data",
+    "fewer_rows_than_ranks/model",
+    "every_row_once_and_only_a_share_read",
+]
+
+
+def of(module, names):
+    return [f"{module}:{name}" for name in names]
+
+
+@pytest.mark.parametrize("count", [2, 3, 4])
+def test_ranks_match_one_process(count, tmp_path):
+    networks = [
+        name for name in steps.CHECKS if THOROUGH or name.partition("/")[2] in NETWORKS[count - 2 :: 3]
+    ]
+    others = [name for name in runs.CHECKS if name not in WHOLE_RUNS]
+    names = of("steps", networks) + of("runs", WHOLE_RUNS + (others if THOROUGH else others[count - 2 :: 3]))
+    assert_pass(on_ranks(count), names + of("faults", faults.CHECKS) * (THOROUGH or count == 3), tmp_path)
+
+
+@pytest.mark.skipif(not OPEN_MPI.exists(), reason="install Debian's openmpi-bin")
+def test_open_mpi(tmp_path):
+    mpiexec()
+    names = of("runs", ["data/chess", "model/dense", "compression_keeps_the_course/chess/data/8"])
+    names += of("faults", ["an_error_within_a_step_leaves_a_checkpoint"])
+    assert_pass(lambda *program: [OPEN_MPI, "-n", 2, *program], names, tmp_path, MPI4PY_LIBMPI="libmpi.so.40")
+
+
+@pytest.mark.skipif(not has_avx2(), reason="this processor lacks AVX2 or FMA")
+def test_replicas_are_identical_with_and_without_avx512(tmp_path):
+    """Bounds are checked on the second rank, which lets it share its compiled kernels with another test."""
+    older = ["NUMBA_CPU_NAME=haswell", f"NUMBA_CPU_FEATURES={','.join(AVX2)}", "NUMBA_BOUNDSCHECK=1"]
+    names = of("steps", ["data/clipped-two-tables", "model/clipped-two-tables", "data/dense-adamw-clipped"])
+    names += of("steps", ["8-bits"])
+    assert_pass(
+        lambda *each: [mpiexec(), "-n", 1, *each, ":", "-n", 1, "env", *older, *each], names, tmp_path
+    )
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="the stand-in for a GPU needs g++")
+def test_ranks_with_gpus(tmp_path):
+    names = ["sums", "turns", "data/clipped-two-tables", "model/dropout", "8-bits/sparse"]
+    assert_pass(on_ranks(2), ["on_gpus"] if THOROUGH else of("on_gpus", names), tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_gpus_codes_compile(nvrtc, architecture):  # noqa: F811
+    source = (resources.files("ranvier.cluster") / "codes.cuh").read_text("utf-8")
+    size, log = compiled(nvrtc, source, architecture)
+    assert "error" not in log, log
+    assert size > 0
