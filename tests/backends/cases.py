@@ -82,7 +82,11 @@ def sparse_network(input, units, outputs=1, activation="tanh", factorize=False, 
 
 CASES = {
     **{f"activation-{name}": dense_network(19, 45, 3, activation=name) for name in ACTIVATIONS},
-    **{f"dense-{name}": dense_network(19, 45, 3, optimizer=each) for name, each in OPTIMIZERS.items()},
+    **{
+        f"dense-{name}": dense_network(19, 45, 3, optimizer=each)
+        for name, each in OPTIMIZERS.items()
+        if not each.row_rates
+    },
     **{
         f"sparse-{name}": sparse_network(SparseInput(features=700), 40, 2, optimizer=each)
         for name, each in OPTIMIZERS.items()

@@ -170,6 +170,8 @@ def test_plateau_is_pytorchs(patience):
         (CASES["sparse-sgd"], {"optimizer.max_norm": 1}, "reads every row of layer0"),
         (CASES["sparse-sgd"], {"optimizer.input_norm_power": 1}, "is for dense layers"),
         (CASES["sparse-sgd"], {"optimizer": ClassicNaturalGradient()}, "moves every row of layer0"),
+        (CASES["linear"], {"optimizer.row_rates": [[2, 0]]}, "is for the table"),
+        (CASES["sparse-sgd"], {"layers.1.optimizer.row_rates": [[2, 0]]}, "of layer1: `row_rates` is for"),
         (METHODS["dense-max-norm"], {"optimizer.averaging": 0.5}, "use one of them"),
         (METHODS["self-adjusting"], {"optimizer.averaging": 0.5}, "cannot have `averaging`"),
         (METHODS["dense-full"], {"optimizer.grouping": ["full", "neurons"]}, 'only "neurons" combines'),

@@ -23,9 +23,15 @@ def lower_updates(
     """`common` is the recipe's own optimiser, from which a layer's may differ."""
     if len({optimizers[table].sparse_updates for table in builder.tables if table in optimizers}) > 1:
         raise InputError("optimizer: all sparse layers must have the same `sparse_updates`")
+    tables = {table.layer for table in builder.tables}
     for parameter, optimizer in optimizers.items():
-        if optimizer.transform:
-            with _blaming(parameter, optimizer is common):
+        with _blaming(parameter, optimizer is common):
+            reaches_a_table = parameter.layer in tables or (
+                tables and optimizer.row_rates == common.row_rates
+            )
+            if optimizer.row_rates and not reaches_a_table:
+                raise InputError("`row_rates` is for the table of a sparse or embedding layer")
+            if optimizer.transform:
                 _lower_transform(builder, parameter, optimizer.transform)
     for kind in dict.fromkeys(type(each) for each in optimizers.values()):
         kind.lower_directions(builder, {key: each for key, each in optimizers.items() if type(each) is kind})
