@@ -151,6 +151,15 @@ def test_inverse_time_counts_samples():
     assert moved == pytest.approx(1 + 1 / 2 + 1 / 3, rel=1e-4)
 
 
+def test_inverse_time_counts_from_its_own_start_in_a_sequence():
+    falling = ranvier.InverseTime(start=6, decay=0.01)
+    schedule, epochs = (
+        ranvier.Sequential(schedules=(falling, falling), epochs=(3,)),
+        np.array([0, 2, 3, 4, 5]),
+    )
+    np.testing.assert_allclose(values_at(schedule, epochs, samples=100 * epochs), [6, 2, 6, 3, 2])
+
+
 @pytest.mark.parametrize("patience", [0, 2])
 def test_plateau_is_pytorchs(patience):
     losses = np.random.default_rng(0).random(40) + np.linspace(1, 0.5, 40)
