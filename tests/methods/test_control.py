@@ -127,6 +127,22 @@ def test_a_changed_setting_acts_as_a_schedule_would_and_outlives_a_resume(tmp_pa
     )
 
 
+def test_a_change_replaces_earlier_changes_to_its_parts():
+    key = "optimizer.learning_rate"
+    changers = [Changer({key: ranvier.Cosine(start=1)}), Changer({f"{key}.end": 0.5}), Changer({key: 0.002})]
+    assert same_weights(train(callbacks=changers), train(callbacks=changers[-1:]))
+
+
+@pytest.mark.parametrize(("before", "after"), [(None, 0.5), (0.5, None)])
+def test_skipping_can_begin_or_end_during_a_run(before, after, tmp_path, single_steps):
+    run = partial(train, out=tmp_path, changes={"skip_backward": before})
+    run(callbacks=[Changer({"skip_backward": after}), StopAt(3, 64)])
+    schedule = ranvier.Sequential(schedules=(before or 0, after or 0), epochs=(1,))
+    expected = train(changes={"skip_backward": schedule}).weights
+    for name, tensor in run(resume=True).weights.items():
+        np.testing.assert_allclose(tensor, expected[name], atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [({"batch_size": 9}, "cannot change during a run"), ({"optimizer.averaging": 0.5}, "cannot gain")],

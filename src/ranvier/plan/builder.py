@@ -100,7 +100,8 @@ class Builder:
         return self.product(column, self._ones(1, width))
 
     def _ones(self, rows: int, units: int) -> Parameter:
-        return self.shared(Parameter(f"ones/{rows}x{units}", (rows, units), Given(1), auxiliary=True))
+        shape = rows, units
+        return self.shared(Parameter(f"ones/{rows}x{units}", shape, Given(1), auxiliary=True, constant=True))
 
     def noise(self, width: int) -> Value:
         out = Value(width)

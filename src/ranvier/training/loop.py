@@ -82,9 +82,11 @@ class Loop:
                 f"{fixed[0]} cannot change during a run; the optimiser's keys can, as can dropout rates, "
                 "skip_backward, and the loss's result_weight, exponent and margin"
             )
-        # A later change must also be applied later, since one key may lie within another.
-        merged = {key: value for key, value in self._run.changes.items() if key not in changes}
-        merged |= text.plain(dict(changes))
+        merged = dict(self._run.changes)
+        for key, value in changes.items():
+            # It replaces earlier changes to its parts, and is applied after those to what it is part of.
+            merged = {old: each for old, each in merged.items() if not f"{old}.".startswith(f"{key}.")}
+            merged[key] = text.plain(value)
         recipe = text.changed(self._recipe, merged)
         self._learner.switch_to(self._scheme.step(plan_of(recipe, training=True)))
         self._run.changes = merged
