@@ -9,8 +9,9 @@ from scipy import sparse
 
 import ranvier
 from ranvier import InputError
+from ranvier.recipe import registry
 from ranvier.training import loop
-from tests.methods.table import FOR_ANY_LAYER, FOR_DENSE_LAYERS
+from tests.methods.table import FOR_ANY_LAYER, FOR_DENSE_LAYERS, changed
 from tests.training import problems
 from tests.training.problems import losses, model_bytes
 
@@ -161,6 +162,31 @@ def test_own_metrics_and_time_by_phase():
     assert last.metrics == {"mistakes": pytest.approx(1 - model.evaluate(X[:50], Y[:50])["accuracy"])}
     assert last.phases["loading"] + last.phases["steps"] == pytest.approx(last.seconds, abs=1e-4)
     assert last.phases["validation"] > 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"callbacks": [Changer]}, "list of Callback objects"),
+        ({"callbacks": [print]}, "list of Callback objects"),
+        ({"callbacks": Changer({})}, "list of Callback objects"),
+        ({"metrics": ["accuracy"]}, "list of functions"),
+        ({"metrics": {"mean": np.mean}}, "list of functions"),
+        ({"metrics": [np.equal]}, "equal must return one number"),
+    ],
+)
+def test_callbacks_and_metrics_of_the_wrong_kind_are_named(arguments, reason):
+    with pytest.raises(InputError, match=reason):
+        train(valid=0.1, **arguments)
+
+
+def test_a_model_loads_without_the_functions_that_only_trained_it(tmp_path, monkeypatch):
+    own = {"optimizer.transform": "centered", "layers.0.optimizer.transform": "centered"}
+    model = train(out=tmp_path, changes=own | {"skip_backward": "overshoots"})
+    monkeypatch.setattr(registry, "_REGISTERED", {})
+    for path in (tmp_path, *(tmp_path / "checkpoints").iterdir()):
+        ranvier.load(path).save(tmp_path / "copy.safetensors")
+        assert same_weights(ranvier.load(tmp_path / "copy.safetensors"), model)
 
 
 class Rows(ranvier.DataSource):

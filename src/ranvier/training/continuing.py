@@ -12,7 +12,7 @@ from ranvier.recipe.lowering import layer_optimizer
 from ranvier.recipe.schedules import highest
 from ranvier.training.checkpoint import Checkpoint, RunState
 from ranvier.training.model import Model
-from ranvier.training.suiting import plan_of
+from ranvier.training.suiting import plan_of_tensors
 
 _LIMITS = ("target_loss", "max_samples", "max_minutes")
 
@@ -78,5 +78,5 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
         if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
             raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")
     if checkpoint:
-        plan = model._scheme.part_of(plan_of(checkpoint.recipe, training=True))
+        plan = model._scheme.part_of(plan_of_tensors(checkpoint.recipe))
         learner.take_over_moments(plan, checkpoint.tensors)

@@ -16,6 +16,7 @@ from ranvier.errors import InputError
 from ranvier.fitted import Classes, Fitted, Standardized
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
+from ranvier.recipe.registry import returned
 from ranvier.samples import Samples
 from ranvier.training.memory import widest_value
 from ranvier.training.metrics import Metrics
@@ -116,7 +117,11 @@ class Validation:
             if self._metrics:
                 pairs.append((self._targets(samples), predictions(self.recipe, self._fitted, outputs)))
         loss, whole = metrics.result()["loss"], [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
-        own = {name: float(each(*whole)) for name, each in self._metrics.items() if np.isfinite(loss)}
+        own = {
+            name: float(returned(name, "one number", each(*whole), ()))
+            for name, each in self._metrics.items()
+            if np.isfinite(loss)
+        }
         return loss, {name: value for name, value in own.items() if np.isfinite(value)}  # JSON has no NaN
 
     def _targets(self, samples: Samples) -> np.ndarray:

@@ -32,7 +32,7 @@ from ranvier.training.feeding import check_fitted, examples_for, inputs_for
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions, probabilities
 from ranvier.training.metrics import Metrics
-from ranvier.training.suiting import plan_of
+from ranvier.training.suiting import plan_of_tensors
 
 PathLike = str | os.PathLike[str]
 
@@ -118,7 +118,7 @@ class Model:
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""
-        header, plan = tensor_file.Header.of(self.recipe, self.fitted), plan_of(self.recipe, training=True)
+        header, plan = tensor_file.Header.of(self.recipe, self.fitted), plan_of_tensors(self.recipe)
         self._scheme.with_whole(
             plan, lambda whole: tensor_file.write(_writable(path), header, whole), self.weights
         )
@@ -185,7 +185,7 @@ class Saved:
     @cached_property
     def plan(self) -> Plan:
         with blaming(self.path):
-            return plan_of(self.recipe, training=True)
+            return plan_of_tensors(self.recipe)
 
     def opened(self, hardware: Hardware, scheme: Scheme) -> tuple[Model, Checkpoint | None]:
         plan, checkpoint = (

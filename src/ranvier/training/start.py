@@ -67,6 +67,7 @@ def train(
             raise InputError("--resume and --overwrite exclude each other")
         if resume and out is None:
             raise InputError("`resume` needs `out`, the folder of the run")
+        _check_hooks(callbacks, metrics)
         hardware, lazily = shared(Hardware(device, threads), ranks), ranks.size > 1
         asked = None if recipe is None else builtin.find(recipe)
         folder = (
@@ -142,6 +143,15 @@ def train(
         )
         del best  # the loop frees it when it has a better one
         return loop.finish()
+
+
+def _check_hooks(callbacks: object, metrics: object) -> None:
+    if not (isinstance(callbacks, Sequence) and all(isinstance(each, Callback) for each in callbacks)):
+        raise InputError(
+            f"`callbacks` must be a list of Callback objects, such as [MyCallback()], not {callbacks!r}"
+        )
+    if not (isinstance(metrics, Sequence) and all(map(callable, metrics))):
+        raise InputError(f"`metrics` must be a list of functions of (targets, predictions), not {metrics!r}")
 
 
 def _prepared(request: Request) -> Prepared:

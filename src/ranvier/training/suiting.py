@@ -56,6 +56,15 @@ def plan_of(recipe: Recipe, *, training: bool) -> Plan:
     return lower(recipe, feature_set(recipe.network_input), training=training)
 
 
+def plan_of_tensors(recipe: Recipe) -> Plan:
+    """A plan with the tensors of a run, which needs none of the user's functions that only training calls."""
+    changes = {"skip_backward": None, "optimizer.transform": None}
+    for position, layer in enumerate(recipe.layers):
+        if "transform" in (getattr(layer, "optimizer", None) or ()):
+            changes[f"layers.{position}.optimizer.transform"] = None
+    return plan_of(text.changed(recipe, changes), training=True)
+
+
 def picked_recipe(source: Source) -> Recipe:
     """The built-in recipe that the data calls for."""
     name = _picked_name(source)
