@@ -250,3 +250,20 @@ def test_an_updater_moves_the_callers_arrays_as_pytorch_would(ours, theirs):
         np.testing.assert_allclose(array, tensor, rtol=1e-10)
     with pytest.raises(InputError, match="the gradients have the shapes"):
         updater.step(arrays[:2])
+
+
+def test_an_own_loop_refuses_what_it_would_get_wrong():
+    stalling = ranvier.SGD(
+        learning_rate=ranvier.Sequential(schedules=(1, ranvier.Plateau(start=1)), epochs=(1,))
+    )
+    point = np.ones(3)
+    for attempt, reason in [
+        (lambda: ranvier.Trainer(changed(problems.DENSE, optimizer=stalling)), "only `train` knows"),
+        (lambda: ranvier.Updater(stalling, [point]), "only `train` knows"),
+        (lambda: ranvier.Updater(ranvier.SGD(), iter([point])), "must be a list"),
+        (lambda: ranvier.Updater(ranvier.SGD(), [point], epochs=0), "above 0"),
+        (lambda: ranvier.Updater(ranvier.SGD(), [point]).step([point], epoch=np.nan), "cannot be nan"),
+        (lambda: ranvier.Trainer(problems.DENSE).step(X, Y, epoch=-1), "cannot be -1"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            attempt()

@@ -38,6 +38,7 @@ class Trainer:
             raise InputError("a table's columns are fitted to all of its rows, so it needs `train`")
         if self._recipe.workers:
             raise InputError("a single step has no use for `workers`")
+        _refuse_plateaus(text.plain(self._recipe))
 
     def step(
         self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None, epoch: float = 0
@@ -46,7 +47,7 @@ class Trainer:
 
         `epoch` is the time that schedules see: the epochs done so far, with their fraction.
         """
-        source = open_data(data, target, sample_weight, self._recipe.input)
+        epochs_done, source = _time(epoch), open_data(data, target, sample_weight, self._recipe.input)
         if source.rows > MAX_BATCH_SIZE:
             raise InputError(
                 f"{source.name} has {source.rows:,} rows; a batch holds up to {MAX_BATCH_SIZE:,}"
@@ -61,9 +62,7 @@ class Trainer:
             weakref.finalize(self, self._learner.close)
         elif plan is not self._learner.plan:
             self._learner.switch_to(plan)
-        (loss,), (weight,) = self._learner.train(
-            samples, np.arange(len(samples)), np.array([epoch]), recipe.epochs
-        )
+        (loss,), (weight,) = self._learner.train(samples, np.arange(len(samples)), epochs_done, recipe.epochs)
         if not np.isfinite(loss):
             raise TrainingError("training diverged: the loss is no longer finite; try a lower learning_rate")
         return float(loss / weight) if weight else 0.0
@@ -85,6 +84,11 @@ class Updater:
             raise InputError(
                 "this optimiser needs a network's inputs, deltas or model, and not just gradients"
             )
+        _refuse_plateaus(text.plain(optimizer))
+        if not epochs > 0:
+            raise InputError(f"`epochs` must be above 0, not {epochs}")
+        if not (isinstance(arrays, Sequence) and arrays):
+            raise InputError("`arrays` must be a list of one or more arrays, such as [weights, bias]")
         for place, array in enumerate(arrays):
             if not (
                 isinstance(array, np.ndarray)
@@ -117,9 +121,23 @@ class Updater:
         if (shapes := [np.shape(each) for each in gradients]) != self._shapes:
             raise InputError(f"the gradients have the shapes {shapes}, but the arrays have {self._shapes}")
         self._gradients, one = gradients, np.ones(1)
-        settings = self._clockwork.advance(self._plan, one, one, np.array([epoch]), self._epochs)
+        settings = self._clockwork.advance(self._plan, one, one, _time(epoch), self._epochs)
         self._executor.train(Samples(np.zeros((1, 1))), Order(1, np.arange), settings)
 
     def _hand_over(self, settings: np.ndarray, arrays: Mapping[Operand, np.ndarray]) -> None:
         for place, gradient in zip(arrays.values(), self._gradients, strict=True):
             place[...] = np.reshape(gradient, place.shape)
+
+
+def _time(epoch: float) -> np.ndarray:
+    if not 0 <= epoch < np.inf:
+        raise InputError(f"`epoch` counts the epochs done so far, from 0; it cannot be {epoch}")
+    return np.array([epoch])
+
+
+def _refuse_plateaus(data: object) -> None:
+    if isinstance(data, dict) and data.get("type") == "plateau":
+        raise InputError("a plateau schedule watches each epoch's loss, which only `train` knows")
+    if isinstance(data, dict | list | tuple):
+        for part in data.values() if isinstance(data, dict) else data:
+            _refuse_plateaus(part)
