@@ -32,8 +32,8 @@ class Expression(NDArrayOperatorsMixin):
         self.leaf = leaf
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Number, **options: Any) -> Number:
-        if ufunc in (np.power, np.square) and method == "__call__" and not options:
-            return _power(*operands) if ufunc is np.power else _power(operands[0], 2)
+        if ufunc in _COMPOSED and method == "__call__" and not options:
+            return _COMPOSED[ufunc](*operands)
         if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
             raise TypeError(f"a rule cannot use {ufunc.__name__} in this way; it has {sorted(PRIMITIVES)}")
         return Expression(ufunc.__name__, operands)
@@ -51,9 +51,18 @@ class Expression(NDArrayOperatorsMixin):
 
 
 def _power(base: Number, exponent: Number) -> Number:
-    if isinstance(exponent, Expression) or exponent not in range(1, 17):
+    if isinstance(exponent, Expression) or abs(exponent) not in range(17):
         return np.exp(exponent * np.log(base))
-    return reduce(np.multiply, [base] * int(exponent))
+    product = reduce(np.multiply, [base] * int(abs(exponent))) if exponent else _as_number(1)
+    return 1 / product if exponent < 0 else product
+
+
+_COMPOSED: dict[np.ufunc, Callable[..., Number]] = {
+    np.power: _power,
+    np.square: lambda x: x * x,
+    np.equal: lambda a, b: (a <= b) & (a >= b),
+    np.not_equal: lambda a, b: (a < b) | (a > b),
+}
 
 
 def _as_number(value: Number) -> Expression:

@@ -48,10 +48,17 @@ def with_slope(rule: Rule) -> Callable[..., tuple[Number, Number]]:
     return both
 
 
+def _chained(partial: Number, slope: Number) -> Number:
+    """Their product, in which zero outweighs infinity: a sigmoid far out is flat, as is √max(z, 0)."""
+    if any(isinstance(each, float | int) and each for each in (partial, slope)):
+        return partial * slope
+    return np.where((partial == 0) | (slope == 0), 0, partial * slope)
+
+
 def _slope(kind: str, result: Number, operands: list[Number], slopes: list[Number | None]) -> Number | None:
     if kind in _PARTIALS:
         pairs = zip(_PARTIALS[kind](result, *operands), slopes, strict=True)
-        first, *others = (partial * slope for partial, slope in pairs if slope is not None)
+        first, *others = (_chained(partial, slope) for partial, slope in pairs if slope is not None)
         return sum(others, first)
     # A choice picks a slope rather than weighs both, since the other may be infinite.
     choices = [0.0 if slope is None else slope for slope in slopes[-2:]]
