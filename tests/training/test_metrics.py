@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 from sklearn import metrics as oracle
 
-from ranvier import BinaryCrossEntropy, SoftmaxCrossEntropy, SquaredError
+from ranvier import BinaryCrossEntropy, InputError, SoftmaxCrossEntropy, SquaredError
 from ranvier.plan.operands import Clock
 from ranvier.samples import Samples
 from ranvier.training.metrics import Metrics
@@ -123,7 +123,6 @@ def test_what_is_undefined_is_left_out():
     outputs, labels, _ = problem(200, 3)
     means = {"samples", "loss", "accuracy", "log_loss"}
     assert set(measured(SoftmaxCrossEntropy(), outputs, 0 * labels)) == means
-    assert set(measured(SoftmaxCrossEntropy(), outputs, labels, np.zeros(200, np.float32))) == means
     assert set(measured(SoftmaxCrossEntropy(), outputs * np.float32("nan"), labels)) == means
     assert set(measured(SoftmaxCrossEntropy(), *problem(9, MOST_COLUMNS + 1)[:2])) == means
     assert "r2" not in measured(SquaredError(), outputs, np.full(outputs.shape, 0.1))
@@ -131,3 +130,9 @@ def test_what_is_undefined_is_left_out():
     assert measured(SoftmaxCrossEntropy(), outputs, labels % 2)["roc_auc"] == pytest.approx(
         present["roc_auc"]
     )
+
+
+def test_samples_without_weight_give_no_perfect_loss():
+    outputs = np.ones((5, 1), np.float32)
+    with pytest.raises(InputError, match="every sample has a weight of zero"):
+        measured(SquaredError(), outputs, -outputs, np.zeros(5, np.float32))

@@ -5,6 +5,7 @@ from collections import defaultdict
 
 import numpy as np
 
+from ranvier.errors import InputError
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, losses
 from ranvier.recipe.losses import Loss
@@ -48,11 +49,13 @@ class Metrics:
         self._weight += float(weights.sum())
 
     def result(self) -> dict[str, float]:
+        if not (self._weight or self._loss_only):
+            raise InputError("every sample has a weight of zero, so there is nothing to measure")
         means = {name: total / self._weight if self._weight else 0.0 for name, total in self._sums.items()}
         if "rmse" in means:
             means["rmse"] = math.sqrt(means["rmse"]) * self._unit
             means["mae"] *= self._unit
-        if self._summary and self._weight and math.isfinite(means["loss"]):
+        if self._summary and math.isfinite(means["loss"]):
             means |= self._summary.result()
         return {"samples": self._samples, **means}
 
