@@ -31,7 +31,8 @@ def running(*arguments, program=("-m", "ranvier"), stderr=subprocess.PIPE):
 
 
 def wait_for_epoch(process) -> bool:
-    return any(line.startswith("epoch") for line in process.stderr)
+    """A slow first epoch also prints lines with the share that is done."""
+    return any(line.startswith("epoch") and "%" not in line for line in process.stderr)
 
 
 @pytest.mark.parametrize(("problem", "epochs"), [("sparse", 50), ("streamed", 8)])
