@@ -105,3 +105,9 @@ def test_a_damaged_header_never_crashes_the_loader(model, tmp_path):
             ranvier.load(path)
         except InputError as error:
             assert str(path) in str(error)
+
+
+@pytest.mark.parametrize("weight", [0, 1])
+def test_an_epoch_without_weight_is_reported(caplog, weight):
+    ranvier.train(DENSE, X, target=Y, sample_weight=np.full(len(X), weight), changes={"epochs": 1})
+    assert ("has a weight of zero" in caplog.text) == (not weight)

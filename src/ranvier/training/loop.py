@@ -201,6 +201,10 @@ class Loop:
             if not math.isfinite(valid_loss):
                 raise self._diverged("the validation loss is")
             totals.spend("validation", time.perf_counter() - started)
+        if not totals.weight:
+            log.warning(
+                "warning: every sample of epoch %d has a weight of zero, so it taught nothing.", number
+            )
         phases = {phase: round(seconds, 6) for phase, seconds in totals.phases.items()}
         epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss, metrics, phases)
         self._run.history.append(epoch := self._ranks.leaders(epoch))
