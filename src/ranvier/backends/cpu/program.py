@@ -25,7 +25,7 @@ _Loop = tuple[Chain, int, int, list[tuple[Call, int]]]
 
 class Program:
     def __init__(self, calls: Sequence[Call], batch_size: int, threads: int, partials: int) -> None:
-        self.stages = schedule(calls)
+        self.stages = schedule(calls, partials)
         self._placement = Placement([job for stage in self.stages for job in stage], threads, partials)
         self._kept: list[np.ndarray] = []  # the tables hold only addresses
         encoded = {call: self._encode(call) for call in calls}

@@ -52,7 +52,7 @@ class Job:
         return max(1, min(-(-2 * partials // self.period(self.chains[0])), extent.limit // extent.block_rows))
 
 
-def schedule(calls: Sequence[Call]) -> list[list[Job]]:
+def schedule(calls: Sequence[Call], partials: int) -> list[list[Job]]:
     chains: list[Chain] = []
     for call in calls:
         if chains and _extends_chain(chains[-1], call):
@@ -61,7 +61,7 @@ def schedule(calls: Sequence[Call]) -> list[list[Job]]:
             chains.append(Chain([call]))
     jobs: list[Job] = []
     for chain in chains:
-        if jobs and _extends_job(jobs[-1], chain):
+        if jobs and _extends_job(jobs[-1], chain, partials):
             jobs[-1].chains.append(chain)
         else:
             jobs.append(Job([chain]))
@@ -76,12 +76,16 @@ def schedule(calls: Sequence[Call]) -> list[list[Job]]:
 
 def _extends_chain(chain: Chain, call: Call) -> bool:
     splits = {chain.split, call.split} - {None}
-    return call.extent is chain.extent and len(splits) < 2 and _tile_by_tile(chain.calls, [call])
+    # A stranger of another width would pass for a second view, and halve the chain's turns.
+    belongs = any(call.tiles == each.tiles for each in chain.calls) or bool(_clashes(chain.calls, [call]))
+    return call.extent is chain.extent and len(splits) < 2 and belongs and _tile_by_tile(chain.calls, [call])
 
 
-def _extends_job(job: Job, chain: Chain) -> bool:
+def _extends_job(job: Job, chain: Chain, partials: int) -> bool:
     if job.by_columns != (chain.split is Split.COLUMNS):
         return False
+    if job.by_columns and job.period(chain) < partials:
+        return False  # with too few tiles for the cores, lone chains can also be split by rows
     if job.by_columns:
         return bool(_clashes(job.calls, chain.calls)) and _tile_by_tile(job.calls, chain.calls)
     return chain.extent is job.chains[0].extent
