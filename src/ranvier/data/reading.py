@@ -31,10 +31,12 @@ _SPARE_ROOM = 2
 
 def read_in_order(source: Source) -> Iterator[Samples]:
     """All rows, in pieces of about `PIECE_BYTES` at most. The next piece is read while this one is used."""
-    threads = 1 if source.counted else reader_count()
-    for piece in ahead(
-        lambda block: source.read(block.start, block.stop), source.blocks(PIECE_BYTES), threads
-    ):
+
+    def read(block: range) -> Samples:
+        return source.read(block.start, block.stop)
+
+    blocks, threads = list(source.blocks(PIECE_BYTES)), 1 if source.counted else reader_count()
+    for piece in ahead(read, blocks, threads) if len(blocks) > 1 else map(read, blocks):
         for start in range(0, len(piece), _MOST_PIECE_ROWS):
             yield sliced(piece, start, min(start + _MOST_PIECE_ROWS, len(piece)))
 

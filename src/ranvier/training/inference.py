@@ -14,7 +14,7 @@ from ranvier.data.reading import nothing_left
 from ranvier.data.rows import sliced
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Fitted, Standardized
-from ranvier.plan.operands import Clock
+from ranvier.plan.operands import Clock, Value
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy
 from ranvier.recipe.registry import returned
 from ranvier.samples import Samples
@@ -25,6 +25,7 @@ from ranvier.training.suiting import plan_of
 # The recipe's batch size is a choice about learning. Prediction takes as many rows as fit in 32 MB a value.
 _BATCH_FLOATS = 2**23
 _MOST_BATCH_ROWS = 2**13
+_LARGEST = float(np.finfo(np.float32).max)
 
 Metric = Callable[[np.ndarray, np.ndarray], float]  # from (targets, predictions)
 
@@ -51,6 +52,22 @@ class Inference:
                 yield samples, outputs
         if piece is None:
             raise nothing_left(source)
+
+    def outputs_at_once(self, data: object) -> np.ndarray | None:
+        """For one batch of sound rows, which would take longer to open as a source than to predict."""
+        plan = self.predictor.plan
+        if not (
+            type(data) is np.ndarray
+            and data.dtype in (np.float32, np.float64)
+            and isinstance(plan.inputs, Value)
+        ):
+            return None
+        if data.shape[1:] != (plan.inputs.width,) or not 0 < len(data) <= plan.batch_size:
+            return None
+        if not (data.min() >= -_LARGEST and data.max() <= _LARGEST):
+            return None
+        with self._lock:
+            return self.predictor.outputs(Samples(np.require(data, np.float32, "CA")))
 
     def close(self) -> None:
         self.predictor.close()

@@ -129,7 +129,9 @@ class Model:
                 f"a model that is split among ranks cannot be {action}; save it, and load the file"
             )
 
-    def _outputs(self, data: Data) -> Iterator[np.ndarray]:
+    def _outputs(self, data: Data) -> Iterable[np.ndarray]:
+        if self.fitted.inputs is None and (outputs := self._inference.outputs_at_once(data)) is not None:
+            return [outputs]
         source = inputs_for(self.recipe, self.fitted, data)
         return (outputs for _, outputs in self._inference.blocks(source))
 

@@ -22,7 +22,7 @@ class Array:
 
     def point_at(self, data: np.ndarray | None) -> None:
         self.data = data
-        self.span[:] = (0, 0) if data is None else (data.ctypes.data, data.size)
+        self.span[0], self.span[1] = (0, 0) if data is None else (data.ctypes.data, data.size)
 
 
 @dataclass(eq=False)

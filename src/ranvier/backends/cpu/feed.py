@@ -22,12 +22,13 @@ class Feed:
             self.row_values.point_at(samples.inputs.values)
         else:
             self.inputs.point_at(samples.inputs)
-        self.targets.point_at(samples.targets)
-        self.weights.point_at(samples.weights)
         if samples.targets is not None:
+            self.targets.point_at(samples.targets)
+            self.weights.point_at(samples.weights)
             self.target_columns.point_at(np.array([samples.targets.shape[1]], np.int64))
 
     def release(self) -> None:
         """Let go of the samples, so that a window of data is freed as soon as its owner drops it."""
         for array in vars(self).values():
-            array.point_at(None)
+            if array.data is not None:
+                array.point_at(None)

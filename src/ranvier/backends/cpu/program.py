@@ -18,6 +18,7 @@ if sys.platform == "win32":
     _YIELD = ctypes.windll.kernel32.SwitchToThread
 else:
     _YIELD = ctypes.CDLL(None).sched_yield
+_YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
 # Some calls, each with its tile, made on every block of one part of an extent.
 _Loop = tuple[Chain, int, int, list[tuple[Call, int]]]
@@ -48,11 +49,12 @@ class Program:
         self._tables = [
             Array(each) for each in (*tables[:2], np.array(loops, team.LOOP), tables[2], self._counters)
         ]
-        self._burst = np.zeros(1, dtype_of(team.Burst))
-        self._burst["batch_size"] = batch_size
-        self._burst["yield_function"] = ctypes.cast(_YIELD, ctypes.c_void_p).value
+        self._batch_size, self._burst = batch_size, np.zeros(1, dtype_of(team.Burst))
         self._works = np.zeros((threads, team.SPACING), team.WORK)[:, 0]  # spaced, for each is written often
         self._works["worker"] = np.arange(threads)
+        shared = [self._burst.ctypes.data, *(table.span.ctypes.data for table in self._tables)]
+        places = [self._works[worker:].ctypes.data for worker in range(threads)]
+        self._arguments = [(place, *shared, place) for place in places]
         self._take_part = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(kernel_address(team.take_part))
         self._pool = futures.ThreadPoolExecutor(max(1, threads - 1), "ranvier")
 
@@ -63,10 +65,9 @@ class Program:
 
         Programs on one thread each can share out the steps by counting them in the same `tickets`.
         """
-        burst = self._burst
-        burst["tickets"] = 0 if tickets is None else tickets.ctypes.data
-        burst["steps"], burst["samples"], burst["workers"] = len(settings), samples, workers
-        burst["settings"], burst["settings_row_bytes"] = settings.ctypes.data, settings.strides[0]
+        rows = (settings.ctypes.data, settings.strides[0]) if settings.size else (0, 0)
+        counter = 0 if tickets is None else tickets.ctypes.data
+        self._burst[0] = (len(settings), samples, self._batch_size, *rows, workers, _YIELD_ADDRESS, counter)
         self._counters[:] = 0
         helpers = []
         try:
@@ -74,16 +75,15 @@ class Program:
             outcome = self._work(0)
         finally:
             # No task waits for a particular thread, so one that has not woken yet is not needed.
-            futures.wait([helper for helper in helpers if not helper.cancel()])
+            if awake := [helper for helper in helpers if not helper.cancel()]:
+                futures.wait(awake)
         return outcome == DONE
 
     def close(self) -> None:
         self._pool.shutdown()
 
     def _work(self, worker: int) -> int:
-        work = self._works[worker:].ctypes.data
-        tables = (table.span.ctypes.data for table in self._tables)
-        return int(self._take_part(work, self._burst.ctypes.data, *tables, work))
+        return int(self._take_part(*self._arguments[worker]))
 
     def _encode(self, call: Call) -> list[int]:
         words = [kernel_address(call.kernel), *map(self._word, call.arguments)]
