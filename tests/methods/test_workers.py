@@ -7,6 +7,9 @@ import pytest
 
 import ranvier
 from ranvier import SGD, Sparse, SparseInput, Workers
+from ranvier.backends.cpu import independent
+from ranvier.backends.cpu.delay import new_token
+from ranvier.backends.cpu.kernels import tokens
 from ranvier.backends.engine import Learner
 from ranvier.samples import Samples, SparseRows
 from tests.backends.cases import CASES, assert_close, network, plan_of, random_samples, trained
@@ -86,3 +89,16 @@ def test_a_run_learns_sees_every_sample_and_resumes(mode, tmp_path):
         )
     assert [epoch.samples for epoch in model.history] == [1000] * 12
     assert model.evaluate(data, target)["accuracy"] > 0.85
+
+
+def test_a_worker_that_never_gets_the_token_still_writes(monkeypatch):
+    def held_by_nobody(workers):
+        token = new_token(2)
+        token.data[tokens.TURNS] = 1
+        return token
+
+    monkeypatch.setattr(independent, "new_token", held_by_nobody)
+    recipe = changed(CASES["linear"], batch_size=1, workers=Workers(mode="token-passing", count=1))
+    samples = Samples(np.zeros((15, 1), "f"), np.full((15, 1), 9, "f"))
+    losses = trained(recipe, samples, CPU, steps_per_call=15)[0]
+    assert np.unique(losses, return_counts=True)[1].tolist() == [5, 5, 5]

@@ -42,7 +42,7 @@ class Delay:
 
     def flushing_calls(self, in_turn: bool) -> list[Call]:
         """Add what was held back to the weights: if `in_turn`, only when this worker has the token."""
-        once, writing = Extent.fixed(1, 1), Array(np.zeros(1, np.int64))
+        once, writing = Extent.fixed(1, 1), Array(np.zeros(2, np.int64))
         state: list[Argument] = [writes_all(writing), self._token, self._worker]
         everything = [writes_all(pending) for _, pending, _ in self._held]
         return [

@@ -6,6 +6,7 @@ from ranvier.backends.cpu.kernels import machine
 from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, whole
 from ranvier.backends.cpu.kernels.simd import TILE, fma, load, splat, store
 
+MOST_ROUNDS_HELD = 2
 TOKEN_WORDS = 4
 TURNS, WORKERS, LOCKS_ASKED, LOCKS_RETURNED = range(TOKEN_WORDS)
 
@@ -27,11 +28,14 @@ def hold_back(
 
 
 def start_writing(work: Work, writing: Span, token: Span, worker: int, in_turn: int) -> int:
-    shared = items(token, np.int64)
-    items(writing, np.int64)[0] = (
-        not in_turn or machine.atomic_read(shared, TURNS) % shared[WORKERS] == worker
-    )
-    if items(writing, np.int64)[0]:
+    """`writing` is (whether this worker writes now, the steps that it has held back)."""
+    shared, own = items(token, np.int64), items(writing, np.int64)
+    own[1] += 1
+    # The token's holder may have lost its core, and steps that nobody sees add up to a leap.
+    is_overdue = own[1] > MOST_ROUNDS_HELD * shared[WORKERS]
+    own[0] = not in_turn or is_overdue or machine.atomic_read(shared, TURNS) % shared[WORKERS] == worker
+    if own[0]:
+        own[1] = 0
         ticket = machine.atomic_add(shared, LOCKS_ASKED, 1)
         while machine.atomic_read(shared, LOCKS_RETURNED) < ticket:
             machine.pause()
