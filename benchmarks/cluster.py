@@ -45,7 +45,9 @@ def compare(entries: Mapping[str, Entry], rounds: int) -> None:
     """The order is reversed each round, so that drift favours nobody. Ratios are to the first entry."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in entries}
     for number in range(rounds):
-        for ranks, group in groupby(list(entries)[:: -1 if number % 2 else 1], lambda name: entries[name][1]):
+        for (ranks, _), group in groupby(
+            list(entries)[:: -1 if number % 2 else 1], lambda name: (entries[name][1], entries[name][0].alone)
+        ):
             names = list(group)
             for name, result in zip(
                 names, results_of([entries[name][0] for name in names], ranks), strict=True
@@ -100,7 +102,7 @@ def main() -> None:
     args = parser.parse_args()
     if not MPIEXEC:
         parser.error("there is no mpiexec; run `pip install mpi4py mpich`")
-    chess = Run("speed", "chess-512", (str(args.chess.resolve()),), batch_size=16384, steps=8, epochs=4)
+    chess = Run("speed", "chess-512", (str(args.chess.resolve()),), batch_size=16384, steps=16, epochs=4)
     dense = Run(
         "speed", files=tuple(str(args.fashion.resolve() / name) for name in FASHION_FILES), steps=15, epochs=3
     )
@@ -112,7 +114,8 @@ def main() -> None:
             case "memory":
                 peaks()
             case "chess":
-                compare({"one rank": (chess, 1), "two ranks": (chess, two)}, args.rounds)
+                apart = {"two processes apart": (replace(chess, batch_size=8192, alone=True), two)}
+                compare({"one rank": (chess, 1), "two ranks": (chess, two)} | apart, args.rounds)
             case "link":
                 entries = {
                     f"PyTorch DDP, {bits} bits": (replace(dense, task="torch_ddp", bits=bits), two)

@@ -17,7 +17,7 @@ import ranvier
 from benchmarks import datasets, link
 from benchmarks.trainers.ranvier_api import recipe_for
 from benchmarks.workloads import LEARNING_RATE, WORKLOADS, Job
-from ranvier.launcher import launch
+from ranvier.launcher import go_on_alone, launch
 
 TEST_FILES = ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz")
 TABLE_ROWS, TABLE_UNITS = 2**19, 1024  # 2 GiB
@@ -37,6 +37,7 @@ class Run:
     epochs: int = 2
     bits: int = 32
     seed: int = 0
+    alone: bool = False  # each process trains by itself
 
     @property
     def job(self) -> Job:
@@ -142,10 +143,12 @@ def torch_ddp(run: Run) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, {cores[launch().task % len(cores)]})
+    cores, task = sorted(os.sched_getaffinity(0)), launch().task
+    os.sched_setaffinity(0, {cores[task % len(cores)]})
     tasks = {each.__name__: each for each in (speed, accuracy, memory, torch_ddp)}
     for asked in (Run(**json.loads(each)) for each in sys.argv[1:]):
+        if asked.alone:
+            go_on_alone()
         result = tasks[asked.task](asked)
-        if not launch().task:
+        if not task:
             print(json.dumps(result), flush=True)

@@ -144,10 +144,11 @@ class MpiRanks(Ranks):
     def _finish(self, exchange: _Exchange) -> Any:
         with self._lock:
             for is_long in self._waiting(lambda: _awaited(exchange)):
+                has_failed = is_long and self._comm.Iprobe(tag=self._blocks % 2)
+                self._advance()  # what was sent before a failure still counts
                 if exchange.outcome is not None:
                     break
-                self._advance()
-                if is_long and self._comm.Iprobe(tag=self._blocks % 2):
+                if has_failed:
                     raise _FailedElsewhereError
         if isinstance(exchange.outcome, StopIteration):
             return exchange.outcome.value
@@ -158,17 +159,16 @@ class MpiRanks(Ranks):
 
     def _waiting(self, awaited: Callable[[], list[int]]) -> Iterator[bool]:
         """Yields whether the wait has become a long one, until the time is up."""
-        started, limit = (
-            time.monotonic(),
-            self.timeout_seconds + _LEADERS_HEAD_START_SECONDS * bool(self.rank),
-        )
-        yield False
-        while (waited := time.monotonic() - started) < limit:
+        limit = self.timeout_seconds + _LEADERS_HEAD_START_SECONDS * bool(self.rank)
+        waited, then = 0.0, time.monotonic()
+        while waited < limit:
             yield waited > _SPIN_SECONDS
             if waited > _SPIN_SECONDS:
                 time.sleep(_POLL_SECONDS)
             else:
                 _give_way()
+            now = time.monotonic()
+            waited, then = waited + min(now - then, 1), now  # the time that a job is suspended does not count
         ranks = awaited()
         raise _LostError(
             f"{self._name()} has waited {self.timeout_seconds:g} s for rank{'s' * (len(ranks) > 1)} "
