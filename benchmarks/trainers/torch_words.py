@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from benchmarks.datasets import VOCABULARY, WINDOW, epoch_order, read_windows
 from benchmarks.workloads import LEARNING_RATE, Epoch, Job, Result
 
+ZIPF = 0.75  # the share of training's random words that are mostly common ones, as in the recipe
+
 
 def train(job: Job, sparse: bool) -> Result:
     """Train the table with `SparseAdam`, or all of it at each step with fused Adam."""
@@ -27,9 +29,10 @@ def train(job: Job, sparse: bool) -> Result:
     else:
         optimizers[0].add_param_group({"params": table.parameters()})
 
-    def mean_loss(real: Tensor) -> Tensor:
+    def mean_loss(real: Tensor, zipf: float) -> Tensor:
         both = real.repeat(2, 1)
-        both[len(real) :, WINDOW // 2].random_(VOCABULARY)
+        shifts = torch.randint(VOCABULARY.bit_length() - 1, (len(real),)) * (torch.rand(len(real)) < zipf)
+        both[len(real) :, WINDOW // 2] = torch.randint(VOCABULARY, (len(real),)) >> shifts
         real_scores, corrupted_scores = head(table(both).flatten(1)).chunk(2)
         return (1 - real_scores + corrupted_scores).relu().mean()
 
@@ -38,7 +41,7 @@ def train(job: Job, sparse: bool) -> Result:
     for _ in range(job.epochs):
         start, total = time.perf_counter(), 0.0
         for batch in windows[epoch_order(rng, rows, job.samples)].split(job.workload.batch_size):
-            loss = mean_loss(batch)
+            loss = mean_loss(batch, ZIPF)
             torch.autograd.backward(loss)
             for optimizer in optimizers:
                 optimizer.step()
@@ -46,6 +49,6 @@ def train(job: Job, sparse: bool) -> Result:
             total += loss.item()
         seconds = time.perf_counter() - start
         with torch.no_grad():
-            valid_loss = mean_loss(windows[rows:]).item() if job.validates else None
+            valid_loss = mean_loss(windows[rows:], 0).item() if job.validates else None
         epochs.append(Epoch(seconds, total / job.steps, valid_loss))
     return Result.of(job, epochs)

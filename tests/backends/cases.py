@@ -178,7 +178,7 @@ CASES = {
         Dense(units=70, activation="tanh"),
         Dropout(rate=0.1),
         Dense(units=1, bias=False),
-        loss=Ranking(squared=True),
+        loss=Ranking(squared=True, zipf=0.75),
         optimizer=OPTIMIZERS["row-rates"],
     ),
     "word-ranking-large-batch": network(

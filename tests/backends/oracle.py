@@ -102,10 +102,9 @@ class Network:
         outputs = self._scores(samples, rows, words, keys, training)
         if not isinstance(self.recipe.loss, ranvier.Ranking):
             return outputs
-        key, step, corrupted = plan_of(self.recipe).inputs.draw_key, (self.steps + 1) * training, words.copy()
-        corrupted[:, words.shape[1] // 2] = [
-            drawn(key, step, each, self.recipe.input.vocabulary) for each in words
-        ]
+        inputs, step = plan_of(self.recipe, training).inputs, (self.steps + 1) * training
+        corrupted = words.copy()
+        corrupted[:, words.shape[1] // 2] = [drawn(inputs.draw_key, step, each, inputs) for each in words]
         return torch.cat([outputs, self._scores(samples, rows, corrupted, keys, training)], dim=1)
 
     def _scores(self, samples, rows, words, keys, training):

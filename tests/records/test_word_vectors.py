@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 from gensim.models import KeyedVectors
+from msgspec.structs import replace
 from numpy.testing import assert_array_equal
 
 import ranvier
+from ranvier.backends.reference.executor import drawn
 from ranvier.recipe import Words
 from ranvier.records import corpus
+from tests.backends.cases import plan_of
 
 KINDS = [[f"{kind}{number}" for number in range(8)] for kind in ("café", "b", "c", "d", "e", "f", "g")]
 
@@ -28,6 +31,15 @@ def model(tmp_path_factory):
 def test_true_windows_rank_higher(model, tmp_path):
     # A seventh of the random words are of the right kind, and those win half of the time.
     assert model.evaluate(sentences(tmp_path / "new.txt", 300, 1))["accuracy"] > 0.89
+
+
+@pytest.mark.parametrize(("training", "share"), [(True, 0.75 * 0.597 + 0.25 / 32), (False, 1 / 32)])
+def test_only_training_draws_common_words_more_often(model, training, share):
+    # Of ten shifts, five always land among the first 32 of 1,024 words, and the others 0.97 times together.
+    recipe = replace(model.recipe, input=replace(model.recipe.input, vocabulary=1024))
+    features = plan_of(recipe, training).inputs
+    words = np.array([drawn(features.draw_key, step, [1], features) for step in range(3000)])
+    assert np.mean(words < 32) == pytest.approx(share, abs=0.025)
 
 
 @pytest.mark.parametrize("binary", [False, True])

@@ -49,12 +49,18 @@ class Features:
     """The batch's sparse input: sparse rows, or records that `feature_set` expands.
 
     With a `draw_key`, every view has one feature, and there is one more view, whose feature is uniformly
-    random: a hash of the key, the step (0 in prediction) and the record's other features.
+    random: a hash of the key, the step (0 in prediction) and the record's other features. In `skew` draws of
+    256 it is then halved a hashed number of times, below `halvings`, which comes near to Zipf's law.
     """
 
     count: int
     feature_set: FeatureSet | None = None
     draw_key: int | None = None
+    skew: int = 0
+
+    @property
+    def halvings(self) -> int:
+        return max(self.count.bit_length() - 1, 1)
 
     @property
     def views(self) -> int:

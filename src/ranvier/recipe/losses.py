@@ -187,12 +187,14 @@ def _power(error: Number, exponent: Number) -> tuple[Number, Number]:
 class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
     """`h = max(0, margin - s⁺ + s⁻)`, or `h² / 2` if `squared`, for a network with one output.
 
-    `s⁺` scores a window of words, and `s⁻` the same with a uniformly drawn word in its centre (Collobert and
+    `s⁺` scores a window of words, and `s⁻` the same with a randomly drawn word in its centre (Collobert and
     Weston, 2008). The plan's outputs are both scores. A sample's target multiplies the margin, and is 1.
+    Training draws the share `zipf` of its words about as Zipf's law does. All other draws are uniform.
     """
 
     margin: Positive | Schedule = 1
     squared: bool = False
+    zipf: Share = 0
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[:, :1]

@@ -109,6 +109,8 @@ def _lower_input(builder: Builder, recipe: Recipe, feature_set: FeatureSet | Non
         raise InputError('recipe: the ranking loss needs an input of type = "words"')
     if feature_set:
         features = Features(feature_set.features, feature_set, builder.random_key() if ranks else None)
+        if isinstance(recipe.loss, Ranking) and builder.training:
+            features = replace(features, skew=round(256 * recipe.loss.zipf))
     elif not isinstance(description, DenseInput | SparseInput) or description.features is None:
         raise InputError("recipe: input.features is missing, and there is no data to take it from")
     elif isinstance(description, SparseInput):

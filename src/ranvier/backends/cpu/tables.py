@@ -79,7 +79,8 @@ class FeatureLists:
             lists += [feed.inputs, feed.order, int(feature_set.compile().address), shape]
             calls = [self._by_rows(listing.decode_records, lists)]
             if (key := self._features.draw_key) is not None:
-                drawing: list[Argument] = [writes_all(self.indices), views, count, key, int(self._training)]
+                draw = integers(views, count, self._features.skew, self._features.halvings)
+                drawing: list[Argument] = [writes_all(self.indices), draw, key, int(self._training)]
                 calls.append(self._by_rows(listing.draw_last_view, drawing))
         else:
             placing: list[Argument] = [writes_all(self.bounds), feed.row_starts, feed.order]

@@ -192,7 +192,8 @@ class SparseInput:
             body = "int entries = decode(record, indices); "
             if (key := self._features.draw_key) is not None:
                 step = f"{batch[0]}->step()" if training else "0"
-                body += f"draw_last_view<{views}, {feature_set.features}>(indices, {key}u + {step}); "
+                skew = f"{self._features.skew}, {self._features.halvings}"
+                body += f"draw_last_view<{views}, {feature_set.features}, {skew}>(indices, {key}u + {step}); "
             decode = f"[&](const unsigned char* record, unsigned* indices) {{ {body}return entries; }}"
             kernel.call("expand_records", shape, *lists, kernel.writes(self.fault), *batch, decode, count)
         else:

@@ -262,12 +262,13 @@ def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:
     return np.asarray((_mix(row_keys[:, np.newaxis] + column_keys) >> 8) / 2**24)
 
 
-def drawn(key: int, step: int, others: np.ndarray, features: int) -> int:
+def drawn(key: int, step: int, others: np.ndarray, features: Features) -> int:
     """The feature of a drawn view."""
     bits = _mix(np.array([(key + step) % 2**32], np.uint32))
     for feature in others:
         bits = _mix(bits ^ np.uint32(feature))
-    return int(bits[0]) * features >> 32
+    choice, chance = divmod(int(_mix(bits)[0]), 256)
+    return int(bits[0]) * features.count >> 32 + (choice % features.halvings if chance < features.skew else 0)
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
@@ -288,7 +289,7 @@ def _views(
     assert features.feature_set
     lists = [decode(features.feature_set, inputs[row]) for row in rows]
     if (key := features.draw_key) is not None:
-        lists = [np.append(each, [[drawn(key, step, each[0], features.count)]], axis=1) for each in lists]
+        lists = [np.append(each, [[drawn(key, step, each[0], features)]], axis=1) for each in lists]
     starts = np.cumsum([0, *map(len, lists)])
     shape = (len(rows), features.count)
     return [sparse.csr_array((np.ones(len(view)), view, starts), shape) for view in np.vstack(lists).T]

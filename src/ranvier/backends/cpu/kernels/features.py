@@ -42,15 +42,19 @@ def decode_records(
     return DONE if highest < features else 0
 
 
-def draw_last_view(work: Work, indices: Span, views: int, features: int, key: int, by_step: int) -> int:
-    """Each row has one entry a view. The last becomes a hash of the others."""
+def draw_last_view(work: Work, indices: Span, draw: Span, key: int, by_step: int) -> int:
+    """Each row has one entry a view. The last becomes a hash of the others, as `Features` says."""
+    sizes = items(draw, np.int64)
+    views, features, skew, halvings = sizes[0], sizes[1], sizes[2], sizes[3]
     entries = items(indices, np.uint32)
     start = mix(np.uint32(key + (np.int64(setting(work, STEP)) if by_step else 0)))
     for row in range(work.start, work.stop):
         bits = start
         for entry in range(row * views, (row + 1) * views - 1):
             bits = mix(np.uint32(bits ^ entries[entry]))
-        entries[(row + 1) * views - 1] = np.uint64(bits) * np.uint64(features) >> np.uint64(32)
+        choice = np.int64(np.uint32(mix(bits)))
+        shift = 32 + ((choice >> 8) % halvings if choice & 255 < skew else 0)
+        entries[(row + 1) * views - 1] = np.uint64(bits) * np.uint64(features) >> np.uint64(shift)
     return DONE
 
 

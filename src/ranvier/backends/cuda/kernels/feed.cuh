@@ -44,10 +44,12 @@ template <int N, int WIDTH> INLINE Pack<N> targets(const Feed* feed, Index row, 
 }
 
 // Each view has one feature. The last becomes a hash of the others.
-template <int VIEWS, int FEATURES> INLINE void draw_last_view(unsigned* indices, unsigned key) {
+template <int VIEWS, int FEATURES, int SKEW, int HALVINGS>
+INLINE void draw_last_view(unsigned* indices, unsigned key) {
     unsigned bits = mix(key);
     for (int view = 0; view < VIEWS - 1; view++) bits = mix(bits ^ indices[view]);
-    indices[VIEWS - 1] = (unsigned long long)bits * FEATURES >> 32;
+    unsigned choice = mix(bits), shift = int(choice & 255) < SKEW ? (choice >> 8) % HALVINGS : 0;
+    indices[VIEWS - 1] = (unsigned long long)bits * FEATURES >> (32 + shift);
 }
 
 INLINE void clear(unsigned* counters, int count) {
