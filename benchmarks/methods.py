@@ -20,6 +20,7 @@ from benchmarks.datasets import FASHION_FILES, read_images, read_text
 BATCH_SIZE = 128
 RATE_FACTORS = (1, 3, 1 / 3, 9, 1 / 9)
 SEEDS = (1, 2, 3)
+MOST_MINUTES = 0.2  # several times what plain SGD needs
 
 _MOMENTUM = {"type": "sgd", "momentum": 0.9}
 _CLASSIC = {"type": "classic-natural", "sparse_updates": "dense"}
@@ -43,6 +44,8 @@ METHODS: dict[str, tuple[dict[str, Any], float]] = {
     "momentum, token-passing": ({"optimizer": _MOMENTUM, "workers.mode": "token-passing"}, 0.03),
     "momentum, synchronized": ({"optimizer": _MOMENTUM, "workers.mode": "synchronized"}, 0.03),
 }
+
+Trial = tuple[float, float, float]  # samples, least loss, rate
 
 
 @dataclass(frozen=True)
@@ -72,20 +75,20 @@ class Problem:
             ).history
         except ranvier.TrainingError:
             return Cost()
-        least = min(epoch.watched_loss for epoch in history)
+        least = min((epoch.watched_loss for epoch in history), default=math.inf)
         if least > (self.recipe.target_loss or 0):
             return Cost(least_loss=least)
         return Cost(sum(epoch.samples for epoch in history), sum(epoch.seconds for epoch in history), least)
 
-    def best_rate(self, changes: Mapping[str, Any], middle: float) -> float:
+    def best_rate(self, changes: Mapping[str, Any], middle: float) -> Trial:
         """The one that needs the fewest samples. No trial runs longer than the best so far."""
-        found: list[tuple[float, float, float]] = []
+        found: list[Trial] = []
         for rate in (middle * factor for factor in RATE_FACTORS):
             fewest = min(found, default=(math.inf,))[0]
             limit = {"max_samples": int(fewest) + 1} if fewest < math.inf else {}
             cost = self.cost({**changes, **limit, "optimizer.learning_rate": rate})
             found.append((cost.samples, cost.least_loss, rate))
-        return min(found)[2]
+        return min(found)
 
     def median_cost(self, changes: Mapping[str, Any], rate: float) -> Cost:
         chosen = {**changes, "optimizer.learning_rate": rate}
@@ -102,6 +105,7 @@ def images(folder: Path) -> Problem:
         batch_size=BATCH_SIZE,
         samples_per_epoch=64 * BATCH_SIZE,
         epochs=50,
+        max_minutes=MOST_MINUTES,
         target_loss=0.35,
     )
     return Problem(recipe, *read_images(*(folder / name for name in FASHION_FILES)), valid_rows=5000)
@@ -115,6 +119,7 @@ def text(inputs: Path, targets: Path) -> Problem:
         batch_size=BATCH_SIZE,
         samples_per_epoch=32 * BATCH_SIZE,
         epochs=50,
+        max_minutes=MOST_MINUTES,
         target_loss=0.7,
     )
     return Problem(recipe, *read_text(inputs, targets), valid_rows=2000)
@@ -131,7 +136,9 @@ def plot(path: Path, costs: Mapping[str, Mapping[str, Cost]]) -> None:
             panel, values = next(panels), [getattr(cost, measure) for cost in by_method.values()]
             panel.plot(values, list(by_method), "o")
             for row in np.flatnonzero(np.isinf(values)):
-                panel.text(0.97, row, "never", ha="right", va="center", transform=panel.get_yaxis_transform())
+                panel.text(
+                    0.97, row, "not reached", ha="right", va="center", transform=panel.get_yaxis_transform()
+                )
             panel.set(xscale="log", xlabel=measure, title=problem, ylim=(len(values) - 0.5, -0.5))
             panel.tick_params(which="minor", labelbottom=False)
             panel.grid(alpha=0.3)
@@ -162,8 +169,10 @@ def main() -> None:
                 rates[key] = problem.best_rate(changes, middle)
             if options.rates:
                 options.rates.write_text(json.dumps(rates, indent=1))
-            cost = costs[name][method] = problem.median_cost(changes, rates[key])
-            figures = f"{rates[key]:.2g} | {cost.samples:,.0f} | {cost.seconds:.2f} | {cost.least_loss:.3f}"
+            samples, least_loss, rate = rates[key]
+            cost = problem.median_cost(changes, rate) if samples < math.inf else Cost(least_loss=least_loss)
+            costs[name][method] = cost
+            figures = f"{rate:.2g} | {cost.samples:,.0f} | {cost.seconds:.2f} | {cost.least_loss:.3f}"
             print(f"| {name} | {method} | {figures} |", flush=True)
     if options.plot:
         plot(options.plot, costs)

@@ -267,3 +267,14 @@ def test_an_own_loop_refuses_what_it_would_get_wrong():
     ]:
         with pytest.raises(InputError, match=reason):
             attempt()
+
+
+def test_an_error_in_a_hook_loses_no_work(tmp_path):
+    class Faulty(ranvier.Callback):
+        def on_epoch(self, epoch):
+            if epoch.epoch == 3:
+                raise KeyError("mine")
+
+    with pytest.raises(KeyError, match="mine"):
+        train(out=tmp_path, callbacks=[Faulty()])
+    assert same_weights(ranvier.load(tmp_path), train(changes={"epochs": 3}))

@@ -64,6 +64,7 @@ class Loop:
         self._scheme, self._ranks, self._pace = scheme, scheme.ranks, Pace(scheme.splits_batch)
         self._burst_steps, self._announced = 1, 0
         self._stop_asked = False
+        self._hook_error: Exception | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -111,6 +112,8 @@ class Loop:
             reason = self._train(stopping=lambda: any(self._ranks.gather(self._stop_asked or signalled())))
             self._advise(is_last_chance=True)
             model = self._save()
+            if self._hook_error:
+                raise self._hook_error
             if not reason and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
             elif reason and len(history) < self._recipe.epochs:
@@ -140,8 +143,7 @@ class Loop:
         totals, number, steps = self._run.totals, len(self._run.history) + 1, self._burst_steps
         if not totals.samples and self._announced != number and not stopping():
             self._announced = number
-            for callback in self._callbacks:
-                callback.before_epoch(number)
+            self._call_hooks(lambda callback: callback.before_epoch(number))
         started = time.perf_counter()
         while not stopping() and not all(self._ranks.gather(self._epochs.stream.ready(within=BURST_SECONDS))):
             pass  # a slow disk must not hold up a stop
@@ -183,8 +185,17 @@ class Loop:
         progress = Progress(
             epoch, self._recipe.epochs, totals.samples, self._epochs.length, totals.seconds, totals.mean_loss
         )
-        for callback in self._callbacks:
-            callback.on_progress(progress)
+        self._call_hooks(lambda callback: callback.on_progress(progress))
+
+    def _call_hooks(self, call: Callable[[Callback], None]) -> None:
+        """An error in one stops the run, and is raised once the work so far has been saved."""
+        try:
+            for callback in () if self._hook_error else self._callbacks:
+                call(callback)
+        except Exception as error:
+            if not self._run.samples:
+                raise
+            self._hook_error, self._stop_asked = error, True
 
     def _end_epoch(self, stopping: Callable[[], bool]) -> bool:
         """Validate and record the epoch. If a signal cuts that short, a resumed run does it again."""
@@ -214,8 +225,7 @@ class Loop:
             self._best = weights
         if self._folder:
             self._folder.record(epoch)
-        for callback in self._callbacks:
-            callback.on_epoch(epoch)
+        self._call_hooks(lambda callback: callback.on_epoch(epoch))
         return True
 
     def _checkpoint_is_due(self, epoch_ended: bool) -> bool:
