@@ -24,6 +24,7 @@ MOST_MINUTES = 0.2  # several times what plain SGD needs
 
 _MOMENTUM = {"type": "sgd", "momentum": 0.9}
 _CLASSIC = {"type": "classic-natural", "sparse_updates": "dense"}
+_NEURONS = {"type": "classic-natural", "grouping": "neurons", "renormalize": False}
 # Each method's changes to the recipe, and the rate in the middle of its search.
 METHODS: dict[str, tuple[dict[str, Any], float]] = {
     "sgd": ({"optimizer": {"type": "sgd"}}, 0.3),
@@ -34,7 +35,7 @@ METHODS: dict[str, tuple[dict[str, Any], float]] = {
     "adam": ({"optimizer": {"type": "adam"}}, 0.003),
     "adam, averaged": ({"optimizer": {"type": "adam", "averaging": 0.05}}, 0.003),
     "natural": ({"optimizer": {"type": "natural"}}, 0.03),
-    "classic, neurons": ({"optimizer": {"type": "classic-natural", "grouping": "neurons"}}, 0.006),
+    "classic, neurons": ({"optimizer": _NEURONS}, 0.3),
     "classic, per-neuron": ({"optimizer": _CLASSIC | {"grouping": "per-neuron"}}, 0.002),
     "classic, per-input": ({"optimizer": _CLASSIC | {"grouping": "per-input"}}, 0.002),
     "classic, full": ({"optimizer": _CLASSIC | {"grouping": "full"}}, 0.006),
