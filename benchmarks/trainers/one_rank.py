@@ -144,9 +144,10 @@ def torch_ddp(run: Run) -> dict[str, float]:
 
 if __name__ == "__main__":
     cores, task = sorted(os.sched_getaffinity(0)), launch().task
-    os.sched_setaffinity(0, {cores[task % len(cores)]})
     tasks = {each.__name__: each for each in (speed, accuracy, memory, torch_ddp)}
     for asked in (Run(**json.loads(each)) for each in sys.argv[1:]):
+        if asked.task in ("speed", "torch_ddp"):
+            os.sched_setaffinity(0, {cores[task % len(cores)]})
         if asked.alone:
             go_on_alone()
         result = tasks[asked.task](asked)

@@ -6,7 +6,6 @@ rank has failed, and what was under way can be cleared up afterwards, which a co
 
 import ctypes
 import logging
-import os
 import pickle
 import socket
 import sys
@@ -29,7 +28,8 @@ from ranvier.recipe import Cluster
 
 # MPI moves large messages only while it is being called. Calling more often costs the step too much.
 _POLL_SECONDS = 0.002
-_SPIN_SECONDS = 0.1
+_LONG_WAIT_SECONDS = 0.1
+_NAP_SECONDS = 0.00005
 _LEADERS_HEAD_START_SECONDS = 2  # so that one rank reports a timeout, and its end ends the others
 _FIRST_MESSAGE_BYTES = 2**13
 # Tags 0 and 1 say that a block has failed. They take turns, for a rank may be in the next block already.
@@ -160,15 +160,15 @@ class MpiRanks(Ranks):
     def _waiting(self, awaited: Callable[[], list[int]]) -> Iterator[bool]:
         """Yields whether the wait has become a long one, until the time is up."""
         limit = self.timeout_seconds + _LEADERS_HEAD_START_SECONDS * bool(self.rank)
-        waited, then = 0.0, time.monotonic()
+        waited, napped, then = 0.0, 0.0, time.monotonic()
         while waited < limit:
-            yield waited > _SPIN_SECONDS
-            if waited > _SPIN_SECONDS:
-                time.sleep(_POLL_SECONDS)
-            else:
-                _give_way()
+            yield waited > _LONG_WAIT_SECONDS
+            # MPI may move only a few kB in a call, so sleeping after each would throttle a large message.
+            if naps := self.is_crowded and waited - napped > _NAP_SECONDS:
+                time.sleep(_NAP_SECONDS)
             now = time.monotonic()
             waited, then = waited + min(now - then, 1), now  # the time that a job is suspended does not count
+            napped = waited if naps else napped
         ranks = awaited()
         raise _LostError(
             f"{self._name()} has waited {self.timeout_seconds:g} s for rank{'s' * (len(ranks) > 1)} "
@@ -225,7 +225,6 @@ class MpiRanks(Ranks):
 
 
 _RESUME = "--resume goes on from the last checkpoint."
-_give_way = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 def reads_gpu_memory() -> bool:

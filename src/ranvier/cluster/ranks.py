@@ -33,6 +33,7 @@ class Ranks:
 
     rank, size = 0, 1
     timeout_seconds = 0.0
+    is_crowded = False  # with other ranks on its cores, which a wait must then leave to them
 
     @property
     def others(self) -> list[int]:

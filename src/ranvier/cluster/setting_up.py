@@ -38,7 +38,8 @@ def shared(hardware: Hardware, ranks: Ranks) -> Hardware:
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(available_cores()))
     neighbours = {rank: theirs for rank, (at, theirs) in enumerate(ranks.gather((host, cores))) if at == host}
     users = Counter(core for theirs in neighbours.values() for core in theirs)
-    threads = max(1, int(sum(1 / users[core] for core in cores) + 1e-9))
+    own_cores = int(sum(1 / users[core] for core in cores) + 1e-9)
+    threads, ranks.is_crowded = max(1, own_cores), not own_cores
     partials = max(ranks.gather(max(1, hardware.partials // len(neighbours))))
     place = list(neighbours).index(ranks.rank)
     return replace(hardware, threads=hardware.threads or threads, partials=partials, place=place)

@@ -17,7 +17,7 @@ from ranvier.cluster.ranks import Ranks
 # An array, or a matrix that has `shape` and `dtype`, and gives an array for a slice of its rows.
 Tensor = Any
 
-_BLOCK_BYTES = 2**22
+_BLOCK_BYTES = 2**24
 
 
 def bytes_of(tensor: Tensor) -> int:
