@@ -65,7 +65,7 @@ class Program:
 
         Programs on one thread each can share out the steps by counting them in the same `tickets`.
         """
-        rows = (settings.ctypes.data, settings.strides[0]) if settings.size else (0, 0)
+        rows = settings.ctypes.data, settings.strides[0]
         counter = 0 if tickets is None else tickets.ctypes.data
         self._burst[0] = (len(settings), samples, self._batch_size, *rows, workers, _YIELD_ADDRESS, counter)
         self._counters[:] = 0
