@@ -16,7 +16,7 @@ from ranvier.data import Data, Source, cached, thinned
 from ranvier.errors import InputError
 from ranvier.export.custom import packing_for
 from ranvier.fitted import NOTHING_FITTED
-from ranvier.recipe import Recipe, builtin, text
+from ranvier.recipe import Cluster, Recipe, builtin, text
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
@@ -68,8 +68,9 @@ def train(
         if resume and out is None:
             raise InputError("`resume` needs `out`, the folder of the run")
         _check_hooks(callbacks, metrics)
-        hardware, lazily = shared(Hardware(device, threads), ranks), ranks.size > 1
         asked = None if recipe is None else builtin.find(recipe)
+        ranks.timeout_seconds = _early_timeout(asked, changes or {})
+        hardware, lazily = shared(Hardware(device, threads), ranks), ranks.size > 1
         folder = (
             None if out is None or ranks.rank else RunFolder(Path(out), resume=resume, overwrite=overwrite)
         )
@@ -152,6 +153,15 @@ def _check_hooks(callbacks: object, metrics: object) -> None:
         )
     if not (isinstance(metrics, Sequence) and all(map(callable, metrics))):
         raise InputError(f"`metrics` must be a list of functions of (targets, predictions), not {metrics!r}")
+
+
+def _early_timeout(asked: Recipe | None, changes: Mapping[str, Any]) -> float:
+    """The recipe is settled only when the leader has read the checkpoint, and a large one takes long."""
+    if (seconds := changes.get("cluster.timeout_seconds")) is None:
+        return (asked.cluster if asked else Cluster()).timeout_seconds
+    return text.convert(
+        {"timeout_seconds": text.plain(seconds)}, Cluster, "recipe", "cluster"
+    ).timeout_seconds
 
 
 def _prepared(request: Request) -> Prepared:
