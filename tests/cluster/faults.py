@@ -129,6 +129,31 @@ def refusals():
         cluster.ShardedMatrix(3, 8).product(np.ones((1 + is_last(), 3)))
 
 
+def a_split_model_needs_the_same_data_everywhere():
+    recipe, given = problem("dense", **{"cluster.mode": "model"})
+    model, (inputs, target) = ranvier.train(recipe, **given), given.values()
+    for own in (np.roll(inputs, is_last(), axis=0), inputs[is_last() :]):
+        with pytest.raises(InputError, match=f"^rank {cluster.size() - 1} has other data than rank 0"):
+            model.predict(own)
+    with pytest.raises(InputError, match=r"gone.npy"):
+        model.evaluate("gone.npy" if is_last() else inputs, target)
+    assert model.evaluate(**given)["samples"] == len(inputs)
+
+
+def the_time_limit_covers_the_reading_of_a_checkpoint():
+    recipe, given = problem("dense", **{"cluster.timeout_seconds": 4000})
+    limits, usual = [], world().on_leader
+
+    def noting(function):
+        limits.append(world().timeout_seconds)
+        return usual(function)
+
+    for asked, changes in ((recipe, {}), (None, {"cluster.timeout_seconds": 5000})):
+        with mock.patch.object(world(), "on_leader", noting):
+            ranvier.train(asked, **given, changes=changes, out="run", resume=True)
+    assert (limits[0], limits[-1]) == (4000, 5000)
+
+
 def cores_are_divided():
     hardware = setting_up.Hardware(partials=8)
     for own, threads in (
@@ -155,6 +180,8 @@ CHECKS = {
         divergence,
         replicas_that_drift_are_caught,
         refusals,
+        a_split_model_needs_the_same_data_everywhere,
+        the_time_limit_covers_the_reading_of_a_checkpoint,
         cores_are_divided,
     )
 }

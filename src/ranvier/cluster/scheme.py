@@ -10,7 +10,8 @@ from ranvier.backends.executor import Tensors
 from ranvier.cluster.pace import Stopwatch
 from ranvier.cluster.ranks import ALONE, Ranks
 from ranvier.cluster.tensors import Tensor, received, with_whole
-from ranvier.errors import TrainingError
+from ranvier.data import Source
+from ranvier.errors import InputError, TrainingError
 from ranvier.plan.operations import Plan
 
 
@@ -56,6 +57,18 @@ class Scheme:
         """Call a function on the leader alone, with each group as `Tensor`s of their whole size."""
         with self.ranks.together():
             with_whole(self.ranks, function, groups, self.split_tensors(plan).__contains__)
+
+    def check_same_data(self, source: Source) -> None:
+        """Or a split model would join the columns of different samples."""
+        if self.ranks.size == 1:
+            return
+        with self.ranks.together():
+            leaders, *others = self.ranks.gather(source.fingerprint)
+            if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != leaders), None):
+                raise InputError(
+                    f"rank {rank} has other data than rank 0; a split model needs the same samples on "
+                    "every rank"
+                )
 
     def check_replicas(self, plan: Plan, state: Tensors) -> None:
         if self.ranks.size == 1:

@@ -39,10 +39,11 @@ class Inference:
         plan = plan_of(recipe, training=False)
         rows = min(max(_BATCH_FLOATS // widest_value(plan), 1), _MOST_BATCH_ROWS)
         self.predictor = scheme.predictor(replace(plan, batch_size=rows), weights, hardware)
-        self._lock = threading.Lock()
+        self._lock, self._scheme = threading.Lock(), scheme.of_models
 
     def blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
         """Successive samples, each with the last layer's raw outputs."""
+        self._scheme.check_same_data(source)
         rows, piece = self.predictor.plan.batch_size, None
         for piece in read_in_order(source):
             for start in range(0, len(piece), rows):
@@ -57,7 +58,8 @@ class Inference:
         """For one batch of sound rows, which would take longer to open as a source than to predict."""
         plan = self.predictor.plan
         if not (
-            type(data) is np.ndarray
+            self._scheme.ranks.size == 1
+            and type(data) is np.ndarray
             and data.dtype in (np.float32, np.float64)
             and isinstance(plan.inputs, Value)
         ):
@@ -67,7 +69,7 @@ class Inference:
         if not (data.min() >= -_LARGEST and data.max() <= _LARGEST):
             return None
         with self._lock:
-            return self.predictor.outputs(Samples(np.require(data, np.float32, "CA")))
+            return self.predictor.outputs(Samples(np.require(data, np.float32, ["C", "A"])))
 
     def close(self) -> None:
         self.predictor.close()

@@ -96,7 +96,8 @@ class Model:
     ) -> Iterator[tuple[Samples, np.ndarray]]:
         """Samples with the targets that the loss reads, and their raw outputs. Reports use it too."""
         outputs = self._inference.predictor.plan.outputs.width
-        source = examples_for(self.recipe, self.fitted, outputs, data, target, sample_weight)
+        with self._scheme.ranks.together():
+            source = examples_for(self.recipe, self.fitted, outputs, data, target, sample_weight)
         return self._inference.blocks(thinned(source, self.recipe.filter.skip, self.recipe.seed))
 
     def export(
@@ -132,7 +133,8 @@ class Model:
     def _outputs(self, data: Data) -> Iterable[np.ndarray]:
         if self.fitted.inputs is None and (outputs := self._inference.outputs_at_once(data)) is not None:
             return [outputs]
-        source = inputs_for(self.recipe, self.fitted, data)
+        with self._scheme.ranks.together():
+            source = inputs_for(self.recipe, self.fitted, data)
         return (outputs for _, outputs in self._inference.blocks(source))
 
     @property
