@@ -41,6 +41,8 @@ def test_bad_usage(command, format, message):
         ("export model positions.bf", "holds data"),
         ("export model model", "holds a model"),
         ("export model table.csv --data ./table.csv", "holds data"),
+        ("export model table.csv", "holds data"),
+        ("export model vectors.txt", None),
         ("import net.bin net.bin", "is not a model"),
         ("import net.bin positions.bf", "is not a model"),
         ("export model net.bin", None),
@@ -53,6 +55,7 @@ def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refu
     model.export("net.bin", "bullet", settings={"qa": 181})
     Path("positions.bf").write_bytes(positions.read_bytes())
     Path("table.csv").write_text("a,b\n1,2\n")
+    Path("vectors.txt").write_text("1 2\ncat 0.5 0.25\n")
     file = Path(line.split()[2])
     before = file.read_bytes()
     result = command(*line.split(), "--format", "bullet")

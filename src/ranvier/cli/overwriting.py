@@ -1,12 +1,17 @@
 """`export` and `import` replace what they wrote before, but never a user's data or the model itself."""
 
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from ranvier.chess import FORMATS
 from ranvier.data import format_name
+from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.training import tensor_file
+
+# Parquet, or text that does not begin as word2vec's files do. Every other export has control bytes.
+_TABLE_OR_TEXT = re.compile(rb"PAR1|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")
 
 
 def check_export(file: Path, data: Path | None) -> None:
@@ -32,5 +37,5 @@ def _holds_a_model(path: Path) -> bool:
 
 def _holds_data(path: Path) -> bool:
     with suppress(InputError):
-        return bool(format_name(path, FORMATS))
+        return bool(_TABLE_OR_TEXT.match(DataFile(path).head(2**16)) or format_name(path, FORMATS))
     return False
