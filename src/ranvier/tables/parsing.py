@@ -27,7 +27,7 @@ def _folded(position: int) -> str:
     """A column of whole numbers turns into floats when a data frame gives it a missing value."""
     cell = f"lower(trim(c{position}::VARCHAR))"
     whole = rf"regexp_replace({cell}, '^(-?\d+)\.0+$', '\1')"
-    return f"CASE WHEN contains({cell}, '.0') THEN {whole} ELSE {cell} END"
+    return f"CASE WHEN contains(c{position}::VARCHAR, '.0') THEN {whole} ELSE {cell} END"
 
 
 def category(position: int, settings: TableInput, missing: Sequence[str] = spellings.MISSING) -> str:
