@@ -101,6 +101,7 @@ REFUSED = {
     "latin-1": (CLEAN.encode("latin-1"), "not UTF-8"),
     "utf-16": (CLEAN.encode("utf-16"), "not UTF-8"),
     "totals": (CLEAN + "Total,1,2,,,3\n", "row of totals"),
+    "json": ('[{"area": 80, "price": 1}, {"area": 90, "price": 2}]', "is JSON"),
     "only a header": (HEADER + "\n", "no rows"),
     "a name twice": (CLEAN.replace("rooms", "area"), "two columns named 'area'"),
     "no target": (CLEAN.replace("price", "prize"), "no column 'price'.*did you mean"),
@@ -112,6 +113,15 @@ def test_refused(name, tmp_path):
     text, message = REFUSED[name]
     with pytest.raises(InputError, match=message):
         prepared(saved(tmp_path / "houses.csv", text))
+
+
+@pytest.mark.parametrize(
+    ("target", "roles", "message"),
+    [("price", {"price": "weight"}, "'price' is the target"), ("sold", {}, "'sold' holds dates")],
+)
+def test_what_cannot_be_a_target(target, roles, message):
+    with pytest.raises(InputError, match=message):
+        prepared(TABLE, target, {"input.roles": roles})
 
 
 def test_a_stray_word_can_be_called_missing(tmp_path):

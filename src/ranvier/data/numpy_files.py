@@ -36,6 +36,8 @@ def open_npy(file: DataFile) -> Bundle:
 def open_npz(file: DataFile) -> Bundle:
     with zipfile.ZipFile(file.path) as archive:
         names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+    if not names:
+        raise InputError(f"{file.name} holds no arrays; unpack a zip archive, and save a workbook as CSV")
     if {"format", "shape", "data"} <= set(names):
         with np.load(file.path, allow_pickle=False) as arrays:
             sparse_format = arrays["format"].astype(str).item()

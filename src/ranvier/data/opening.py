@@ -151,6 +151,6 @@ def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callabl
     known = ", ".join([".npy", ".npz", "HDF5", "IDX", "svmlight", *(each.name for each in formats)])
     raise InputError(
         f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
-        "Unpack an archive first, and save text as UTF-8. A table or plain text needs a recipe whose input "
-        "is `table` or `words`"
+        "Unpack an archive first, and save text as UTF-8. A table needs a recipe or model whose input is "
+        "`table`, and plain text needs --recipe word-vectors"
     )

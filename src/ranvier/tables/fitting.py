@@ -48,6 +48,7 @@ class Study:
         self.settings = structs.replace(settings, target=table.names[self.target])
         asked = {table.position(name, " for input.roles"): role for name, role in settings.roles.items()}
         self._target_role = asked.pop(self.target, None)
+        self._check_target()
         self.roles: dict[int, Role] = {
             at: asked.get(at) or guessed_role(table, settings, at, survey)
             for at, survey in enumerate(self.surveys)
@@ -66,6 +67,19 @@ class Study:
             table, settings, self._with("number", "weight") + numeric_target, self._with("date")
         )
         self._categories = {at: self._listed(at) for at in self._with("category")}
+
+    def _check_target(self) -> None:
+        name = self.table.names[self.target]
+        if self._target_role not in (None, "number", "category"):
+            raise InputError(
+                f"{self.table.name}: {name!r} is the target, so it cannot have the role {self._target_role}; "
+                "name another column, or another --target"
+            )
+        if not self._target_role and self.surveys[self.target].is_dates:
+            raise InputError(
+                f"{self.table.name}: the target {name!r} holds dates; choose another --target, or make each "
+                f"date a class with {role_option(name, 'category')}"
+            )
 
     def _with(self, *roles: Role) -> list[int]:
         return [at for at, role in self.roles.items() if role in roles]

@@ -3,6 +3,7 @@
 import codecs
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,6 +20,7 @@ from ranvier.tables.dialects import dialect_of, first_bytes, first_lines, is_gzi
 from ranvier.tables.table import Part, Table, database, find, literal
 
 _PARQUET_MAGIC = b"PAR1"
+_JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
 _LABEL = "__label__"
 _LABELLED_LINES = ("label", "text")
 _MOST_LINE_BYTES = 2**21
@@ -108,6 +110,8 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
     text = first_lines(file)
     if text.lstrip().startswith(_LABEL) or (fitted and fitted.lines):
         return _lines(file, options)
+    if _JSON.match(text):
+        raise InputError(f"{file.name} is JSON; save the table as CSV or Parquet")
     needed = [column.name for column in fitted.columns] if fitted else []
     told = settings.header is not None or settings.skip_rows is not None or settings.separator
     if not (needed or told) and settings.target:

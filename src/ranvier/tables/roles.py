@@ -33,6 +33,10 @@ class Survey:
     counts_rows: bool = False
 
     @property
+    def is_dates(self) -> bool:
+        return self.dates >= _NEARLY_ALL
+
+    @property
     def is_numeric(self) -> bool:
         """Stray words do not prevent it. They are reported when the column is read."""
         strays = round(self.present * (1 - self.numbers))
@@ -100,7 +104,7 @@ def guessed_role(table: Table, settings: TableInput, position: int, survey: Surv
         return "text" if position else "category"
     if survey.distinct + bool(survey.missing) < 2:
         return "ignore"
-    if survey.dates >= _NEARLY_ALL:
+    if survey.is_dates:
         return "date"
     is_named_id = bool(_NAMED_LIKE_AN_ID.fullmatch(name))
     if survey.is_numeric and not is_named_id:
