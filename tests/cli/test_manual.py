@@ -19,7 +19,17 @@ LEFT_OUT = ("pip ", "apt", "cd /", "python -m benchmarks")
 
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 @pytest.mark.parametrize(
-    "page", ["README", "docs/chess-data", "docs/commands", "docs/data", "docs/python", "docs/runs"]
+    "page",
+    [
+        "README",
+        "docs/chess-data",
+        "docs/commands",
+        "docs/data",
+        "docs/python",
+        "docs/runs",
+        "docs/tables",
+        "docs/word-vectors",
+    ],
 )
 def test_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
