@@ -82,11 +82,11 @@ def accuracies(dense: Run, epochs: int) -> None:
 
 
 def peaks() -> None:
-    """One process needs about 16 GB of memory, and each run 9 GB of disk."""
+    """One process needs about 7 GB of memory, and each run 9 GB of disk."""
     print("| Ranks | Peak GB, saved | Resumed | Loaded and predicted | Loss |\n|--:|--:|--:|--:|--:|")
     for ranks in (4, 1):
         (found,) = results_of([Run("memory")], ranks)
-        print("", ranks, *(f"{value:.4g}" for value in found.values()), "", sep=" | ", flush=True)
+        print(f"| {ranks} |", *(f"{value:.4g} |" for value in found.values()), flush=True)
 
 
 def main() -> None:

@@ -80,7 +80,7 @@ def _trained(run: Run, others: dict[str, object] | None = None, **arguments: obj
 
 
 def memory(run: Run) -> dict[str, float]:
-    """The highest peak of any rank, in GB: it trains with Adam, saves, resumes, saves, loads and predicts."""
+    """The highest peak of any rank, in GB: it trains, saves, resumes, saves, loads and predicts."""
     from scipy import sparse
 
     from ranvier.cluster.ranks import world
@@ -91,6 +91,7 @@ def memory(run: Run) -> dict[str, float]:
         input=ranvier.SparseInput(),
         layers=(ranvier.Sparse(units=TABLE_UNITS, activation="relu"), ranvier.Dense(units=1)),
         loss=ranvier.SquaredError(),
+        optimizer=ranvier.SGD(momentum=0),  # moments would be split too, and only lower the share
         cluster=ranvier.Cluster(mode="model"),
         checkpoints=ranvier.Checkpoints(keep=1),
     )

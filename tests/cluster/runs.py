@@ -1,5 +1,7 @@
 """Checks on every rank: whole runs through `ranvier.train`."""
 
+import gc
+import tracemalloc
 from functools import partial
 from pathlib import Path
 from unittest import mock
@@ -265,6 +267,20 @@ def a_callback_changes_every_rank():
     matches_one_process("dense", "data", callbacks=[Slowing()])
 
 
+def memory_is_freed_without_the_collector():
+    recipe, given = problem("sparse", **{"cluster.mode": "model", "input.features": 200_000})
+    ranvier.train(recipe, **given, out="run", changes={"epochs": 1})
+    gc.disable()
+    tracemalloc.start()
+    try:
+        ranvier.train(recipe, **given, out="run", resume=True)
+        held, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+    assert held < 0.05 * peak
+
+
 def sharded_matrix():
     rng = np.random.default_rng(0)
     weights, inputs, deltas = (rng.normal(size=shape) for shape in ((33, 70), (9, 33), (9, 70)))
@@ -324,6 +340,7 @@ CHECKS = {
             a_split_model_loads_saves_and_predicts,
             sends_less_than_twice_the_compressed_gradient,
             a_callback_changes_every_rank,
+            memory_is_freed_without_the_collector,
             sharded_matrix,
         )
     },

@@ -123,7 +123,10 @@ class MpiRanks(Ranks):
                 while MPI.Request.Testall(exchange.requests) and exchange.in_background >= in_background:
                     self._post(exchange, next(exchange.rounds))
             except Exception as outcome:
-                exchange.outcome = outcome
+                # A traceback would make a cycle, which keeps the messages until the next collection.
+                exchange.outcome = (
+                    outcome.with_traceback(None) if isinstance(outcome, StopIteration) else outcome
+                )
                 self._exchanges.remove(exchange)
 
     def _post(self, exchange: _Exchange, round: Round) -> None:

@@ -71,6 +71,7 @@ class CpuExecutor:
         if self._program:
             self._program.close()
         self._program = None
+        self._host.forget_calls()
 
     def _run(self, samples: Samples, order: np.ndarray, settings: np.ndarray, results: np.ndarray) -> None:
         program = self._program_for(most_entries(self._plan, samples, order))

@@ -18,16 +18,24 @@ class Host:
         self.error: BaseException | None = None
         self._turn = Array()  # every callback writes it, which keeps them in order
         self._callbacks: list[object] = []
+        # Apart, because ctypes keeps a callback in a cycle, and these hold the executor's memory.
+        self._functions: list[Callable[[np.ndarray, int], None]] = []
+
+    def forget_calls(self) -> None:
+        self._callbacks.clear()
+        self._functions.clear()
 
     def call(
         self, function: Callable[[np.ndarray, int], None], uses: Sequence[Use], when: int = ALWAYS
     ) -> Call:
         """`function` gets the step's settings and the batch's number of rows."""
+        number = len(self._functions)
+        self._functions.append(function)
 
         def callback(address: int, batch_rows: int) -> int:
             try:
                 step = (address - self.settings.ctypes.data) // max(self.settings.strides[0], 1)
-                function(self.settings[step], batch_rows)
+                self._functions[number](self.settings[step], batch_rows)
             except BaseException as error:  # it cannot pass through compiled code
                 self.error = error
                 return 0
