@@ -23,6 +23,7 @@ LEFT_OUT = ("pip ", "apt", "cd /", "python -m benchmarks")
     [
         "README",
         "docs/chess-data",
+        "docs/cluster",
         "docs/commands",
         "docs/data",
         "docs/python",
