@@ -154,3 +154,14 @@ def test_a_slow_link_gets_advice_and_a_cut_one_ends_the_run(wire, positions, tmp
     assert len(re.findall(r"^error: ", messages, re.M)) == 1
     assert "has waited 4 s for rank 1" in messages
     assert_resumes(tmp_path, positions)
+
+
+def test_a_rank_that_leaves_the_script_ends_the_others(positions):
+    script = (
+        "import sys, ranvier.cluster\n"
+        "if ranvier.cluster.rank(): sys.exit()\n"
+        "ranvier.train('chess768', sys.argv[1])"
+    )
+    status, _, messages = run(mpiexec(), "-n", 3, sys.executable, "-c", script, positions)
+    assert status
+    assert len(re.findall(r"rank 1 on \S+ has exited", messages)) == 1

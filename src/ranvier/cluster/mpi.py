@@ -4,8 +4,10 @@ Only non-blocking messages between two ranks are used. A wait can then have a de
 rank has failed, and what was under way can be cleared up afterwards, which a collective operation cannot.
 """
 
+import atexit
 import ctypes
 import logging
+import math
 import pickle
 import socket
 import sys
@@ -46,6 +48,10 @@ class _LostError(TrainingError):
     """Contact is gone, so the ranks cannot agree on anything more."""
 
 
+class _ExitedError(TrainingError):
+    pass
+
+
 @dataclass(eq=False)
 class _Exchange:
     rounds: Rounds[Any]
@@ -73,6 +79,7 @@ class MpiRanks(Ranks):
         if self.size > 1:
             threading.Thread(target=self._keep_moving, name="ranvier-mpi", daemon=True).start()
             self._usual_hook, sys.excepthook = sys.excepthook, self._on_uncaught
+            atexit.register(self._on_exit)
 
     def start(self, rounds: Rounds[T], in_background: bool = False) -> Callable[[], T]:
         exchange = _Exchange(rounds, _FIRST_TAG + self._started % _TAGS, in_background)
@@ -113,9 +120,24 @@ class MpiRanks(Ranks):
         self, kind: type[BaseException], error: BaseException, trace: TracebackType | None
     ) -> None:
         if not is_shared(error):
-            set_abort_status(1)  # or the exit would wait for the other ranks, and they for this one
+            self._abort_at_exit()
         if not (is_shared(error) and self.rank):
             self._usual_hook(kind, error, trace)
+
+    def _abort_at_exit(self) -> None:
+        """Or the exit would wait for the other ranks, and they for this one."""
+        atexit.unregister(self._on_exit)
+        set_abort_status(1)
+
+    def _on_exit(self) -> None:
+        """Fail every block that the others still begin. Like MPI's own ending, it waits until they exit."""
+        farewell = _ExitedError(f"{self._name()} has exited, but every rank must make the same calls")
+        with self._lock:
+            self.timeout_seconds = math.inf
+            while not MPI.Is_finalized():
+                if all(isinstance(each, _ExitedError) for each in self._last_words(farewell).values()):
+                    break
+                self._blocks += 1
 
     def _advance(self, in_background: bool = False) -> None:
         for exchange in list(self._exchanges):
@@ -188,7 +210,7 @@ class MpiRanks(Ranks):
                 own = None if isinstance(error, _FailedElsewhereError) else self._for_others(error)
                 errors = self._last_words(own) | {self.rank: own and error}
             except BaseException:
-                set_abort_status(1)
+                self._abort_at_exit()
                 raise
             finally:
                 self._exchanges.clear()
