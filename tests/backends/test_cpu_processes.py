@@ -58,6 +58,10 @@ def test_with_the_lanes_and_tiles_of_neon():
     assert checked_run(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse,+sse2") == "passed with 4 lanes"
 
 
+@pytest.mark.skipif(
+    has_avx2() and not os.environ.get("RANVIER_THOROUGH"),
+    reason="the two runs above check bounds; RANVIER_THOROUGH=1 compiles every kernel once more",
+)
 def test_with_bounds_checked():
     assert checked_run().startswith("passed")
 
