@@ -9,6 +9,7 @@ import math
 import statistics
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -98,29 +99,26 @@ class Problem:
         return Cost(*map(statistics.median, zip(*costs, strict=True)))
 
 
+_trial = partial(ranvier.Recipe, batch_size=BATCH_SIZE, epochs=50, max_minutes=MOST_MINUTES)
+
+
 def images(folder: Path) -> Problem:
-    recipe = ranvier.Recipe(
+    recipe = _trial(
         input=ranvier.DenseInput(),
         layers=(*[ranvier.Dense(units=128, activation="relu")] * 2, ranvier.Dense()),
         loss=ranvier.SoftmaxCrossEntropy(),
-        batch_size=BATCH_SIZE,
         samples_per_epoch=64 * BATCH_SIZE,
-        epochs=50,
-        max_minutes=MOST_MINUTES,
         target_loss=0.35,
     )
     return Problem(recipe, *read_images(*(folder / name for name in FASHION_FILES)), valid_rows=5000)
 
 
 def text(inputs: Path, targets: Path) -> Problem:
-    recipe = ranvier.Recipe(
+    recipe = _trial(
         input=ranvier.SparseInput(),
         layers=(ranvier.Sparse(units=128, activation="relu"), ranvier.Dense()),
         loss=ranvier.SquaredError(),
-        batch_size=BATCH_SIZE,
         samples_per_epoch=32 * BATCH_SIZE,
-        epochs=50,
-        max_minutes=MOST_MINUTES,
         target_loss=0.7,
     )
     return Problem(recipe, *read_text(inputs, targets), valid_rows=2000)
