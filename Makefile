@@ -2,9 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: install demo test lint
+# pip compiles nothing, since few modules are ever imported, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install install-lint demo test lint
 
 install: $(VENV)/.installed
+
+install-lint: $(VENV)/.installed-lint
 
 demo: install
 	$(BIN)/ranvier train demo/positions.bf --recipe chess768 --set batch_size=1024 --epochs 12 --valid 0.05 \
@@ -12,9 +17,9 @@ demo: install
 	$(BIN)/ranvier export runs/demo runs/demo/network.bin --format bullet --data demo/positions.bf
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 -ra
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10 -ra
 
-lint: $(VENV)/.installed-lint
+lint: install-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -29,4 +34,4 @@ $(VENV)/.installed: pyproject.toml | $(BIN)/python
 
 $(VENV)/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile --editable '.[$*]'
-	touch $@
+	touch $@ $(VENV)/.installed

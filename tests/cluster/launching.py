@@ -54,7 +54,8 @@ def assert_pass(launch, names, folder, **variables):
     """Runs some checks in one job."""
     program = sys.executable, "-m", "tests.cluster.in_ranks", folder, *names
     status, output, messages = run(*launch(*program), **variables)
-    assert status == 0, output + messages
+    print(output)
+    assert status == 0, messages
     assert output.count(": ok (") >= len(names)
 
 

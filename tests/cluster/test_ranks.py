@@ -1,4 +1,4 @@
-"""Many checks within each job, for starting one takes seconds. RANVIER_THOROUGH=1 runs every network."""
+"""Many checks within each job, for starting one takes seconds. RANVIER_THOROUGH=1 runs all in each."""
 
 import os
 import shutil
@@ -26,12 +26,17 @@ NETWORKS = [
     *("natural-ranking", "dense-neurons-and-per-neuron", "sparse-sign-confidence", "dense-input-norm"),
     *("dense-max-norm", "dense-random-rates", "sparse-transform", "an-optimizer-a-layer"),
 ]
-WHOLE_RUNS = [f"{mode}/{name}" for mode in ("data", "model") for name in ("dense", "chess", "words")]
-WHOLE_RUNS += [
-    "fewer_rows_than_ranks/data",
-    "fewer_rows_than_ranks/model",
-    "every_row_once_and_only_a_share_read",
-]
+# More ranks than cores are slow, so each whole run is made once, and on two ranks unless more show more.
+ON_MORE_RANKS = {
+    3: (
+        *("data/chess", "model/dense", "data/words", "streamed passes", "resumes_on_other_ranks/data"),
+        *("resumes_to_the_same_bytes/dense/data/16", "error feedback/lazy", "sharded_matrix"),
+        *("every_row_once_and_only_a_share_read", "a_split_model_loads_saves_and_predicts"),
+        "sends_less_than_twice_the_compressed_gradient",
+    ),
+    4: ("data/sparse", "model/chess", "fewer_rows_than_ranks/data", "fewer_rows_than_ranks/model"),
+}
+RANKS_FOR = {name: count for count, names in ON_MORE_RANKS.items() for name in names}
 
 
 def of(module, names):
@@ -43,8 +48,8 @@ def test_ranks_match_one_process(count, tmp_path):
     networks = [
         name for name in steps.CHECKS if THOROUGH or name.partition("/")[2] in NETWORKS[count - 2 :: 3]
     ]
-    others = [name for name in runs.CHECKS if name not in WHOLE_RUNS]
-    names = of("steps", networks) + of("runs", WHOLE_RUNS + (others if THOROUGH else others[count - 2 :: 3]))
+    whole_runs = [name for name in runs.CHECKS if THOROUGH or RANKS_FOR.get(name, 2) == count]
+    names = of("steps", networks) + of("runs", whole_runs)
     assert_pass(on_ranks(count), names + of("faults", faults.CHECKS) * (THOROUGH or count == 3), tmp_path)
 
 
