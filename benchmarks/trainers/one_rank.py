@@ -51,7 +51,7 @@ def speed(run: Run) -> dict[str, float]:
     sent = []
 
     class Counting(ranvier.Callback):
-        def on_epoch(self, epoch: ranvier.Epoch) -> None:
+        def on_epoch_end(self, epoch: ranvier.Epoch) -> None:
             sent.append(link.bytes_sent())
 
     history, steps = _trained(run, callbacks=[Counting()]).history[1:], run.steps * (run.epochs - 1)
@@ -65,7 +65,7 @@ def speed(run: Run) -> dict[str, float]:
 
 def accuracy(run: Run) -> dict[str, float]:
     """In percent, on Fashion-MNIST's test images, after whole passes at a rate that falls to zero."""
-    rate = ranvier.Cosine(start=LEARNING_RATE)
+    rate = ranvier.CosineSchedule(start=LEARNING_RATE)
     model = _trained(run, {"samples_per_epoch": None, "optimizer.learning_rate": rate})
     test = _read_images(*(Path(run.files[0]).with_name(name) for name in TEST_FILES))
     return {"accuracy": 100 * model.evaluate(*test)["accuracy"]}

@@ -22,8 +22,8 @@ def recipe_for(job: Job) -> tuple[ranvier.Recipe | str, dict[str, Any]]:
     if workload.input == "halfkp" and job.device == "cpu":
         return "ethereal", changes
     inputs = {
-        "chess768": ranvier.Chess768(),
-        "halfkp": ranvier.MirroredHalfKP(),
+        "chess768": ranvier.chess.Chess768(),
+        "halfkp": ranvier.chess.MirroredHalfKP(),
         "images": ranvier.DenseInput(),
         "text": ranvier.SparseInput(),
     }

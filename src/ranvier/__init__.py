@@ -6,72 +6,20 @@ from typing import TYPE_CHECKING, Any
 from ranvier.errors import InputError, RanvierError, TrainingError
 
 if TYPE_CHECKING:
+    from ranvier import chess as chess
+    from ranvier import cluster as cluster
     from ranvier.data.batching import batches
     from ranvier.data.custom import DataSource
     from ranvier.estimators import MLPClassifier, MLPRegressor
-    from ranvier.recipe import (
-        SGD,
-        Adam,
-        Add,
-        BinaryCrossEntropy,
-        Bucket,
-        Checkpoints,
-        Chess768,
-        Clamp,
-        ClassicNaturalGradient,
-        Cluster,
-        Concat,
-        Constant,
-        Cosine,
-        CustomLayer,
-        CustomLoss,
-        Dense,
-        DenseInput,
-        Dropout,
-        Embedding,
-        Exponential,
-        Filter,
-        HalfKAv2Hm,
-        HalfKP,
-        Halving,
-        InverseTime,
-        KingBuckets,
-        Linear,
-        Maxout,
-        MirroredHalfKP,
-        Multiply,
-        NaturalGradient,
-        Pairwise,
-        Plateau,
-        Poisson,
-        Ranking,
-        Recipe,
-        RecordField,
-        Records,
-        RMSProp,
-        Scale,
-        ScoreResult,
-        SelfAdjusting,
-        Sequential,
-        SignConfidence,
-        Slice,
-        SoftmaxCrossEntropy,
-        Sparse,
-        SparseInput,
-        SquaredError,
-        StepDecay,
-        StoredTensor,
-        TableInput,
-        Words,
-        Workers,
-        register,
-    )
+    from ranvier.recipe import *
     from ranvier.records.registry import feature_function
     from ranvier.training.callbacks import Callback, Epoch, Progress
     from ranvier.training.importing import import_model
     from ranvier.training.model import Model, load
     from ranvier.training.start import train
     from ranvier.training.stepping import Trainer, Updater
+
+__version__ = "0.1.0"
 
 __all__ = [
     "SGD",
@@ -81,13 +29,12 @@ __all__ = [
     "Bucket",
     "Callback",
     "Checkpoints",
-    "Chess768",
     "Clamp",
     "ClassicNaturalGradient",
     "Cluster",
     "Concat",
-    "Constant",
-    "Cosine",
+    "ConstantSchedule",
+    "CosineSchedule",
     "CustomLayer",
     "CustomLoss",
     "DataSource",
@@ -96,24 +43,20 @@ __all__ = [
     "Dropout",
     "Embedding",
     "Epoch",
-    "Exponential",
+    "ExponentialSchedule",
     "Filter",
-    "HalfKAv2Hm",
-    "HalfKP",
-    "Halving",
+    "HalvingSchedule",
     "InputError",
-    "InverseTime",
-    "KingBuckets",
-    "Linear",
+    "InverseTimeSchedule",
+    "LinearSchedule",
     "MLPClassifier",
     "MLPRegressor",
     "Maxout",
-    "MirroredHalfKP",
     "Model",
     "Multiply",
     "NaturalGradient",
     "Pairwise",
-    "Plateau",
+    "PlateauSchedule",
     "Poisson",
     "Progress",
     "RMSProp",
@@ -121,24 +64,24 @@ __all__ = [
     "RanvierError",
     "Recipe",
     "RecordField",
-    "Records",
+    "RecordsInput",
     "Scale",
     "ScoreResult",
     "SelfAdjusting",
-    "Sequential",
+    "SequenceSchedule",
     "SignConfidence",
     "Slice",
     "SoftmaxCrossEntropy",
     "Sparse",
     "SparseInput",
     "SquaredError",
-    "StepDecay",
+    "StepSchedule",
     "StoredTensor",
     "TableInput",
     "Trainer",
     "TrainingError",
     "Updater",
-    "Words",
+    "WordsInput",
     "Workers",
     "batches",
     "feature_function",
@@ -169,10 +112,12 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("chess", "cluster"):
+        return importlib.import_module(f"ranvier.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'ranvier' has no attribute {name!r}")
     return getattr(importlib.import_module(f"ranvier.{_MODULES.get(name, 'recipe')}"), name)
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return [*__all__, "__version__", "chess", "cluster"]

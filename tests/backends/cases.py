@@ -12,13 +12,13 @@ from ranvier.recipe import (
     Bucket,
     Chess768,
     Concat,
-    Constant,
-    Cosine,
+    ConstantSchedule,
+    CosineSchedule,
     Dense,
     DenseInput,
     Dropout,
     Embedding,
-    Exponential,
+    ExponentialSchedule,
     MirroredHalfKP,
     Multiply,
     Pairwise,
@@ -32,8 +32,8 @@ from ranvier.recipe import (
     Sparse,
     SparseInput,
     SquaredError,
-    StepDecay,
-    Words,
+    StepSchedule,
+    WordsInput,
     text,
 )
 from ranvier.recipe.lowering import lower
@@ -49,15 +49,20 @@ ADAM = {"learning_rate": 0.01, "epsilon": 1e-3}
 
 OPTIMIZERS = {
     "sgd": SGD(learning_rate=0.05),
-    "sgd-decay": SGD(learning_rate=StepDecay(start=0.1, every_epochs=0.3, factor=0.5), weight_decay=0.5),
+    "sgd-decay": SGD(learning_rate=StepSchedule(start=0.1, every_epochs=0.3, factor=0.5), weight_decay=0.5),
     "momentum": MOMENTUM,
     "row-rates": Adam(**ADAM, row_rates=((300, 3), (20, 0.25))),
     "l2": Adam(**ADAM, l2_penalty=2, sparse_updates="dense"),
-    "nesterov": SGD(learning_rate=Exponential(start=0.05), momentum=0.8, nesterov=True, weight_decay=0.1),
+    "nesterov": SGD(
+        learning_rate=ExponentialSchedule(start=0.05), momentum=0.8, nesterov=True, weight_decay=0.1
+    ),
     "adam": Adam(**ADAM),
     "adam-uncorrected": Adam(**ADAM, bias_correction=False, beta1=0.0),
     "adamw-clipped": Adam(
-        learning_rate=Cosine(start=0.02, warmup_steps=3), epsilon=1e-3, weight_decay=2, clip_weights=0.1
+        learning_rate=CosineSchedule(start=0.02, warmup_steps=3),
+        epsilon=1e-3,
+        weight_decay=2,
+        clip_weights=0.1,
     ),
     "adamw-dense": Adam(**ADAM, weight_decay=2, sparse_updates="dense"),
 }
@@ -105,13 +110,15 @@ CASES = {
     "multilabel": dense_network(20, 30, 41, loss=BinaryCrossEntropy()),
     "score-result-2.6": sparse_network(Chess768(), 32, loss=ScoreResult(exponent=2.6, scale=300)),
     "score-result-1": sparse_network(
-        Chess768(), 16, loss=ScoreResult(exponent=1, result_weight=Constant(start=0.5, warmup_steps=4))
+        Chess768(),
+        16,
+        loss=ScoreResult(exponent=1, result_weight=ConstantSchedule(start=0.5, warmup_steps=4)),
     ),
     "dropout": network(
         DenseInput(features=21),
         Dropout(rate=0.2),
         Dense(units=50, activation="sigmoid"),
-        Dropout(rate=Cosine(start=0.5)),
+        Dropout(rate=CosineSchedule(start=0.5)),
         Dense(units=2),
         batch_size=150,
     ),
@@ -170,10 +177,10 @@ CASES = {
         Dense(units=1),
     ),
     "word-tags": network(
-        Words(window=3, vocabulary=90), Embedding(units=64), Dense(units=4), loss=SoftmaxCrossEntropy()
+        WordsInput(window=3, vocabulary=90), Embedding(units=64), Dense(units=4), loss=SoftmaxCrossEntropy()
     ),
     "word-ranking": network(
-        Words(window=5, vocabulary=400),
+        WordsInput(window=5, vocabulary=400),
         Embedding(units=37, initial_range=1),
         Dense(units=70, activation="tanh"),
         Dropout(rate=0.1),
@@ -182,7 +189,7 @@ CASES = {
         optimizer=OPTIMIZERS["row-rates"],
     ),
     "word-ranking-large-batch": network(
-        Words(window=1, vocabulary=30),
+        WordsInput(window=1, vocabulary=30),
         Embedding(units=128, initial_range=1),
         Dense(units=20, activation="tanh"),
         Dense(units=1, bias=False),
@@ -235,7 +242,7 @@ def random_samples(recipe, rows, seed=0):
         indices[-1:] = recipe.input.features - 1
         values = rng.normal(size=starts[-1]).astype(np.float32) if rich else None
         inputs = SparseRows(starts, indices, values, recipe.input.features)
-    elif isinstance(recipe.input, Words):
+    elif isinstance(recipe.input, WordsInput):
         inputs = as_records(rng.random((rows, recipe.input.window)) ** 2 * recipe.input.vocabulary)
     else:
         inputs = random_positions(rng, rows)

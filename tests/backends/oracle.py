@@ -46,18 +46,18 @@ def scheduled(value, steps, steps_per_epoch):
         return np.array(values)
 
     match value:
-        case ranvier.Constant():
+        case ranvier.ConstantSchedule():
             curve = np.full(steps, value.start)
-        case ranvier.StepDecay():
+        case ranvier.StepSchedule():
             size = round(value.every_epochs * steps_per_epoch)
             curve = follow(value.start, lr_scheduler.StepLR, step_size=size, gamma=value.factor)
-        case ranvier.Exponential():
+        case ranvier.ExponentialSchedule():
             curve = follow(value.start, lr_scheduler.ExponentialLR, steps_per_epoch, gamma=value.factor)
-        case ranvier.Cosine():
+        case ranvier.CosineSchedule():
             length = round(value.epochs * steps_per_epoch) if value.epochs else steps
             curve = follow(value.start, lr_scheduler.CosineAnnealingLR, T_max=length, eta_min=value.end)
             curve[length:] = value.end  # PyTorch's wave would rise again
-        case ranvier.Linear():
+        case ranvier.LinearSchedule():
             curve = np.linspace(value.start, value.end, steps, endpoint=False)
     if warmup := value.warmup_steps:
         curve = curve * follow(1.0, lr_scheduler.LinearLR, start_factor=1 / warmup, total_iters=warmup - 1)
@@ -98,7 +98,9 @@ class Network:
 
     def outputs(self, samples, rows, training=False):
         keys, self._used_rows = iter(self._noise_keys), {}
-        words = samples.inputs[rows].view("<u4") if isinstance(self.recipe.input, ranvier.Words) else None
+        words = (
+            samples.inputs[rows].view("<u4") if isinstance(self.recipe.input, ranvier.WordsInput) else None
+        )
         outputs = self._scores(samples, rows, words, keys, training)
         if not isinstance(self.recipe.loss, ranvier.Ranking):
             return outputs

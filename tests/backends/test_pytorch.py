@@ -14,18 +14,18 @@ from ranvier.recipe import (
     Adam,
     BinaryCrossEntropy,
     Chess768,
-    Constant,
-    Cosine,
+    ConstantSchedule,
+    CosineSchedule,
     Dense,
     DenseInput,
-    Exponential,
+    ExponentialSchedule,
     MirroredHalfKP,
     ScoreResult,
     SoftmaxCrossEntropy,
     Sparse,
     SparseInput,
     SquaredError,
-    StepDecay,
+    StepSchedule,
 )
 from tests.backends import oracle
 from tests.backends.cases import (
@@ -144,12 +144,12 @@ def test_loss_and_gradients(name, hardware, seed):
 @pytest.mark.parametrize(
     "schedule",
     [
-        Constant(start=0.05),
-        StepDecay(start=0.05, every_epochs=2, factor=0.3),
-        StepDecay(start=0.05, every_epochs=1.5),
-        Exponential(start=0.05, factor=0.7),
-        Cosine(start=0.05),
-        Cosine(start=0.05, end=0.01, epochs=3),
+        ConstantSchedule(start=0.05),
+        StepSchedule(start=0.05, every_epochs=2, factor=0.3),
+        StepSchedule(start=0.05, every_epochs=1.5),
+        ExponentialSchedule(start=0.05, factor=0.7),
+        CosineSchedule(start=0.05),
+        CosineSchedule(start=0.05, end=0.01, epochs=3),
     ],
     ids=repr,
 )

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from ranvier import Filter, InputError
-from ranvier.chess import FORMATS
+from ranvier.chess.formats import FORMATS
 from ranvier.data import open_inputs
 from tests.chess import games as g
 

@@ -71,7 +71,7 @@ def test_exactly_the_unsound_records_are_refused(path, sound, bit):
             open_data(path).read(1, 3)
         return
     row = open_data(path).read(2, 3).inputs[0]
-    for features in map(feature_set, (ranvier.Chess768(), ranvier.MirroredHalfKP())):
+    for features in map(feature_set, (ranvier.chess.Chess768(), ranvier.chess.MirroredHalfKP())):
         assert decode(features, row).max(initial=0) < features.features
 
 
@@ -131,7 +131,10 @@ def test_bullets_own_file(batch):
 
 @pytest.mark.parametrize(
     ("input", "sums"),
-    [(ranvier.Chess768(), [85_575_923, 84_975_555]), (ranvier.MirroredHalfKP(), [612_496_460, 623_783_210])],
+    [
+        (ranvier.chess.Chess768(), [85_575_923, 84_975_555]),
+        (ranvier.chess.MirroredHalfKP(), [612_496_460, 623_783_210]),
+    ],
 )
 def test_the_features_of_bullets_own_file(batch, input, sums):
     assert sum(decode(feature_set(input), row).sum(axis=0) for row in batch.inputs).tolist() == sums

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import ranvier
-from ranvier import HalfKAv2Hm, HalfKP, InputError, KingBuckets, MirroredHalfKP
+from ranvier import InputError
 from ranvier.backends.reference.executor import decode
+from ranvier.chess import HalfKAv2Hm, HalfKP, KingBuckets, MirroredHalfKP
 from ranvier.chess.features import feature_set
 from ranvier.recipe import builtin, text
 from tests.backends.cases import random_positions

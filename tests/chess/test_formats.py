@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranvier.chess import FORMATS
+from ranvier.chess.formats import FORMATS
 from ranvier.chess.formats.binpack import Binpack
 from ranvier.data import format_name
 from ranvier.training.suiting import open_data

@@ -10,7 +10,7 @@ from tests.export.networks import random_model
 
 def test_an_imported_network_trains_on_from_its_loss(command, positions):
     model = random_model("chess768", {"layers.0.units": 16})
-    model.export("net.bin", "bullet", settings={"qa": 181})
+    model.export("net.bin", "bullet", changes={"qa": 181})
     refused = command("import", "net.bin", "model", "--format", "bullet")
     assert (refused.status, "--set layers.0.units=16 would fit" in refused.stderr) == (2, True)
     assert not Path("model").exists()
@@ -52,7 +52,7 @@ def test_bad_usage(command, format, message):
 def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refusal):
     model = random_model("chess768", {})
     model.save("model")
-    model.export("net.bin", "bullet", settings={"qa": 181})
+    model.export("net.bin", "bullet", changes={"qa": 181})
     Path("positions.bf").write_bytes(positions.read_bytes())
     Path("table.csv").write_text("a,b\n1,2\n")
     Path("vectors.txt").write_text("1 2\ncat 0.5 0.25\n")

@@ -48,8 +48,8 @@ def test_examples(page, tmp_path, monkeypatch):
 
 
 def test_options():
-    commands = typer.main.get_command(app).commands
-    commands = [*commands.values(), *commands["data"].commands.values()]
+    top = typer.main.get_command(app)
+    commands = [top, *top.commands.values(), *top.commands["data"].commands.values()]
     words = {word for command in commands for parameter in command.params for word in parameter.opts}
     documented = re.findall(r"(?<=[ `])--[a-z-]+", (ROOT / "docs/commands.md").read_text(encoding="utf-8"))
     assert set(documented) == {word for word in words if word.startswith("--")}

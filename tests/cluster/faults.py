@@ -126,7 +126,7 @@ def refusals():
     ):
         ranvier.train(recipe, **given, changes={"optimizer.max_norm": 1})
     with pytest.raises(InputError, match=r"the ranks differ in the batch's rows"):
-        cluster.ShardedMatrix(3, 8).product(np.ones((1 + is_last(), 3)))
+        cluster.SplitMatrix(3, 8).product(np.ones((1 + is_last(), 3)))
 
 
 def a_split_model_needs_the_same_data_everywhere():

@@ -26,7 +26,7 @@ POSITIONS = Path(__file__).parents[2] / "demo/positions.bf"
 # With the usual epsilon, Adam turns the rounding error of a tiny gradient into a whole step.
 SHORT = {"optimizer.epsilon": 1e-3, "epochs": 2, "batch_size": 61}
 WORDS = ranvier.Recipe(
-    input=ranvier.Words(window=3, vocabulary=200),
+    input=ranvier.WordsInput(window=3, vocabulary=200),
     layers=(
         ranvier.Embedding(units=19),
         ranvier.Dense(units=21, activation="tanh"),
@@ -261,7 +261,7 @@ def error_feedback_sends_what_was_rounded_away(kind):
 
 def a_callback_changes_every_rank():
     class Slowing(ranvier.Callback):
-        def on_epoch(self, epoch):
+        def on_epoch_end(self, epoch):
             self.run.change({"optimizer.learning_rate": 0.002})
 
     matches_one_process("dense", "data", callbacks=[Slowing()])
@@ -281,11 +281,11 @@ def memory_is_freed_without_the_collector():
     assert held < 0.05 * peak
 
 
-def sharded_matrix():
+def split_matrix():
     rng = np.random.default_rng(0)
     weights, inputs, deltas = (rng.normal(size=shape) for shape in ((33, 70), (9, 33), (9, 70)))
     for bits, tolerance in ((32, 1e-5), (16, 1e-2), (8, 3e-2)):
-        matrix = cluster.ShardedMatrix.of(weights, bits=bits)
+        matrix = cluster.SplitMatrix.of(weights, bits=bits)
         for given in (inputs, sparse.csr_array(inputs)):
             assert_close(product := matrix.product(given), inputs @ weights, "product", tolerance)
             assert_close(
@@ -341,7 +341,7 @@ CHECKS = {
             sends_less_than_twice_the_compressed_gradient,
             a_callback_changes_every_rank,
             memory_is_freed_without_the_collector,
-            sharded_matrix,
+            split_matrix,
         )
     },
 }

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ranvier import InputError
-from ranvier.cluster import Compressed, ShardedMatrix, codes, compress, compressed, decompress, matmul
+from ranvier.cluster import Compressed, SplitMatrix, codes, compress, compressed, decompress, matmul
 from ranvier.cluster.coder import Coder, Room
 from ranvier.cluster.exchanges import Term, summing
 from ranvier.cluster.pace import Pace
@@ -82,8 +82,8 @@ def test_the_product_is_that_of_the_decompressed(monkeypatch):
         (lambda: decompress(np.ones(3)), "what `compress` returns"),
         (lambda: decompress(Compressed(np.ones(300, np.uint8), np.ones(1))), "with 2 scales"),
         (lambda: matmul(compress(np.ones((2, 3))), compress(np.ones((2, 3)))), r"\(2, 3\) and \(2, 3\)"),
-        (lambda: ShardedMatrix(2, 3, bits=4), "32, 16 or 8"),
-        (lambda: ShardedMatrix(2, 3).product(np.ones((1, 3))), "inputs of 2 columns"),
+        (lambda: SplitMatrix(2, 3, bits=4), "32, 16 or 8"),
+        (lambda: SplitMatrix(2, 3).product(np.ones((1, 3))), "inputs of 2 columns"),
     ],
 )
 def test_bad_input(call, message):

@@ -44,7 +44,7 @@ def engine_evaluation(network: bytes, record: bytes, qa: int, qb: int, squared: 
 )
 def test_an_engine_evaluates_as_reported(positions, tmp_path, activation, qa, qb):
     model = small_network(positions, activation)
-    report = model.export(tmp_path / "net.bin", "bullet", data=positions, settings={"QA": qa, "qb": qb})
+    report = model.export(tmp_path / "net.bin", "bullet", data=positions, changes={"QA": qa, "qb": qb})
     network, records = (tmp_path / "net.bin").read_bytes(), positions.read_bytes()
     size = 2 * (771 * UNITS + 1)
     assert network[size:] == (b"bullet" * 11)[: -size % 64]

@@ -48,13 +48,13 @@ def test_the_c_example_equals_our_integers(recipe, options, positions, tmp_path)
 
 @pytest.mark.parametrize("filled", [True, False])
 def test_an_import_exports_the_same_bytes(model, tmp_path, filled):
-    model.export(tmp_path / "net.bin", "bullet", settings={"qb": 32})
+    model.export(tmp_path / "net.bin", "bullet", changes={"qb": 32})
     content = (tmp_path / "net.bin").read_bytes()
     (tmp_path / "given.bin").write_bytes(content if filled else content[: 2 * (7681 * 8 + 17 * 8)])
     imported = ranvier.import_model(
         tmp_path / "given.bin", "bullet", "chess-buckets", changes=NARROW | {"qb": 32}, device="reference"
     )
-    imported.export(tmp_path / "again.bin", "bullet", settings={"qb": 32})
+    imported.export(tmp_path / "again.bin", "bullet", changes={"qb": 32})
     assert (tmp_path / "again.bin").read_bytes() == content
 
 

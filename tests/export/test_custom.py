@@ -36,7 +36,7 @@ def test_the_list_may_come_from_the_recipe_a_setting_or_a_file(model, tmp_path):
         (model, {"export": [StoredTensor(**entry) for entry in LAYOUT]}),
         (model, {"layout": tmp_path / "layout.toml"}),
     ]:
-        report = each.export(tmp_path / "custom", "custom", settings=given_settings)
+        report = each.export(tmp_path / "custom", "custom", changes=given_settings)
         content = (tmp_path / "custom").read_bytes()
         assert content == (tmp_path / "bullet").read_bytes()[:123_168] + bytes(32)
         assert report.mean_difference == pytest.approx(expected.mean_difference, abs=0.5)
@@ -95,14 +95,14 @@ def test_any_layout_reads_back(tmp_path_factory, inputs, units, keys, order):
 )
 def test_a_bad_list_leaves_no_file(model, tmp_path, layout, message):
     with pytest.raises(InputError, match=message):
-        model.export(tmp_path / "net", "custom", settings={"export": layout})
+        model.export(tmp_path / "net", "custom", changes={"export": layout})
     assert not list(tmp_path.iterdir())
 
 
 def test_an_accumulator_must_fit(model, tmp_path):
     with pytest.raises(InputError, match="an accumulator of layer0"):
         with_weights(model, {"layer0.weights": 9}).export(
-            tmp_path / "x", "custom", settings={"export": LAYOUT}
+            tmp_path / "x", "custom", changes={"export": LAYOUT}
         )
 
 
@@ -116,5 +116,5 @@ def test_a_network_that_is_not_for_chess(tmp_path):
     model = ranvier.train(SPARSE, inputs, target=target, device="reference")
     halves = {"export": [{"name": name, "type": "float16"} for name in model.weights]}
     with pytest.raises(InputError, match="give some with --data"):
-        model.export(tmp_path / "net", "custom", settings=halves)
-    assert 0 < model.export(tmp_path / "net", "custom", data=inputs, settings=halves).max_difference < 0.01
+        model.export(tmp_path / "net", "custom", changes=halves)
+    assert 0 < model.export(tmp_path / "net", "custom", data=inputs, changes=halves).max_difference < 0.01

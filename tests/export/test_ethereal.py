@@ -22,7 +22,7 @@ def model():
 
 @pytest.mark.parametrize(("gain", "tolerance"), [(1, 0.5), (8, 0.06)])
 def test_an_engine_evaluates_as_reported(model, tmp_path, gain, tolerance):
-    report = model.export(tmp_path / "net.nn", "ethereal", settings={"gain": gain})
+    report = model.export(tmp_path / "net.nn", "ethereal", changes={"gain": gain})
     (network,) = np.frombuffer((tmp_path / "net.nn").read_bytes(), [("", *field) for field in FIELDS])
     b0, w0, b1, w1, b2, w2, b3, w3 = network
     scores = []
@@ -44,7 +44,7 @@ def test_an_import_exports_the_same_bytes(model, tmp_path):
 
 
 def test_the_checkpoint_keeps_every_float_and_the_factoriser(model, tmp_path):
-    report = model.export(tmp_path / "epoch.nn", "ethereal", settings={"checkpoint": True})
+    report = model.export(tmp_path / "epoch.nn", "ethereal", changes={"checkpoint": True})
     tensors = [model.weights[f"layer{layer}.{part}"] for layer in range(4) for part in ("bias", "weights")]
     assert (tmp_path / "epoch.nn").read_bytes() == b"".join(each.tobytes() for each in tensors)
     assert report.max_difference < 1e-3
@@ -56,7 +56,7 @@ def test_the_checkpoint_keeps_every_float_and_the_factoriser(model, tmp_path):
 
 def test_an_output_in_other_units_becomes_centipawns(tmp_path):
     model = random_model("ethereal", NARROW | {"layers.4": None}, spread=1, layer0=2)
-    report = model.export(tmp_path / "net.nn", "ethereal", settings={"gain": 8})
+    report = model.export(tmp_path / "net.nn", "ethereal", changes={"gain": 8})
     assert report.mean_difference < 0.06 * model.predict(PROBE_POSITIONS).std()
 
 

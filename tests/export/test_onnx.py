@@ -188,7 +188,7 @@ def test_every_primitive_of_a_rule(tmp_path):
 def test_refusals_leave_no_file(tmp_path, monkeypatch):
     model, path = model_of(dense_network(50, 20, 1)), tmp_path / "m.onnx"
     with pytest.raises(ranvier.InputError, match="the input chess768 has no ONNX form"):
-        model_of(sparse_network(ranvier.Chess768(), 4)).export(path, "onnx")
+        model_of(sparse_network(ranvier.chess.Chess768(), 4)).export(path, "onnx")
     with pytest.raises(ranvier.InputError, match="the layer OnnxSorted, which is Python code, has no ONNX"):
         model_of(network(DENSE, Dense(units=4), CustomLayer(layer="OnnxSorted"))).export(path, "onnx")
     with pytest.raises(ranvier.InputError, match="not imported"):

@@ -75,7 +75,7 @@ def test_weights_at_their_clips_fit_the_exports_integers(name, format, tmp_path)
 
 
 def test_a_linear_result_weight():
-    loss = ranvier.ScoreResult(result_weight=ranvier.Linear(start=0.2, end=0.6, epochs=4))
+    loss = ranvier.ScoreResult(result_weight=ranvier.LinearSchedule(start=0.2, end=0.6, epochs=4))
     schedule = text.changed(builtin.find("chess768"), {"loss": loss}).loss.result_weight
     assert schedule(Clock(np.arange(1, 5), np.array([0, 1, 4, 9]), 10)) == pytest.approx([0.2, 0.3, 0.6, 0.6])
 

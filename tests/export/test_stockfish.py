@@ -40,7 +40,7 @@ def model():
 @pytest.fixture(scope="module")
 def exported(model, tmp_path_factory):
     path = tmp_path_factory.mktemp("stockfish") / "ours.nnue"
-    return path, model.export(path, "stockfish-15", settings={"description": "Ours"})
+    return path, model.export(path, "stockfish-15", changes={"description": "Ours"})
 
 
 def test_the_integers_follow_the_floats(model, exported):
@@ -94,7 +94,7 @@ def test_what_the_engine_cannot_load_leaves_no_file(model, tmp_path):
     for changes, message in [
         ({"layers.0.activation": "relu"}, "layers.0 differs"),
         ({"layers.9.inputs": ["clipped", "squared"]}, "layers.9 differs"),
-        ({"input": ranvier.HalfKP()}, "the input is halfkp"),
+        ({"input": ranvier.chess.HalfKP()}, "the input is halfkp"),
     ]:
         other = ranvier.Model(text.changed(model.recipe, changes), model.weights, [], None)
         with pytest.raises(InputError, match=message):

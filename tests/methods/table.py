@@ -9,13 +9,13 @@ from ranvier import (
     BinaryCrossEntropy,
     Clamp,
     ClassicNaturalGradient,
-    Cosine,
+    CosineSchedule,
     CustomLayer,
     CustomLoss,
     Dense,
     DenseInput,
     Dropout,
-    Linear,
+    LinearSchedule,
     Maxout,
     NaturalGradient,
     RMSProp,
@@ -78,13 +78,17 @@ CLASSIC = {"learning_rate": 0.01, "rank": 2, "refresh_every": 3, "decay": 0.8}
 
 FOR_ANY_LAYER = {
     "rmsprop": RMSProp(**RMS),
-    "rmsprop-momentum": RMSProp(**RMS, momentum=0.7, decay=Linear(start=0.9, end=0.5)),
-    "rmsprop-nesterov": RMSProp(**RMS, momentum=Linear(start=0.5, end=0.9), nesterov=True, weight_decay=1),
+    "rmsprop-momentum": RMSProp(**RMS, momentum=0.7, decay=LinearSchedule(start=0.9, end=0.5)),
+    "rmsprop-nesterov": RMSProp(
+        **RMS, momentum=LinearSchedule(start=0.5, end=0.9), nesterov=True, weight_decay=1
+    ),
     "natural": NaturalGradient(momentum=0, input_rank=5, delta_rank=4, refresh_every=4, memory=100),
     "natural-momentum": NaturalGradient(learning_rate=0.03, delta_rank=1, momentum=0.8, smoothing=1),
     "neurons": ClassicNaturalGradient(**CLASSIC, grouping="neurons"),
     "sign-confidence": SignConfidence(learning_rate=0.01, min_size=0.6, max_size=1.3, min_count=1),
-    "rate-factors": SGD(learning_rate=0.2, rate_factor=Cosine(start=2), fan_in_power=0.5, weight_decay=1),
+    "rate-factors": SGD(
+        learning_rate=0.2, rate_factor=CosineSchedule(start=2), fan_in_power=0.5, weight_decay=1
+    ),
     "random-rates": SGD(learning_rate=0.01, momentum=0.5, random_rate_powers=(-1, 2)),
     "l1": SGD(learning_rate=0.05, l1_penalty=0.3),
     "max-norm": SGD(learning_rate=0.05, max_norm=0.55, sparse_updates="dense"),
@@ -130,7 +134,7 @@ METHODS = {
     "skip-right": changed(SOFTMAX, skip_backward="right"),
     "skip-right-binary": changed(dense_network(9, 20, 2, loss=BinaryCrossEntropy()), skip_backward="right"),
     "skip-easy": changed(SOFTMAX, skip_backward=1.4),
-    "skip-easy-numbers": changed(dense_network(9, 20, 2), skip_backward=Linear(start=0.3, end=0.05)),
+    "skip-easy-numbers": changed(dense_network(9, 20, 2), skip_backward=LinearSchedule(start=0.3, end=0.05)),
     "skip-own": changed(dense_network(9, 20, 2), skip_backward="overshoots"),
 }
 
@@ -146,7 +150,7 @@ COMBINED = {
     "clipped-two-tables": changed(CASES["two-tables"], optimizer=FOR_ANY_LAYER["clip-gradients"]),
     "averaged-chess": changed(CASES["psqt"], optimizer=FOR_ANY_LAYER["averaging"]),
     "maxout-views": network(
-        ranvier.Chess768(), Sparse(units=48, initial_range=0.2), Maxout(pieces=3), Dense(units=1)
+        ranvier.chess.Chess768(), Sparse(units=48, initial_range=0.2), Maxout(pieces=3), Dense(units=1)
     ),
     "synchronized": changed(CASES["sparse-adam"], workers=Workers(mode="synchronized", count=3)),
 }

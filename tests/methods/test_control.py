@@ -42,8 +42,8 @@ def single_steps(monkeypatch):
     [
         *({"optimizer": FOR_ANY_LAYER[name]} for name in ("natural", "sign-confidence", "averaging")),
         {"optimizer": FOR_DENSE_LAYERS["per-neuron"]},
-        {"optimizer.learning_rate": ranvier.Plateau(start=0.01, patience=0, threshold=0.9)},
-        {"optimizer.learning_rate": ranvier.InverseTime(start=0.01, decay=0.01)},
+        {"optimizer.learning_rate": ranvier.PlateauSchedule(start=0.01, patience=0, threshold=0.9)},
+        {"optimizer.learning_rate": ranvier.InverseTimeSchedule(start=0.01, decay=0.01)},
         {"layers.0": ranvier.SelfAdjusting(units=24), "skip_backward": 0.5},
         {"workers.mode": "synchronized"},
     ],
@@ -58,7 +58,7 @@ def test_a_run_stopped_within_an_epoch_resumes_to_the_same_bytes(changes, tmp_pa
 
 
 def test_a_plateau_lowers_the_rate_in_a_run():
-    stalling = ranvier.Plateau(start=0.01, patience=0, threshold=0.9, factor=0)
+    stalling = ranvier.PlateauSchedule(start=0.01, patience=0, threshold=0.9, factor=0)
     first, second = (train(changes={"optimizer.learning_rate": stalling, "epochs": n}) for n in (2, 4))
     assert same_weights(first, second)
     assert not same_weights(first, train(changes={"epochs": 1}))
@@ -87,10 +87,10 @@ def test_hooks_come_in_order():
         def on_start(self, recipe, history):
             calls.append("start")
 
-        def before_epoch(self, number):
+        def on_epoch_start(self, number):
             calls.append(number)
 
-        def on_epoch(self, epoch):
+        def on_epoch_end(self, epoch):
             calls.append(-epoch.epoch)
 
         def on_end(self, model):
@@ -103,7 +103,7 @@ def test_hooks_come_in_order():
 @pytest.mark.parametrize(("stop_before", "epochs_done"), [(1, 0), (3, 2)])
 def test_a_callback_stops_the_run_before_an_epoch(stop_before, epochs_done, tmp_path):
     class Stopper(ranvier.Callback):
-        def before_epoch(self, number):
+        def on_epoch_start(self, number):
             if number == stop_before:
                 self.run.stop()
 
@@ -115,14 +115,14 @@ class Changer(ranvier.Callback):
     def __init__(self, changes):
         self.changes = changes
 
-    def before_epoch(self, number):
+    def on_epoch_start(self, number):
         if number == 2:
             self.run.change(self.changes)
 
 
 def test_a_changed_setting_acts_as_a_schedule_would_and_outlives_a_resume(tmp_path, single_steps):
     train(out=tmp_path, callbacks=[Changer({"optimizer.learning_rate": 0.002}), StopAt(3, 64)])
-    schedule = ranvier.Sequential(schedules=(0.01, 0.002), epochs=(1,))
+    schedule = ranvier.SequenceSchedule(schedules=(0.01, 0.002), epochs=(1,))
     assert same_weights(
         train(out=tmp_path, resume=True), train(changes={"optimizer.learning_rate": schedule})
     )
@@ -130,7 +130,11 @@ def test_a_changed_setting_acts_as_a_schedule_would_and_outlives_a_resume(tmp_pa
 
 def test_a_change_replaces_earlier_changes_to_its_parts():
     key = "optimizer.learning_rate"
-    changers = [Changer({key: ranvier.Cosine(start=1)}), Changer({f"{key}.end": 0.5}), Changer({key: 0.002})]
+    changers = [
+        Changer({key: ranvier.CosineSchedule(start=1)}),
+        Changer({f"{key}.end": 0.5}),
+        Changer({key: 0.002}),
+    ]
     assert same_weights(train(callbacks=changers), train(callbacks=changers[-1:]))
 
 
@@ -138,7 +142,7 @@ def test_a_change_replaces_earlier_changes_to_its_parts():
 def test_skipping_can_begin_or_end_during_a_run(before, after, tmp_path, single_steps):
     run = partial(train, out=tmp_path, changes={"skip_backward": before})
     run(callbacks=[Changer({"skip_backward": after}), StopAt(3, 64)])
-    schedule = ranvier.Sequential(schedules=(before or 0, after or 0), epochs=(1,))
+    schedule = ranvier.SequenceSchedule(schedules=(before or 0, after or 0), epochs=(1,))
     expected = train(changes={"skip_backward": schedule}).weights
     for name, tensor in run(resume=True).weights.items():
         np.testing.assert_allclose(tensor, expected[name], atol=1e-5)
@@ -254,7 +258,7 @@ def test_an_updater_moves_the_callers_arrays_as_pytorch_would(ours, theirs):
 
 def test_an_own_loop_refuses_what_it_would_get_wrong():
     stalling = ranvier.SGD(
-        learning_rate=ranvier.Sequential(schedules=(1, ranvier.Plateau(start=1)), epochs=(1,))
+        learning_rate=ranvier.SequenceSchedule(schedules=(1, ranvier.PlateauSchedule(start=1)), epochs=(1,))
     )
     point = np.ones(3)
     for attempt, reason in [
@@ -262,8 +266,8 @@ def test_an_own_loop_refuses_what_it_would_get_wrong():
         (lambda: ranvier.Updater(stalling, [point]), "only `train` knows"),
         (lambda: ranvier.Updater(ranvier.SGD(), iter([point])), "must be a list"),
         (lambda: ranvier.Updater(ranvier.SGD(), [point], epochs=0), "above 0"),
-        (lambda: ranvier.Updater(ranvier.SGD(), [point]).step([point], epoch=np.nan), "cannot be nan"),
-        (lambda: ranvier.Trainer(problems.DENSE).step(X, Y, epoch=-1), "cannot be -1"),
+        (lambda: ranvier.Updater(ranvier.SGD(), [point]).step([point], epochs_done=np.nan), "cannot be nan"),
+        (lambda: ranvier.Trainer(problems.DENSE).step(X, Y, epochs_done=-1), "cannot be -1"),
     ]:
         with pytest.raises(InputError, match=reason):
             attempt()
@@ -271,7 +275,7 @@ def test_an_own_loop_refuses_what_it_would_get_wrong():
 
 def test_an_error_in_a_hook_loses_no_work(tmp_path):
     class Faulty(ranvier.Callback):
-        def on_epoch(self, epoch):
+        def on_epoch_end(self, epoch):
             if epoch.epoch == 3:
                 raise KeyError("mine")
 

@@ -125,14 +125,15 @@ def values_at(schedule, epochs, **others):
     ("schedule", "epochs", "expected"),
     [
         (
-            ranvier.Linear(start=0.7, end=0.95, epochs=25, by_epoch=True),
+            ranvier.LinearSchedule(start=0.7, end=0.95, epochs=25, by_epoch=True),
             [0, 0.9, 3.5, 40],
             [0.7, 0.7, 0.73, 0.95],
         ),
-        (ranvier.Halving(start=0.4), [248.9, 249, 310.9, 311, 389], [0.4, 0.2, 0.2, 0.1, 0.05]),
+        (ranvier.HalvingSchedule(start=0.4), [248.9, 249, 310.9, 311, 389], [0.4, 0.2, 0.2, 0.1, 0.05]),
         (
-            ranvier.Sequential(
-                schedules=(ranvier.Linear(start=0, end=1), 2, ranvier.Cosine(start=4)), epochs=(2, 4)
+            ranvier.SequenceSchedule(
+                schedules=(ranvier.LinearSchedule(start=0, end=1), 2, ranvier.CosineSchedule(start=4)),
+                epochs=(2, 4),
             ),
             [0, 1, 2, 5.9, 6, 8],
             [0, 0.5, 2, 2, 4, 2],
@@ -145,16 +146,16 @@ def test_schedules(schedule, epochs, expected):
 
 def test_inverse_time_counts_samples():
     recipe = network(DenseInput(features=1), Dense(units=1), batch_size=10)
-    recipe = changed(recipe, optimizer=SGD(learning_rate=ranvier.InverseTime(start=1e-6, decay=0.1)))
+    recipe = changed(recipe, optimizer=SGD(learning_rate=ranvier.InverseTimeSchedule(start=1e-6, decay=0.1)))
     samples = Samples(np.zeros((30, 1), "f"), np.full((30, 1), 5e5, "f"))
     moved = trained(recipe, samples, REFERENCE, 2)[2]["layer0.bias"] - first_weights(recipe)["layer0.bias"]
     assert moved == pytest.approx(1 + 1 / 2 + 1 / 3, rel=1e-4)
 
 
 def test_inverse_time_counts_from_its_own_start_in_a_sequence():
-    falling = ranvier.InverseTime(start=6, decay=0.01)
+    falling = ranvier.InverseTimeSchedule(start=6, decay=0.01)
     schedule, epochs = (
-        ranvier.Sequential(schedules=(falling, falling), epochs=(3,)),
+        ranvier.SequenceSchedule(schedules=(falling, falling), epochs=(3,)),
         np.array([0, 2, 3, 4, 5]),
     )
     np.testing.assert_allclose(values_at(schedule, epochs, samples=100 * epochs), [6, 2, 6, 3, 2])
@@ -168,7 +169,7 @@ def test_plateau_is_pytorchs(patience):
     for loss in losses:
         expected.append(optimizer.param_groups[0]["lr"])
         theirs.step(loss)
-    ours = ranvier.Plateau(start=1, factor=0.5, patience=patience, end=0.01)
+    ours = ranvier.PlateauSchedule(start=1, factor=0.5, patience=patience, end=0.01)
     np.testing.assert_allclose(values_at(ours, np.arange(40) + 0.5, losses=tuple(losses)), expected)
     assert expected[-1] < 0.1
 
@@ -186,7 +187,11 @@ def test_plateau_is_pytorchs(patience):
         (METHODS["dense-full"], {"optimizer.grouping": ["full", "neurons"]}, 'only "neurons" combines'),
         (METHODS["dense-natural"], {"workers.mode": "hogwild"}, "natural gradient runs Python"),
         (METHODS["dense-max-norm"], {"workers.mode": "token-passing"}, "would not hold"),
-        (CASES["linear"], {"optimizer.momentum": ranvier.Linear(start=0.5, end=1)}, "must stay below 1"),
+        (
+            CASES["linear"],
+            {"optimizer.momentum": ranvier.LinearSchedule(start=0.5, end=1)},
+            "must stay below 1",
+        ),
         (CASES["linear"], {"skip_backward": "right"}, "only a classifier"),
         (CASES["linear"], {"layers.0.activation": "ReLU"}, "did you mean 'relu'"),
         (CASES["linear"], {"optimizer.transform": "centred"}, "did you mean 'centered'"),

@@ -2,7 +2,8 @@ import dataclasses
 
 import pytest
 
-from ranvier import Bucket, Chess768, Dense, DenseInput, InputError, MirroredHalfKP, Pairwise, Sparse
+from ranvier import Bucket, Dense, DenseInput, InputError, Pairwise, Sparse
+from ranvier.chess import Chess768, MirroredHalfKP
 from ranvier.chess.features import feature_set
 from tests.backends.cases import network, plan_of
 

@@ -1,6 +1,7 @@
 """docs/recipes.md lists exactly the types and keys that the code has."""
 
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -33,8 +34,9 @@ def test_types_and_keys(section):
     keys = {field.name for table in tables for field in table.fields}
     assert first_column(section) == keys | {table.tag for table in tables if table.tag}
     for table in tables:
-        assert table.cls.__name__ in ranvier.__all__
-        assert not table.tag or f"| `{table.tag}` | `{table.cls.__name__}` |" in SECTIONS[section]
+        name = "chess." * (table.cls.__name__ in ranvier.chess.__all__) + table.cls.__name__
+        assert attrgetter(name)(ranvier) is table.cls
+        assert not table.tag or f"| `{table.tag}` | `{name}` |" in SECTIONS[section]
 
 
 def test_built_in_names():

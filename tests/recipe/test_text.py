@@ -17,8 +17,8 @@ CHESS = builtin.find("chess768")
 shares = st.floats(0, 0.99)
 schedules = st.one_of(
     shares,
-    st.builds(ranvier.Cosine, start=shares, end=shares, epochs=st.none() | st.floats(0.1, 100)),
-    st.builds(ranvier.StepDecay, start=shares, every_epochs=st.floats(0.1, 100), factor=shares),
+    st.builds(ranvier.CosineSchedule, start=shares, end=shares, epochs=st.none() | st.floats(0.1, 100)),
+    st.builds(ranvier.StepSchedule, start=shares, every_epochs=st.floats(0.1, 100), factor=shares),
 )
 layers = st.one_of(
     st.builds(ranvier.Dense, units=st.none() | st.integers(1, 2**20), bias=st.booleans()),
@@ -27,7 +27,9 @@ layers = st.one_of(
 )
 recipes = st.builds(
     ranvier.Recipe,
-    input=st.sampled_from([ranvier.Chess768(), ranvier.DenseInput(scale=1 / 255), ranvier.SparseInput()]),
+    input=st.sampled_from(
+        [ranvier.chess.Chess768(), ranvier.DenseInput(scale=1 / 255), ranvier.SparseInput()]
+    ),
     layers=st.lists(layers, min_size=1, max_size=4).map(tuple),
     loss=st.builds(ranvier.ScoreResult, result_weight=schedules),
     optimizer=st.builds(ranvier.Adam, learning_rate=schedules) | st.builds(ranvier.SGD, momentum=shares),
@@ -98,9 +100,9 @@ def test_a_mistake_is_named(assignment, message):
 
 def test_changes_take_objects_numpy_numbers_and_none():
     changes = {"layers.0.units": np.int64(8), "optimizer": ranvier.SGD(), "batch_size": None}
-    recipe = text.changed(CHESS, changes | {"optimizer.learning_rate": ranvier.Cosine(start=0.1)})
+    recipe = text.changed(CHESS, changes | {"optimizer.learning_rate": ranvier.CosineSchedule(start=0.1)})
     assert (recipe.layers[0].units, recipe.batch_size) == (8, 200)
-    assert recipe.optimizer == ranvier.SGD(learning_rate=ranvier.Cosine(start=0.1))
+    assert recipe.optimizer == ranvier.SGD(learning_rate=ranvier.CosineSchedule(start=0.1))
 
 
 def test_a_change_reaches_into_a_table_just_given_without_altering_it():

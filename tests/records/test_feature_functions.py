@@ -9,7 +9,7 @@ import pytest
 from scipy import sparse
 
 import ranvier
-from ranvier import InputError, RecordField, Records
+from ranvier import InputError, RecordField, RecordsInput
 from ranvier.backends.reference.executor import decode
 from ranvier.chess.features import feature_set
 from ranvier.recipe import text
@@ -37,7 +37,7 @@ def listed(record, indices):
     return record[0]
 
 
-INPUT = Records(function="listed", record_bytes=7, features=50, max_active=3, factorize_every=10)
+INPUT = RecordsInput(function="listed", record_bytes=7, features=50, max_active=3, factorize_every=10)
 RECIPE = ranvier.Recipe(
     input=INPUT,
     layers=(ranvier.Sparse(units=5, activation="tanh"), ranvier.Dense()),
@@ -140,7 +140,7 @@ def test_a_function_reads_chess_files(positions):
         indices[0, 0], indices[0, 1] = record[27], record[28]
         return 1
 
-    input = Records(function="kings", record_bytes=32, features=64, max_active=1, views=2)
+    input = RecordsInput(function="kings", record_bytes=32, features=64, max_active=1, views=2)
     samples = open_data(positions, input=input).read(0, 5)
     assert samples.targets.tolist() == open_data(positions).read(0, 5).targets.tolist()
     assert decode(feature_set(input), samples.inputs[4]).tolist() == [samples.inputs[4, 27:29].tolist()]

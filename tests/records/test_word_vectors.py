@@ -8,7 +8,7 @@ from numpy.testing import assert_array_equal
 
 import ranvier
 from ranvier.backends.reference.executor import drawn
-from ranvier.recipe import Words
+from ranvier.recipe import WordsInput
 from ranvier.records import corpus
 from tests.backends.cases import plan_of
 
@@ -44,7 +44,7 @@ def test_only_training_draws_common_words_more_often(model, training, share):
 
 @pytest.mark.parametrize("binary", [False, True])
 def test_gensim_loads_the_vectors(model, binary, tmp_path):
-    model.export(tmp_path / "vectors", "word2vec", settings={"binary": binary})
+    model.export(tmp_path / "vectors", "word2vec", changes={"binary": binary})
     vectors = KeyedVectors.load_word2vec_format(tmp_path / "vectors", binary=binary)
     assert vectors.index_to_key == list(model.fitted.inputs.words[1:])
     assert_array_equal(vectors.vectors, model.weights["layer0.weights"][1:])
@@ -58,7 +58,7 @@ def test_vocabulary_and_windows(chunk, tmp_path, monkeypatch):
     paths = [tmp_path / "a.txt", tmp_path / "b.txt"]
     paths[0].write_text("\ufeffIt\u2019s the END,\r\nthe end", encoding="utf-8")
     paths[1].write_text("it's the cat", encoding="utf-8")
-    text = corpus.Corpus(paths, Words(window=3, min_count=2))
+    text = corpus.Corpus(paths, WordsInput(window=3, min_count=2))
     assert text.vocabulary().words == ("<unknown>", "the", "it's", "end")
     source = text.windows(text.vocabulary())
     windows = source.read(0, source.rows).inputs.view("<u4")

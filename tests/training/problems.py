@@ -30,16 +30,17 @@ SPARSE = ranvier.Recipe(
     layers=(ranvier.Sparse(units=40, activation="relu"), ranvier.Dropout(rate=0.2), ranvier.Dense()),
     loss=ranvier.SquaredError(),
     optimizer=ranvier.Adam(
-        learning_rate=ranvier.Cosine(start=0.01, end=0.001, epochs=4, warmup_steps=20), weight_decay=0.1
+        learning_rate=ranvier.CosineSchedule(start=0.01, end=0.001, epochs=4, warmup_steps=20),
+        weight_decay=0.1,
     ),
     batch_size=16,
     epochs=4,
 )
 # A buffer of 16 kB streams the `positions` file in several windows.
 STREAMED_CHESS = ranvier.Recipe(
-    input=ranvier.MirroredHalfKP(),
+    input=ranvier.chess.MirroredHalfKP(),
     layers=(ranvier.Sparse(units=8, activation="screlu", factorize=True), ranvier.Dense()),
-    loss=ranvier.ScoreResult(result_weight=ranvier.Cosine(start=0.2, end=0.8, epochs=4)),
+    loss=ranvier.ScoreResult(result_weight=ranvier.CosineSchedule(start=0.2, end=0.8, epochs=4)),
     batch_size=300,
     epochs=4,
     samples_per_epoch=3100,

@@ -35,7 +35,7 @@ def test_a_new_run_never_replaces_the_one_it_begins_from(tmp_path, flag):
 
 def test_warm_up_starts_again(tmp_path):
     first = ranvier.train(DENSE, X, target=Y, out=tmp_path)
-    rate = ranvier.Constant(start=1, warmup_steps=100)
+    rate = ranvier.ConstantSchedule(start=1, warmup_steps=100)
     one_step = {"optimizer": ranvier.Adam(learning_rate=rate), "epochs": 1, "batch_size": len(X)}
     second = ranvier.train(
         None, X, target=Y, init=next((tmp_path / "checkpoints").iterdir()), changes=one_step

@@ -19,7 +19,7 @@ def test_fashion_mnist(fashion_mnist):
         return [fashion_mnist / f"{part}-{kind}-ubyte.gz" for kind in ("images-idx3", "labels-idx1")]
 
     images, labels = files("train")
-    changes = {"optimizer.learning_rate": ranvier.Cosine(start=0.002)}
+    changes = {"optimizer.learning_rate": ranvier.CosineSchedule(start=0.002)}
     model = ranvier.train(None, images, target=labels, changes=changes)
     assert model.evaluate(*files("t10k"))["accuracy"] >= 0.89
 

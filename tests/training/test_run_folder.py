@@ -54,7 +54,7 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(train, tmp_path)
 
 def test_two_runs_cannot_share_a_folder(train):
     class Intrude(ranvier.Callback):
-        def on_epoch(self, epoch):
+        def on_epoch_end(self, epoch):
             with pytest.raises(InputError, match="another run is using"):
                 train(overwrite=True)
 
@@ -121,7 +121,7 @@ def test_a_later_format_is_refused_and_not_skipped(train, tmp_path, monkeypatch)
 
 
 def test_divergence_keeps_the_last_good_checkpoint(train, tmp_path):
-    soaring = ranvier.SGD(learning_rate=ranvier.Cosine(start=0, end=1e4, epochs=1000))
+    soaring = ranvier.SGD(learning_rate=ranvier.CosineSchedule(start=0, end=1e4, epochs=1000))
     changes = {"optimizer": soaring, "loss.type": "squared-error", "epochs": 50} | EVERY_EPOCH
     with pytest.raises(
         TrainingError, match=r"diverged.*lower optimizer\.learning_rate.*last good checkpoint"

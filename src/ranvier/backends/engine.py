@@ -22,10 +22,6 @@ DEVICES = ("cpu", "cuda", "reference")
 MAX_THREADS = 1024
 
 
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 @dataclass(frozen=True)
 class Hardware:
     """Where a plan runs. Results depend on `device` and `partials`, and never on `threads`.

@@ -1,5 +1,5 @@
-"""Chess: training-data formats and feature sets."""
+"""Chess: the inputs that a recipe can name. Within are the formats of positions, and their features."""
 
-from ranvier.chess.formats import FORMATS
+from ranvier.recipe import Chess768, HalfKAv2Hm, HalfKP, KingBuckets, MirroredHalfKP
 
-__all__ = ["FORMATS"]
+__all__ = ["Chess768", "HalfKAv2Hm", "HalfKP", "KingBuckets", "MirroredHalfKP"]

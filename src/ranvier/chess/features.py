@@ -36,8 +36,8 @@ from ranvier.recipe.inputs import (
     Input,
     KingBuckets,
     MirroredHalfKP,
-    Records,
-    Words,
+    RecordsInput,
+    WordsInput,
 )
 from ranvier.records.features import function_of
 from ranvier.records.windows import window_features
@@ -221,9 +221,9 @@ _KING_RELATIVE: dict[type, Callable[[Any], _KingRelative]] = {
 
 def feature_set(input: Input) -> FeatureSet | None:
     """The feature set that a recipe's input names, if it names one. Equal inputs give the same object."""
-    if isinstance(input, Words):
+    if isinstance(input, WordsInput):
         return window_features(input)
-    if isinstance(input, Records):
+    if isinstance(input, RecordsInput):
         return function_of(input).feature_set
     # A table's input holds a dict, so it cannot be a key of the cache.
     return _built_in(input) if isinstance(input, (Chess768, *_KING_RELATIVE)) else None

@@ -57,6 +57,21 @@ Plugins = Annotated[
 ]
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        display.output(f"ranvier {ranvier.__version__}\n")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool, Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    pass
+
+
 class _WaitForSaving(Callback):
     def on_progress(self, progress: Progress) -> None:
         stopping.has_work_to_save.set()
@@ -185,7 +200,7 @@ def export(
 
     check_export(file, data)
     loaded = ranvier.load(model, threads=threads, device=device)
-    report = loaded.export(file, format, data=data, settings=_changes(assignments))
+    report = loaded.export(file, format, data=data, changes=_changes(assignments))
     log.info(
         f"Wrote {file}. On {report.samples:,} samples its evaluation differs from the model's "
         f"by {report.mean_difference:.3g} on average and {report.max_difference:.4g} at most."

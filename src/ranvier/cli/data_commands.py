@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from ranvier.cli import display
 from ranvier.cli.commands import Reading, SampleWeight, Target
+from ranvier.cores import available_cores
 from ranvier.errors import InputError
 from ranvier.recipe import Filter, TableInput, text
 
@@ -39,7 +40,7 @@ def info(
     assignments: Reading = None,
 ) -> None:
     """Print the format, the number of samples, and statistics."""
-    from ranvier.chess import FORMATS
+    from ranvier.chess.formats import FORMATS
     from ranvier.chess.statistics import position_statistics
     from ranvier.cli.table_options import reading
     from ranvier.data import format_name, open_source, read_in_order
@@ -82,7 +83,7 @@ def convert(
 ) -> None:
     """Write chess positions in another format, or filtered or mixed; or write numbers as HDF5."""
     if to == "hdf5":
-        from ranvier.chess import FORMATS
+        from ranvier.chess.formats import FORMATS
         from ranvier.data import open_source
         from ranvier.data.hdf5_writing import check_new_file, write_hdf5
         from ranvier.tables.opening import holds_a_table
@@ -142,7 +143,6 @@ def generate(
         raise InputError(
             "`data generate` needs python-chess; install it with pip install 'ranvier[generate]'"
         )
-    from ranvier.backends.engine import available_cores
     from ranvier.chess import generating
     from ranvier.chess.formats.writing import Writer
 

@@ -57,7 +57,7 @@ class _Lines(Callback):
         if time.monotonic() - self._shown_at >= _SECONDS_BETWEEN_LINES:
             self._line(f"{progress.samples / progress.samples_per_epoch:.0%}  loss {progress.loss:.6g}")
 
-    def on_epoch(self, epoch: Epoch) -> None:
+    def on_epoch_end(self, epoch: Epoch) -> None:
         valid = "" if epoch.valid_loss is None else f"  valid_loss {epoch.valid_loss:.6g}"
         waiting = (
             f"  waiting {epoch.phases['waiting'] / epoch.seconds:.0%}" if "waiting" in epoch.phases else ""

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ranvier.chess import FORMATS
+from ranvier.chess.formats import FORMATS
 from ranvier.data import format_name
 from ranvier.data.stored import DataFile
 from ranvier.errors import InputError

@@ -2,6 +2,6 @@
 
 from ranvier.cluster.compressed import Compressed, compress, decompress, matmul
 from ranvier.cluster.ranks import rank, size
-from ranvier.cluster.sharded import ShardedMatrix
+from ranvier.cluster.split_matrix import SplitMatrix
 
-__all__ = ["Compressed", "ShardedMatrix", "compress", "decompress", "matmul", "rank", "size"]
+__all__ = ["Compressed", "SplitMatrix", "compress", "decompress", "matmul", "rank", "size"]

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import socket
 import sys
 from collections import Counter
@@ -14,7 +13,7 @@ import numba
 import numpy as np
 
 from ranvier.backends.cpu.kernels.simd import LANES
-from ranvier.backends.engine import Hardware, available_cores
+from ranvier.backends.engine import Hardware
 from ranvier.cluster.coder import Coder
 from ranvier.cluster.data_parallel import DataParallel
 from ranvier.cluster.model_parallel import NARROW_UNITS, ModelParallel
@@ -22,6 +21,7 @@ from ranvier.cluster.pace import Stopwatch
 from ranvier.cluster.ranks import Ranks
 from ranvier.cluster.rewriting import Team
 from ranvier.cluster.scheme import Scheme
+from ranvier.cores import own_cores
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
 from ranvier.recipe import Cluster, Recipe
@@ -35,11 +35,11 @@ def shared(hardware: Hardware, ranks: Ranks) -> Hardware:
     if ranks.size == 1:
         return hardware
     host = socket.gethostname()
-    cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(available_cores()))
+    cores = own_cores()
     neighbours = {rank: theirs for rank, (at, theirs) in enumerate(ranks.gather((host, cores))) if at == host}
     users = Counter(core for theirs in neighbours.values() for core in theirs)
-    own_cores = int(sum(1 / users[core] for core in cores) + 1e-9)
-    threads, ranks.is_crowded = max(1, own_cores), not own_cores
+    share = int(sum(1 / users[core] for core in cores) + 1e-9)
+    threads, ranks.is_crowded = max(1, share), not share
     partials = max(ranks.gather(max(1, hardware.partials // len(neighbours))))
     place = list(neighbours).index(ranks.rank)
     return replace(hardware, threads=hardware.threads or threads, partials=partials, place=place)

@@ -19,7 +19,7 @@ from ranvier.samples import Order, Samples, SparseRows, selected
 class Batch(NamedTuple):
     inputs: Any
     targets: np.ndarray | None
-    weights: np.ndarray | None
+    sample_weight: np.ndarray | None
 
 
 def batches(
@@ -33,7 +33,7 @@ def batches(
     seed: int = 0,
     shuffle_buffer_mb: float = 256,
 ) -> Generator[Batch, None, None]:
-    """Yield `(inputs, targets, weights)` from arrays or files of any size, prepared on background threads.
+    """Yield `(inputs, targets, sample_weight)` from arrays or files of any size, read in the background.
 
     All are float32, and the caller's to keep or change. Inputs are an array or a SciPy CSR array, one column
     of targets is flattened, and what the data lacks is None. An epoch gives each sample once, so its last

@@ -1,7 +1,6 @@
 """Reading many blocks of a source: in order, or on several threads into one piece."""
 
 import math
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -13,6 +12,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from ranvier.cores import available_cores
 from ranvier.data.rows import joined, own_pages, sliced
 from ranvier.data.source import Layout, Source, Wrapper
 from ranvier.errors import InputError
@@ -42,8 +42,7 @@ def read_in_order(source: Source) -> Iterator[Samples]:
 
 
 def reader_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, _MOST_READERS)
+    return min(available_cores(), _MOST_READERS)
 
 
 def read_blocks(source: Source, blocks: list[range], size: float, stopping: threading.Event) -> Samples:

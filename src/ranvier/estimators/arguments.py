@@ -12,7 +12,8 @@ from sklearn import neural_network
 from sklearn.base import BaseEstimator
 from sklearn.utils._param_validation import Interval, StrOptions
 
-from ranvier.backends.engine import MAX_THREADS, Hardware, available_cores
+from ranvier.backends.engine import MAX_THREADS, Hardware
+from ranvier.cores import available_cores
 from ranvier.errors import InputError
 from ranvier.recipe import (
     SGD,

@@ -30,7 +30,7 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
 
     `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
     A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
-    `buckets` features. `separator`, `header`, `skip_rows`, `decimal` and `day_first` settle how files are
+    `max_hashed` features. `separator`, `header`, `skip_rows`, `decimal` and `day_first` settle how files are
     read where that cannot be told from them. `features` is always taken from the data.
     """
 
@@ -39,7 +39,7 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
     missing: tuple[str, ...] = ()
     bins: Annotated[int, Meta(ge=0, le=1024)] = 0
     max_categories: Annotated[int, Meta(ge=1, le=2**20)] = 1000
-    buckets: FeatureCount = 2**18
+    max_hashed: FeatureCount = 2**18
     ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
     separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     header: bool | None = None
@@ -49,7 +49,7 @@ class TableInput(Table, frozen=True, kw_only=True, tag="table"):
     features: FeatureCount | None = None
 
 
-class Words(Table, frozen=True, kw_only=True, tag="words"):
+class WordsInput(Table, frozen=True, kw_only=True, tag="words"):
     """Every run of `window` words in plain text, or rows of as many word numbers below `vocabulary`.
 
     Of a text, the commonest words that occur `min_count` times are kept; `vocabulary` becomes their count.
@@ -101,7 +101,7 @@ class RecordField(Table, frozen=True, kw_only=True):
     scale: Annotated[float, Meta(ge=-1e30, le=1e30)] = 1
 
 
-class Records(Table, frozen=True, kw_only=True, tag="records"):
+class RecordsInput(Table, frozen=True, kw_only=True, tag="records"):
     """Records of a fixed size, whose features are listed by the `feature_function` named `function`.
 
     `targets` says where a record holds them. Features that lie `factorize_every` apart share a virtual one.
@@ -124,4 +124,4 @@ class Records(Table, frozen=True, kw_only=True, tag="records"):
 
 
 ChessInput = Chess768 | KingBuckets | HalfKP | MirroredHalfKP | HalfKAv2Hm
-Input = DenseInput | SparseInput | TableInput | Words | ChessInput | Records
+Input = DenseInput | SparseInput | TableInput | WordsInput | ChessInput | RecordsInput

@@ -8,7 +8,7 @@ from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
 from ranvier.plan.operands import Features, FeatureSet, Value
 from ranvier.plan.operations import Load, LoadFeatures, Plan
-from ranvier.recipe.inputs import DenseInput, SparseInput, Words
+from ranvier.recipe.inputs import DenseInput, SparseInput, WordsInput
 from ranvier.recipe.layers import TrainedLayer
 from ranvier.recipe.losses import Ranking
 from ranvier.recipe.optimizers import Optimizer
@@ -105,7 +105,7 @@ def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features) ->
 
 def _lower_input(builder: Builder, recipe: Recipe, feature_set: FeatureSet | None) -> Value | Features:
     description, ranks = recipe.network_input, isinstance(recipe.loss, Ranking)
-    if ranks and not isinstance(description, Words):
+    if ranks and not isinstance(description, WordsInput):
         raise InputError('recipe: the ranking loss needs an input of type = "words"')
     if feature_set:
         features = Features(feature_set.features, feature_set, builder.random_key() if ranks else None)

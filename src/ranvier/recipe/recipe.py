@@ -38,7 +38,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     """A network and how to train it.
 
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
-    `valid_share` is held out unless the run is given other validation, from the end if `valid_last`.
+    `valid_fraction` is held out unless the run is given other validation, from the end if `valid_last`.
     With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best.
     It also stops at `target_loss`, after `max_samples` or after `max_minutes`, whichever comes first.
     `skip_backward` is "right", a loss below which a sample teaches nothing, or the name of the user's rule.
@@ -59,7 +59,7 @@ class Recipe(Table, frozen=True, kw_only=True):
     max_samples: Count | None = None
     max_minutes: Positive | None = None
     samples_per_epoch: Count | None = None
-    valid_share: ShareBelowOne = 0
+    valid_fraction: ShareBelowOne = 0
     valid_last: bool = False
     patience: Count | None = None
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0

@@ -29,14 +29,14 @@ class BaseSchedule(Table, frozen=True, kw_only=True):
         return self.start
 
 
-class Constant(BaseSchedule, frozen=True, kw_only=True, tag="constant"):
+class ConstantSchedule(BaseSchedule, frozen=True, kw_only=True, tag="constant"):
     """`start` throughout."""
 
     def _curve(self, clock: Clock) -> np.ndarray:
         return np.full(len(clock.step), float(self.start))
 
 
-class StepDecay(BaseSchedule, frozen=True, kw_only=True, tag="step"):
+class StepSchedule(BaseSchedule, frozen=True, kw_only=True, tag="step"):
     """Multiplied by `factor` after every `every_epochs` epochs."""
 
     every_epochs: Positive
@@ -46,7 +46,7 @@ class StepDecay(BaseSchedule, frozen=True, kw_only=True, tag="step"):
         return self.start * self.factor ** np.floor(clock.epoch / self.every_epochs)
 
 
-class Exponential(BaseSchedule, frozen=True, kw_only=True, tag="exponential"):
+class ExponentialSchedule(BaseSchedule, frozen=True, kw_only=True, tag="exponential"):
     """Multiplied by `factor` after each epoch."""
 
     factor: Share = 0.99
@@ -75,21 +75,21 @@ class _Transition(BaseSchedule, frozen=True, kw_only=True):
         return max(self.start, self.end)
 
 
-class Cosine(_Transition, frozen=True, kw_only=True, tag="cosine"):
+class CosineSchedule(_Transition, frozen=True, kw_only=True, tag="cosine"):
     """Half a cosine wave from `start` to `end`, step by step, over `epochs` or else the whole run."""
 
     def _share_left(self, done: np.ndarray) -> np.ndarray:
         return np.asarray((1 + np.cos(np.pi * done)) / 2)
 
 
-class Linear(_Transition, frozen=True, kw_only=True, tag="linear"):
+class LinearSchedule(_Transition, frozen=True, kw_only=True, tag="linear"):
     """A straight line from `start` to `end`, step by step, over `epochs` or else the whole run."""
 
     def _share_left(self, done: np.ndarray) -> np.ndarray:
         return 1 - done
 
 
-class InverseTime(BaseSchedule, frozen=True, kw_only=True, tag="inverse-time"):
+class InverseTimeSchedule(BaseSchedule, frozen=True, kw_only=True, tag="inverse-time"):
     """`start / (1 + decay * n)`, where `n` samples have been trained on."""
 
     decay: NonNegative
@@ -98,7 +98,7 @@ class InverseTime(BaseSchedule, frozen=True, kw_only=True, tag="inverse-time"):
         return np.asarray(self.start / (1 + self.decay * np.broadcast_to(clock.samples, clock.step.shape)))
 
 
-class Halving(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
+class HalvingSchedule(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
     """Halved on entering epoch `first_epoch`, and again whenever that number has grown by a quarter."""
 
     first_epoch: Count = 250
@@ -110,7 +110,7 @@ class Halving(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
         return np.asarray(self.start * 0.5 ** np.searchsorted(epochs, number, side="right"))
 
 
-class Plateau(BaseSchedule, frozen=True, kw_only=True, tag="plateau"):
+class PlateauSchedule(BaseSchedule, frozen=True, kw_only=True, tag="plateau"):
     """Multiplied by `factor`, down to `end`, after more than `patience` epochs without progress.
 
     Progress is a loss below `1 - threshold` times the best so far: the validation loss, if there is one.
@@ -131,10 +131,19 @@ class Plateau(BaseSchedule, frozen=True, kw_only=True, tag="plateau"):
         return np.take(values, clock.epoch.astype(np.int64), mode="clip")
 
 
-_Part = Constant | StepDecay | Exponential | Cosine | Linear | InverseTime | Halving | Plateau
+_Part = (
+    ConstantSchedule
+    | StepSchedule
+    | ExponentialSchedule
+    | CosineSchedule
+    | LinearSchedule
+    | InverseTimeSchedule
+    | HalvingSchedule
+    | PlateauSchedule
+)
 
 
-class Sequential(Table, frozen=True, kw_only=True, tag="sequence"):
+class SequenceSchedule(Table, frozen=True, kw_only=True, tag="sequence"):
     """`schedules` in turn. Each but the last lasts its number of `epochs`, and counts from its own start."""
 
     schedules: Annotated[tuple[NonNegative | _Part, ...], Meta(min_length=1, max_length=1000)]
@@ -167,7 +176,7 @@ class Sequential(Table, frozen=True, kw_only=True, tag="sequence"):
         return max(map(highest, self.schedules))
 
 
-Schedule = _Part | Sequential
+Schedule = _Part | SequenceSchedule
 
 
 def setting(value: float | Schedule) -> Setting:

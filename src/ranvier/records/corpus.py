@@ -14,7 +14,7 @@ from ranvier.data.combining import chained
 from ranvier.data.source import digest
 from ranvier.errors import InputError
 from ranvier.fitted import UNKNOWN_WORD, Vocabulary
-from ranvier.recipe.inputs import Words
+from ranvier.recipe.inputs import WordsInput
 from ranvier.records.windows import NUMBER, as_records
 from ranvier.samples import Samples
 
@@ -26,7 +26,7 @@ _WORD = re.compile(r"\w+(?:'\w+)*")
 class Corpus:
     """The files are read once. Their words wait in temporary files, numbered in order of appearance."""
 
-    def __init__(self, paths: Sequence[Path], input: Words) -> None:
+    def __init__(self, paths: Sequence[Path], input: WordsInput) -> None:
         self._input = input
         self._numbers: defaultdict[str, int] = defaultdict()
         self._numbers.default_factory = self._numbers.__len__

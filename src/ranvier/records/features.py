@@ -9,7 +9,7 @@ from numba import types
 
 from ranvier.errors import InputError
 from ranvier.plan.operands import FeatureSet
-from ranvier.recipe.inputs import Records
+from ranvier.recipe.inputs import RecordsInput
 from ranvier.records.registry import FUNCTIONS, Registered
 
 # No table has this row, so every backend stops at it.
@@ -20,7 +20,7 @@ _SIGNATURE = types.int64(types.Array(types.uint8, 1, "C", readonly=True), types.
 class FeatureFunction:
     """Nothing is compiled, and a missing function is no error, until records are to be read."""
 
-    def __init__(self, input: Records, registered: Registered | None) -> None:
+    def __init__(self, input: RecordsInput, registered: Registered | None) -> None:
         self._input, self._registered = input, registered
         rows = np.arange(input.features if input.factorize_every else 0, dtype=np.int32).reshape(-1, 1)
         self.feature_set = FeatureSet(
@@ -122,6 +122,6 @@ class FeatureFunction:
 _of_registered = cache(FeatureFunction)
 
 
-def function_of(input: Records) -> FeatureFunction:
+def function_of(input: RecordsInput) -> FeatureFunction:
     """Equal inputs give the same object, until the function is defined anew."""
     return _of_registered(input, FUNCTIONS.get(input.function))

@@ -19,7 +19,7 @@ FUNCTIONS: dict[str, Registered] = {}
 
 
 def feature_function(function: Callable[..., Any] | None = None, *, cuda_source: str = "") -> Any:
-    """A decorator that lets a `Records` input call `function(record, indices)` by its name.
+    """A decorator that lets a `RecordsInput` input call `function(record, indices)` by its name.
 
     `record` is read-only uint8 (record_bytes,). The function writes `indices[entry, view]`, which is uint32
     (max_active, views), and returns the number of entries. Numba compiles it, with bounds checks. For a GPU,

@@ -12,7 +12,7 @@ from ranvier.data.numpy_files import ZIP_MAGICS
 from ranvier.data.source import DerivedSource
 from ranvier.data.stored import DataFile, StoredArray, sampled_digest
 from ranvier.errors import InputError
-from ranvier.recipe.inputs import Input, Records
+from ranvier.recipe.inputs import Input, RecordsInput
 from ranvier.records.features import function_of
 from ranvier.samples import Samples
 
@@ -21,14 +21,14 @@ _POSITION_BYTES = 32
 
 def formats_for(input: Input | None, chess: Sequence[Format]) -> Sequence[Format]:
     """A user's function may read chess positions too, if its records could be those."""
-    if not isinstance(input, Records):
+    if not isinstance(input, RecordsInput):
         return chess
     raw = Format("records", lambda head: not head.startswith(ZIP_MAGICS), partial(_File, input.record_bytes))
     return (*chess, raw) if input.record_bytes == _POSITION_BYTES and not input.targets else (raw,)
 
 
 def checked_for(input: Input | None, source: Source) -> Source:
-    return _Checked(source, input) if isinstance(input, Records) else source
+    return _Checked(source, input) if isinstance(input, RecordsInput) else source
 
 
 class _File(Source):
@@ -57,7 +57,7 @@ class _File(Source):
 class _Checked(DerivedSource):
     """Records, or rows of bytes, which the feature function is tried on and the targets are cut from."""
 
-    def __init__(self, inner: Source, input: Records) -> None:
+    def __init__(self, inner: Source, input: RecordsInput) -> None:
         are_bytes = inner.layout.kind == "dense" and inner.layout.byte_valued
         if not are_bytes and inner.layout.kind != "records":
             raise InputError(f"{inner.name} does not hold records; give a raw file, or an array of uint8")

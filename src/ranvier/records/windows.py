@@ -11,7 +11,7 @@ from ranvier.data.source import DerivedSource
 from ranvier.errors import InputError
 from ranvier.jit import native
 from ranvier.plan.operands import FeatureSet
-from ranvier.recipe.inputs import Words
+from ranvier.recipe.inputs import WordsInput
 from ranvier.samples import Samples
 
 NUMBER = np.dtype("<u4")
@@ -25,7 +25,7 @@ __device__ int decode(const unsigned char* record, unsigned* indices) {
 
 
 @cache
-def window_features(input: Words) -> FeatureSet:
+def window_features(input: WordsInput) -> FeatureSet:
     """Each place of the window is a view with one feature."""
     return FeatureSet(
         name="words",
@@ -58,7 +58,7 @@ def as_records(windows: np.ndarray) -> np.ndarray:
 class NumberedWindows(DerivedSource):
     """Dense rows of word numbers."""
 
-    def __init__(self, inner: Source, input: Words) -> None:
+    def __init__(self, inner: Source, input: WordsInput) -> None:
         super().__init__(adapted(inner, "dense", input.window))
         self.layout = replace(inner.layout, kind="records", features=NUMBER.itemsize * input.window)
         self._words = input.vocabulary

@@ -193,7 +193,7 @@ class Study:
                 wanted[at] = _BUCKETS_A_VALUE * distinct_values(self.table, at, survey)[0]
         given: dict[int, int] = {}
         for at in sorted(wanted, key=wanted.__getitem__):
-            share = (settings.buckets - sum(given.values())) // (len(wanted) - len(given))
+            share = (settings.max_hashed - sum(given.values())) // (len(wanted) - len(given))
             given[at] = max(1, min(max(wanted[at], settings.max_categories), share))
         return given
 

@@ -82,13 +82,13 @@ class Callback:
     def on_start(self, recipe: Recipe, history: list[Epoch]) -> None:
         """Before the first step, with the resolved recipe and the epochs of a run that is resumed."""
 
-    def before_epoch(self, number: int) -> None:
+    def on_epoch_start(self, number: int) -> None:
         """Before an epoch's first step."""
 
     def on_progress(self, progress: Progress) -> None:
         """About ten times a second, and at least once an epoch."""
 
-    def on_epoch(self, epoch: Epoch) -> None:
+    def on_epoch_end(self, epoch: Epoch) -> None:
         """After an epoch has been validated and recorded."""
 
     def on_end(self, model: "Model") -> None:

@@ -5,7 +5,7 @@ from msgspec import structs
 from ranvier.data import Data, Source, open_inputs, paths_in
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns, Fitted, Vocabulary
-from ranvier.recipe import BinaryCrossEntropy, Recipe, TableInput, Words
+from ranvier.recipe import BinaryCrossEntropy, Recipe, TableInput, WordsInput
 from ranvier.records.corpus import Corpus
 from ranvier.records.source import checked_for
 from ranvier.tables import source as tables
@@ -55,7 +55,7 @@ def examples_for(
 
 
 def _windows(recipe: Recipe, fitted: Fitted, data: Data) -> Source | None:
-    if isinstance(recipe.input, Words) and isinstance(fitted.inputs, Vocabulary) and paths_in(data):
+    if isinstance(recipe.input, WordsInput) and isinstance(fitted.inputs, Vocabulary) and paths_in(data):
         return Corpus(paths_in(data), recipe.input).windows(fitted.inputs)
     return None
 
@@ -71,7 +71,7 @@ def check_fitted(recipe: Recipe, fitted: Fitted, outputs: int) -> None:
     if isinstance(recipe.input, TableInput):
         agrees = isinstance(inputs, Columns) and inputs.width == recipe.input.features
     elif isinstance(inputs, Vocabulary):
-        agrees = isinstance(recipe.input, Words) and len(inputs.words) == recipe.input.vocabulary
+        agrees = isinstance(recipe.input, WordsInput) and len(inputs.words) == recipe.input.vocabulary
     else:
         agrees = inputs is None
     is_binary = outputs == 1 and isinstance(recipe.loss, BinaryCrossEntropy)

@@ -143,7 +143,7 @@ class Loop:
         totals, number, steps = self._run.totals, len(self._run.history) + 1, self._burst_steps
         if not totals.samples and self._announced != number and not stopping():
             self._announced = number
-            self._call_hooks(lambda callback: callback.before_epoch(number))
+            self._call_hooks(lambda callback: callback.on_epoch_start(number))
         started = time.perf_counter()
         while not stopping() and not all(self._ranks.gather(self._epochs.stream.ready(within=BURST_SECONDS))):
             pass  # a slow disk must not hold up a stop
@@ -225,7 +225,7 @@ class Loop:
             self._best = weights
         if self._folder:
             self._folder.record(epoch)
-        self._call_hooks(lambda callback: callback.on_epoch(epoch))
+        self._call_hooks(lambda callback: callback.on_epoch_end(epoch))
         return True
 
     def _checkpoint_is_due(self, epoch_ended: bool) -> bool:

@@ -106,7 +106,7 @@ class Model:
         format: str,
         *,
         data: Data | None = None,
-        settings: Mapping[str, Any] | None = None,
+        changes: Mapping[str, Any] | None = None,
     ) -> ExportReport:
         """Write the network in another program's format, and check the file on the first rows of `data`."""
         self._refuse_if_split("exported")
@@ -115,7 +115,7 @@ class Model:
             return next(self._inference.blocks(inputs_for(self.recipe, self.fitted, data)))
 
         known, subject = format_named(format), Subject(self, data, first_block)
-        return known.write(_writable(path), subject, known.settings_from(settings or {}))
+        return known.write(_writable(path), subject, known.settings_from(changes or {}))
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""

@@ -9,7 +9,7 @@ from typing import Any
 from ranvier.data import Data, Source, paths_in, split
 from ranvier.errors import InputError
 from ranvier.fitted import NOTHING_FITTED, Fitted, Vocabulary
-from ranvier.recipe import Recipe, Words, text
+from ranvier.recipe import Recipe, WordsInput, text
 from ranvier.records.corpus import Corpus
 from ranvier.training.feeding import examples_for, refuse_labels_of_text
 from ranvier.training.holding_out import split_off_last
@@ -47,11 +47,11 @@ class Request:
     def valid_data(self) -> Data | None:
         return None if isinstance(self.valid, numbers.Real) else self.valid
 
-    def valid_share(self, recipe: Recipe) -> float | None:
+    def valid_fraction(self, recipe: Recipe) -> float | None:
         """How much of the training data to hold out."""
         if isinstance(self.valid, numbers.Real):
             return float(self.valid)
-        return (recipe.valid_share or None) if self.valid is None else None
+        return (recipe.valid_fraction or None) if self.valid is None else None
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def prepare_numbers(request: Request) -> Prepared:
     """Arrays and records, which the network reads as they are, and text, whose words it reads by number."""
     known, fitted = request.known, request.fitted
     input = known.input if known else None
-    if known and isinstance(input, Words) and (paths := paths_in(request.data)):
+    if known and isinstance(input, WordsInput) and (paths := paths_in(request.data)):
         refuse_labels_of_text(request.target, request.sample_weight)
         corpus = Corpus(paths, input)
         words = fitted.inputs if isinstance(fitted.inputs, Vocabulary) else corpus.vocabulary()
@@ -84,7 +84,7 @@ def prepare_numbers(request: Request) -> Prepared:
         data, target = request.valid_data, request.valid_target
         held_out = examples_for(recipe, fitted, outputs, data, target, option="--valid-target")
         return Prepared(recipe, fitted, source, held_out)
-    if (share := request.valid_share(recipe)) is None:
+    if (share := request.valid_fraction(recipe)) is None:
         return Prepared(recipe, fitted, source, None)
     if recipe.valid_last:
         return Prepared(recipe, fitted, *split_off_last(source, share))

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from ranvier import chess
+from ranvier.chess.formats import FORMATS
 from ranvier.data import Source
 from ranvier.data.permutation import key_for, random_bits
 from ranvier.errors import InputError
@@ -45,7 +45,7 @@ def is_for_a_table(request: Request) -> bool:
     if any(key.partition(".")[2] in ("separator", "header") for key in request.changes):
         return True  # however its cells are parted
     # A frame of numbers may have several targets beside it, which a table cannot.
-    return holds_a_table(request.data, chess.FORMATS) and getattr(request.target, "ndim", 1) < 2
+    return holds_a_table(request.data, FORMATS) and getattr(request.target, "ndim", 1) < 2
 
 
 def prepare_table(request: Request) -> Prepared:
@@ -57,7 +57,7 @@ def prepare_table(request: Request) -> Prepared:
             recipe = _completed(request.known, settings, fitted)
         else:
             recipe, fitted = _fitted(Study(table, settings), request)
-        share = request.valid_share(recipe)
+        share = request.valid_fraction(recipe)
         held_out = None if share is None else _held_out(table.name, table.rows, share, recipe)
         training, *others = examples_in(table, recipe, fitted, held_out)
     outputs = plan_of(recipe, training=True).outputs.width

@@ -41,13 +41,18 @@ class Trainer:
         _refuse_plateaus(text.plain(self._recipe))
 
     def step(
-        self, data: Data, target: Data | None = None, *, sample_weight: Data | None = None, epoch: float = 0
+        self,
+        data: Data,
+        target: Data | None = None,
+        *,
+        sample_weight: Data | None = None,
+        epochs_done: float = 0,
     ) -> float:
         """Learn from all these rows at once, and return their mean loss before that.
 
-        `epoch` is the time that schedules see: the epochs done so far, with their fraction.
+        `epochs_done` is the time that schedules see, and may be fractional.
         """
-        epochs_done, source = _time(epoch), open_data(data, target, sample_weight, self._recipe.input)
+        time, source = _time(epochs_done), open_data(data, target, sample_weight, self._recipe.input)
         if source.rows > MAX_BATCH_SIZE:
             raise InputError(
                 f"{source.name} has {source.rows:,} rows; a batch holds up to {MAX_BATCH_SIZE:,}"
@@ -62,7 +67,7 @@ class Trainer:
             weakref.finalize(self, self._learner.close)
         elif plan is not self._learner.plan:
             self._learner.switch_to(plan)
-        (loss,), (weight,) = self._learner.train(samples, np.arange(len(samples)), epochs_done, recipe.epochs)
+        (loss,), (weight,) = self._learner.train(samples, np.arange(len(samples)), time, recipe.epochs)
         if not np.isfinite(loss):
             raise TrainingError("training diverged: the loss is no longer finite; try a lower learning_rate")
         return float(loss / weight) if weight else 0.0
@@ -116,12 +121,12 @@ class Updater:
         self._clockwork: Clockwork = Clockwork(self._plan)
         self._executor: ReferenceExecutor = ReferenceExecutor(self._plan, borrowed)
 
-    def step(self, gradients: Sequence[np.ndarray], *, epoch: float = 0) -> None:
-        """Take a step, given the gradient of the loss for each array. `epoch` is as in `Trainer.step`."""
+    def step(self, gradients: Sequence[np.ndarray], *, epochs_done: float = 0) -> None:
+        """Take a step, given the gradient of the loss for each array. Schedules see `epochs_done`."""
         if (shapes := [np.shape(each) for each in gradients]) != self._shapes:
             raise InputError(f"the gradients have the shapes {shapes}, but the arrays have {self._shapes}")
         self._gradients, one = gradients, np.ones(1)
-        settings = self._clockwork.advance(self._plan, one, one, _time(epoch), self._epochs)
+        settings = self._clockwork.advance(self._plan, one, one, _time(epochs_done), self._epochs)
         self._executor.train(Samples(np.zeros((1, 1))), Order(1, np.arange), settings)
 
     def _hand_over(self, settings: np.ndarray, arrays: Mapping[Operand, np.ndarray]) -> None:
@@ -129,10 +134,10 @@ class Updater:
             place[...] = np.reshape(gradient, place.shape)
 
 
-def _time(epoch: float) -> np.ndarray:
-    if not 0 <= epoch < np.inf:
-        raise InputError(f"`epoch` counts the epochs done so far, from 0; it cannot be {epoch}")
-    return np.array([epoch])
+def _time(epochs_done: float) -> np.ndarray:
+    if not 0 <= epochs_done < np.inf:
+        raise InputError(f"`epochs_done` counts from 0; it cannot be {epochs_done}")
+    return np.array([epochs_done])
 
 
 def _refuse_plateaus(data: object) -> None:

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from ranvier import chess
 from ranvier.chess.features import feature_set
+from ranvier.chess.formats import FORMATS
 from ranvier.data import Data, Format, Kind, Source, adapted, open_source, target_summary
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
@@ -20,7 +20,7 @@ from ranvier.recipe import (
     ScoreResult,
     SoftmaxCrossEntropy,
     SparseInput,
-    Words,
+    WordsInput,
     builtin,
     text,
 )
@@ -49,7 +49,7 @@ def open_data(
 
 def formats(input: Input | None) -> Sequence[Format]:
     """Windows of words are records too, but a file's are not checked against the vocabulary."""
-    return () if isinstance(input, Words) else formats_for(input, chess.FORMATS)
+    return () if isinstance(input, WordsInput) else formats_for(input, FORMATS)
 
 
 def plan_of(recipe: Recipe, *, training: bool) -> Plan:
@@ -138,7 +138,7 @@ def as_inputs(source: Source, recipe: Recipe) -> Source:
     if isinstance(input, DenseInput | SparseInput):
         kind: Kind = "dense" if isinstance(input, DenseInput) else "sparse"
         return adapted(source, kind, input.features)
-    if isinstance(input, Words) and source.layout.kind != "records":
+    if isinstance(input, WordsInput) and source.layout.kind != "records":
         return NumberedWindows(source, input)
     features = feature_set(input)
     assert features

@@ -1,7 +1,8 @@
 """The CPU backend: a plan becomes kernel calls, the calls become stages, and threads work through them."""
 
 from ranvier.backends.cpu.executor import CpuExecutor
-from ranvier.backends.engine import Hardware, available_cores
+from ranvier.backends.engine import Hardware
+from ranvier.cores import available_cores
 from ranvier.plan.operations import Plan
 
 

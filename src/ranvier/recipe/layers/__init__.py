@@ -7,28 +7,6 @@ from ranvier.recipe.layers.self_adjusting import SelfAdjusting
 from ranvier.recipe.layers.weighted import Dense, Embedding, Sparse, WeightedLayer
 from ranvier.recipe.layers.wiring import Add, Bucket, Concat, Maxout, Multiply, Pairwise, Slice
 
-__all__ = [
-    "Add",
-    "BaseLayer",
-    "Bucket",
-    "Clamp",
-    "Concat",
-    "CustomLayer",
-    "Dense",
-    "Dropout",
-    "Embedding",
-    "Layer",
-    "Maxout",
-    "Multiply",
-    "Pairwise",
-    "Scale",
-    "SelfAdjusting",
-    "Slice",
-    "Sparse",
-    "TrainedLayer",
-    "WeightedLayer",
-]
-
 Layer = (
     Dense
     | Sparse

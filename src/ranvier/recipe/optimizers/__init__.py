@@ -5,14 +5,4 @@ from ranvier.recipe.optimizers.first_order import SGD, Adam, RMSProp
 from ranvier.recipe.optimizers.natural import NaturalGradient
 from ranvier.recipe.optimizers.sign_confidence import SignConfidence
 
-__all__ = [
-    "SGD",
-    "Adam",
-    "ClassicNaturalGradient",
-    "NaturalGradient",
-    "Optimizer",
-    "RMSProp",
-    "SignConfidence",
-]
-
 Optimizer = SGD | Adam | RMSProp | NaturalGradient | ClassicNaturalGradient | SignConfidence

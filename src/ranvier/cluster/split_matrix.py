@@ -12,7 +12,7 @@ from ranvier.cluster.ranks import world
 from ranvier.errors import InputError
 
 
-class ShardedMatrix:
+class SplitMatrix:
     """A float32 matrix `W`, zero at first. This rank holds `W[:, columns]` as `local`, to fill and to step.
 
     Every rank must make the same calls with the same arguments. Results travel in 32, 16 or 8 `bits`, and are
