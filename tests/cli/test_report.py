@@ -133,6 +133,16 @@ def test_the_rate_follows_the_schedule(command):
     np.testing.assert_allclose(rates, [0.025, 0.05, 0.075, 0.1, 0.1, 0.1, 0.01, 0.01, 0.01])
 
 
+def test_the_rate_follows_a_callback(tmp_path):
+    class Slowing(ranvier.Callback):
+        def on_epoch_end(self, epoch):
+            self.run.change({"optimizer.learning_rate": 0.01 / epoch.epoch})
+
+    changes = {"epochs": 3, "batch_size": 150, "optimizer.learning_rate": 0.1}
+    ranvier.train("regressor", X, target=X[:, 0], changes=changes, callbacks=[Slowing()], out=tmp_path)
+    np.testing.assert_allclose(read_runs([tmp_path])[0].rates()[1], np.repeat([0.1, 0.01, 0.005], 2))
+
+
 def test_weights_beyond_the_limits_are_those_that_an_export_refuses(command):
     layout = [{"name": f"layer{n}.{part}"} for n in (0, 1) for part in ("weights", "bias")]
     layout[0] |= {"type": "int8", "scale": 1000}

@@ -16,10 +16,11 @@ from ranvier.cluster import mpi
 from ranvier.cluster.exchanges import share_of
 from ranvier.cluster.ranks import world
 from ranvier.data.passes import Pass
-from ranvier.recipe import text
+from ranvier.recipe import builtin, text
 from ranvier.training.suiting import plan_of
 from tests.backends.cases import assert_close
 from tests.cluster.in_ranks import alone
+from tests.tables.reading import as_text, houses
 from tests.training import problems
 
 POSITIONS = Path(__file__).parents[2] / "demo/positions.bf"
@@ -43,6 +44,9 @@ def problem(name, **changes):
         Path("positions.bf").write_bytes(POSITIONS.read_bytes()[: 1000 * 32])
         recipe, given = problems.STREAMED_CHESS, {"data": "positions.bf"}
         changes = {"samples_per_epoch": 1201, "batch_size": 301, "shuffle_buffer_mb": 1 / 128} | changes
+    elif name == "table":
+        Path("houses.csv").write_text(as_text(houses(307)), encoding="utf-8")
+        recipe, given = builtin.find("table-regressor"), {"data": "houses.csv", "target": "price"}
     elif name == "words":
         words = np.random.default_rng(0).integers(150, size=303)
         Path("words.txt").write_text(" ".join(f"w{word}" for word in words))
@@ -300,7 +304,7 @@ CHECKS = {
     **{
         f"{mode}/{name}": partial(matches_one_process, name, mode, valid=0.1)
         for mode in ("data", "model")
-        for name in ("dense", "sparse", "chess", "words")
+        for name in ("dense", "sparse", "chess", "words", "table")
     },
     "streamed passes": partial(
         matches_one_process, "chess", "data", {"samples_per_epoch": None, "filter.skip": 0.3}
@@ -311,6 +315,7 @@ CHECKS = {
         "data",
         {"samples_per_epoch": 31, "batch_size": 7, "filter.skip": 0.98, "shuffle_buffer_mb": 1 / 1024},
     ),
+    "a streamed table": partial(matches_one_process, "table", "data", {"shuffle_buffer_mb": 1 / 128}),
     "batches of one": partial(
         matches_one_process, "sparse", "data", {"batch_size": 1, "samples_per_epoch": 9}
     ),

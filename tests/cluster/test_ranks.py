@@ -29,7 +29,14 @@ NETWORKS = [
 # More ranks than cores are slow, so each whole run is made once, and on two ranks unless more show more.
 ON_MORE_RANKS = {
     3: (
-        *("data/chess", "model/dense", "data/words", "streamed passes", "resumes_on_other_ranks/data"),
+        *(
+            "data/chess",
+            "model/dense",
+            "data/words",
+            "data/table",
+            "streamed passes",
+            "resumes_on_other_ranks/data",
+        ),
         *("resumes_to_the_same_bytes/dense/data/16", "error feedback/lazy", "split_matrix"),
         *("every_row_once_and_only_a_share_read", "a_split_model_loads_saves_and_predicts"),
         "sends_less_than_twice_the_compressed_gradient",

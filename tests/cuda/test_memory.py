@@ -94,7 +94,9 @@ def test_features_without_sound_cuda_source_are_refused(source, message, cuda):
 
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(InputError, match=r"CuPy, which is not installed; run `pip install '\.\[cuda\]'`"):
+    with pytest.raises(
+        InputError, match=r"CuPy, which is not installed; run `pip install 'ranvier\[cuda\]'`"
+    ):
         device.open_device()
 
 

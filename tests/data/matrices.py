@@ -37,7 +37,13 @@ def as_csr(array: np.ndarray) -> sparse.csr_array:
     return sparse.csr_array(array.reshape(len(array), -1).astype(array.dtype.newbyteorder("=")))
 
 
+def save_after_a_user_block(path: Path, array: np.ndarray) -> None:
+    with h5py.File(path, "w", userblock_size=1024) as root:
+        root["X"] = array
+
+
 DENSE_WRITERS = {
+    "hdf5 after a user block": save_after_a_user_block,
     "npy": lambda file, array: np.save(file, array),
     "npy by columns": lambda file, array: np.save(file, np.asfortranarray(array)),
     "npz": lambda file, array: np.savez(file, array),

@@ -102,6 +102,9 @@ FOR_DENSE_LAYERS = {
     "per-neuron": ClassicNaturalGradient(**CLASSIC, momentum=0.5),
     "per-input": ClassicNaturalGradient(**CLASSIC, grouping="per-input", renormalize=False),
     "full": ClassicNaturalGradient(**CLASSIC, grouping="full", damping=0.3, adaptive_damping=True),
+    "rank-past-the-length": ClassicNaturalGradient(
+        **CLASSIC | {"rank": 5}, grouping="per-input", adaptive_damping=True
+    ),
     "neurons-and-per-neuron": ClassicNaturalGradient(**CLASSIC, grouping=("neurons", "per-neuron")),
     "input-norm": SGD(learning_rate=0.5, input_norm_power=1),
     "input-norm-squared": SGD(learning_rate=5, input_norm_power=2),

@@ -43,7 +43,9 @@ def test_every_form_of_a_table(model, tmp_path):
         saved(tmp_path / "b.csv", as_text(without_prices, header=False)),
     ]:
         assert_array_equal(model.predict(data), expected)
-    assert_allclose(model.predict(NEW[3]), expected[3:4], rtol=1e-6)
+    for at in (0, 3):  # the first has a missing value
+        for row in (NEW[at], frame.iloc[at]):
+            assert_allclose(model.predict(row), expected[at : at + 1], rtol=1e-6)
 
 
 def test_threads(model):
@@ -80,3 +82,13 @@ def test_a_resumed_run_is_the_whole_run(tmp_path):
         ranvier.train("table-regressor", path, changes=changes, out=tmp_path / out, resume=True)
     whole, halves = ((tmp_path / out / "model.safetensors").read_bytes() for out in ("whole", "halves"))
     assert whole == halves
+
+
+def test_a_time_with_an_offset_is_taken_to_utc(model):
+    def price(sold):
+        return model.predict(NEW[1] | {"sold": sold})[0]
+
+    in_utc = price("2023-03-30 22:30:00")
+    for same in ("30T22:30:00Z", "31 00:30:00+02:00", "31T04:00:00.000+0530", "30 13:30:00-09"):
+        assert price(f"2023-03-{same}") == in_utc
+    assert price("2023-03-31 00:30:00") != in_utc

@@ -1,10 +1,14 @@
 """The `ranvier` command."""
 
+import sys
+
 from ranvier.cli import stopping
 
 
 def main() -> None:
     stopping.exit_on_signals()
+    # On Windows a redirected stream has the region's code page, which lacks most letters.
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     from ranvier.cli.running import run  # only now, so that Ctrl-C is quiet while libraries load
 
     run()

@@ -13,9 +13,10 @@ import typer
 from typer import Argument, Option
 
 from ranvier.cli import display
-from ranvier.cli.commands import Reading, SampleWeight, Target
+from ranvier.cli.commands import DataPaths, Reading, SampleWeight, Target
 from ranvier.cores import available_cores
 from ranvier.errors import InputError
+from ranvier.files import writable
 from ranvier.recipe import Filter, TableInput, text
 
 Piece = TypeVar("Piece", bound=Sized)
@@ -26,7 +27,6 @@ log = logging.getLogger("ranvier")
 _SECONDS_BETWEEN_LINES = 10
 _DEFAULT_NODES = 5000
 
-DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
 NewFile = Annotated[Path, Argument(metavar="FILE", help="The file to write.")]
 To = Annotated[str, Option(metavar="bullet|marlin|ethereal|text", help="The format to write.")]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Decides everything random.")]
@@ -85,7 +85,7 @@ def convert(
     if to == "hdf5":
         from ranvier.chess.formats import FORMATS
         from ranvier.data import open_source
-        from ranvier.data.hdf5_writing import check_new_file, write_hdf5
+        from ranvier.data.hdf5_writing import write_hdf5
         from ranvier.tables.opening import holds_a_table
 
         if filtering or assignments or interleave:
@@ -94,7 +94,7 @@ def convert(
             raise InputError(
                 f"{data[0]} is a table, whose preprocessing belongs to a model; train on it as it is"
             )
-        check_new_file(file, overwrite=overwrite)
+        writable(file, overwrite=overwrite)
         source = open_source(data, target, sample_weight, FORMATS)
         write_hdf5(file, source, seed if shuffle else None, _reporting)
         log.info("%s", f"Wrote {source.rows:,} samples to {file}.")

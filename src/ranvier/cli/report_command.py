@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from ranvier.cli.commands import Device, Plugins, Target, Threads
 from ranvier.errors import InputError
-from ranvier.files import replacing
+from ranvier.files import replacing, writable
 
 log = logging.getLogger("ranvier")
 
@@ -31,11 +31,10 @@ def report(
     from ranvier.report.assessment import assessment
     from ranvier.report.page import page
     from ranvier.report.runs import read_runs
-    from ranvier.training.model import _writable
 
     if target and not data:
         raise InputError("--target needs the data that it belongs to, in --data")
-    if _writable(out).suffix.lower() not in (".html", ".htm"):
+    if writable(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out}: the report is a web page, so name a file that ends in .html")
     title = f"On {', '.join(path.name for path in data or [])}"
     assess = partial(assessment, data=data, target=target, title=title) if data else None

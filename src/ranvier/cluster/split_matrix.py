@@ -19,6 +19,10 @@ class SplitMatrix:
     the same on every rank. `inputs` may be a SciPy sparse matrix.
     """
 
+    shape: tuple[int, int]
+    columns: slice
+    local: np.ndarray
+
     def __init__(self, rows: int, units: int, *, bits: int = 32) -> None:
         self._ranks, self._room, self._bits = world(), Room(Coder()), bits
         if bits not in (32, 16, 8):

@@ -6,7 +6,12 @@ from ranvier.data.bundles import Bundle, bundle_of
 from ranvier.data.stored import Array, DataFile, StoredArray
 from ranvier.errors import InputError
 
-HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_MAGIC = b"\x89HDF\r\n\x1a\n"
+_STARTS = (0, 512, 1024, 2048, 4096, 8192)  # a block of the writer's own may come first
+
+
+def is_hdf5(head: bytes) -> bool:
+    return any(head.startswith(_MAGIC, start) for start in _STARTS)
 
 
 def open_hdf5(file: DataFile) -> Bundle:

@@ -1,6 +1,5 @@
 """Writes samples as HDF5. Datasets are contiguous and not compressed, which is the fastest to read."""
 
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,6 @@ from ranvier.files import replacing
 from ranvier.samples import Samples, SparseRows
 
 _SHUFFLE_BUFFER_BYTES = 2**28
-
-
-def check_new_file(path: Path, *, overwrite: bool) -> None:
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: is a folder or a device; name a file to write")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(f"{path}: its folder does not exist, or cannot be written to")
-    if path.exists() and path.stat().st_size and not overwrite:
-        raise InputError(f"{path} exists; name another file to write, or replace it with --overwrite")
 
 
 def write_hdf5(

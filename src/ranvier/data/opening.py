@@ -12,7 +12,7 @@ import numpy as np
 from ranvier.data.bundles import Bundle, Role
 from ranvier.data.combining import Labelled, chained
 from ranvier.data.custom import DataSource, UsersSource
-from ranvier.data.hdf5 import HDF5_MAGIC, open_hdf5
+from ranvier.data.hdf5 import is_hdf5, open_hdf5
 from ranvier.data.idx import GZIP_MAGIC, IDX_MAGICS, open_gzipped_idx, open_idx
 from ranvier.data.matrices import DenseMatrix, from_scipy
 from ranvier.data.numpy_files import NPY_MAGIC, ZIP_MAGICS, open_npy, open_npz
@@ -34,6 +34,26 @@ class Format:
     name: str
     matches: Callable[[bytes], bool]
     open: Callable[[DataFile], Source]
+
+
+# A format's name, whether a file's first bytes are of it, and how to open the file.
+_Reader = tuple[str, Callable[[bytes], bool], Callable[[DataFile], Bundle]]
+
+_SURE_READERS: list[_Reader] = [
+    ("npy", lambda head: head.startswith(NPY_MAGIC), open_npy),
+    ("hdf5", is_hdf5, open_hdf5),
+]
+# These signatures are short enough to begin a file of raw records by chance, so they are tried last.
+_OTHER_READERS: list[_Reader] = [
+    ("npz", lambda head: head.startswith(ZIP_MAGICS), open_npz),
+    ("idx", lambda head: head.startswith(GZIP_MAGIC), open_gzipped_idx),
+    ("idx", lambda head: head.startswith(IDX_MAGICS), open_idx),
+    ("svmlight", is_svmlight, open_svmlight),
+]
+
+
+def _reader_of(added: Format) -> _Reader:
+    return added.name, added.matches, lambda file: {"inputs": lambda: added.open(file)}
 
 
 def open_source(
@@ -132,23 +152,11 @@ def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
 
 def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callable[[DataFile], Bundle]]:
     """The name of a file's format, and how to open it."""
-    head = file.head(HEAD_BYTES)
-    if head.startswith(NPY_MAGIC):
-        return "npy", open_npy
-    if head.startswith(HDF5_MAGIC):
-        return "hdf5", open_hdf5
-    if added := next((each for each in formats if each.matches(head)), None):
-        return added.name, lambda file: {"inputs": lambda: added.open(file)}
-    # These signatures are short enough to begin a file of raw records by chance, so they come last.
-    if head.startswith(ZIP_MAGICS):
-        return "npz", open_npz
-    if head.startswith(GZIP_MAGIC):
-        return "idx", open_gzipped_idx
-    if head.startswith(IDX_MAGICS):
-        return "idx", open_idx
-    if is_svmlight(head):
-        return "svmlight", open_svmlight
-    known = ", ".join([".npy", ".npz", "HDF5", "IDX", "svmlight", *(each.name for each in formats)])
+    head, readers = file.head(HEAD_BYTES), [*_SURE_READERS, *map(_reader_of, formats), *_OTHER_READERS]
+    for name, matches, open_file in readers:
+        if matches(head):
+            return name, open_file
+    known = ", ".join(dict.fromkeys(name for name, _, _ in readers))
     raise InputError(
         f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
         "Unpack an archive first, and save text as UTF-8. A table needs a recipe or model whose input is "

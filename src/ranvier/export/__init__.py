@@ -40,7 +40,7 @@ def _engine_file(module: ModuleType, usual_recipe: str | None) -> NetworkFormat:
     return NetworkFormat(module.Settings, write, module.read, usual_recipe)
 
 
-_FORMATS = {
+FORMATS = {
     "bullet": _engine_file(bullet, "chess768"),
     "ethereal": _engine_file(ethereal, "ethereal"),
     "stockfish-15": _engine_file(stockfish, "stockfish-15"),
@@ -51,6 +51,6 @@ _FORMATS = {
 
 
 def format_named(name: str) -> NetworkFormat:
-    if name not in _FORMATS:
-        raise InputError(f"unknown format {name!r}; {suggestion(name, _FORMATS)}")
-    return _FORMATS[name]
+    if name not in FORMATS:
+        raise InputError(f"unknown format {name!r}; {suggestion(name, FORMATS)}")
+    return FORMATS[name]

@@ -15,7 +15,7 @@ from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.export import checking
 from ranvier.export.architecture import engine_layers, shapes_of, without_factorisers
-from ranvier.export.checking import ExportReport, Probe, Weights, divided
+from ranvier.export.checking import ExportReport, Probe, Weights, divided, report_on
 from ranvier.export.packing import Packing, wrong_size
 from ranvier.files import replacing
 from ranvier.plan.operands import FeatureSet
@@ -76,7 +76,7 @@ def write(path: Path, recipe: Recipe, weights: Weights, settings: Settings, prob
         temporary.write_bytes(content + _FILLING[: -len(content) % _ALIGNMENT])
         active = checking.active_features(network.features, samples)
         scores = network.scores(packing.stored(temporary), active, settings)
-        return ExportReport.comparing(scores, recipe.loss.predictions(outputs))
+        return report_on(scores, recipe.loss.predictions(outputs))
 
 
 def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:

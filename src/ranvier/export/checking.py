@@ -27,10 +27,10 @@ class ExportReport:
     mean_difference: float
     max_difference: float
 
-    @classmethod
-    def comparing(cls, exported: np.ndarray, predicted: np.ndarray) -> "ExportReport":
-        differences = np.abs(exported.reshape(predicted.shape) - predicted.astype(np.float64))
-        return cls(len(differences), float(differences.mean()), float(differences.max()))
+
+def report_on(exported: np.ndarray, predicted: np.ndarray) -> ExportReport:
+    differences = np.abs(exported.reshape(predicted.shape) - predicted.astype(np.float64))
+    return ExportReport(len(differences), float(differences.mean()), float(differences.max()))
 
 
 def check_fit(what: str, values: np.ndarray, dtype: DTypeLike) -> None:

@@ -12,7 +12,7 @@ from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.export import checking
 from ranvier.export.architecture import engine_layers, prediction_plan, without_factorisers
-from ranvier.export.checking import ExportReport, Probe, Weights
+from ranvier.export.checking import ExportReport, Probe, Weights, report_on
 from ranvier.export.packing import Packing, wrong_size
 from ranvier.files import replacing
 from ranvier.recipe import Recipe, Sparse, StoredTensor, text
@@ -63,7 +63,7 @@ def compared_in_floats(
     """What storing the weights has done to the predictions."""
     with closing(Predictor(prediction_plan(recipe), weights, Hardware("reference"))) as predictor:
         exported = predictor.outputs(samples)
-    return ExportReport.comparing(recipe.loss.predictions(exported), recipe.loss.predictions(outputs))
+    return report_on(recipe.loss.predictions(exported), recipe.loss.predictions(outputs))
 
 
 def _check_accumulators(recipe: Recipe, layout: FileLayout, stored: Weights, samples: Samples) -> None:

@@ -14,7 +14,7 @@ from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.export import checking
 from ranvier.export.architecture import engine_layers, shapes_of, without_factorisers
-from ranvier.export.checking import ExportReport, Probe, Weights
+from ranvier.export.checking import ExportReport, Probe, Weights, report_on
 from ranvier.export.custom import compared_in_floats
 from ranvier.export.packing import Packing, wrong_size
 from ranvier.files import replacing
@@ -59,7 +59,7 @@ def write(path: Path, recipe: Recipe, weights: Weights, settings: Settings, prob
         assert features
         active = checking.active_features(features, samples)
         scores = _scores(names, packing.stored(temporary), active, settings.gain)
-        return ExportReport.comparing(scores, recipe.loss.predictions(outputs))
+        return report_on(scores, recipe.loss.predictions(outputs))
 
 
 def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:

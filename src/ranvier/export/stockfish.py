@@ -15,7 +15,7 @@ from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.export import checking
 from ranvier.export.architecture import shapes_of, without_factorisers
-from ranvier.export.checking import ExportReport, Probe, Weights, divided
+from ranvier.export.checking import ExportReport, Probe, Weights, divided, report_on
 from ranvier.export.packing import Mark, Packing, wrong_size
 from ranvier.files import replacing
 from ranvier.recipe import Recipe, Scale, ScoreResult, StoredTensor, builtin
@@ -64,7 +64,7 @@ def write(path: Path, recipe: Recipe, weights: Weights, settings: Settings, prob
     with replacing(path) as temporary:
         temporary.write_bytes(content)
         scores = evaluations(temporary, recipe, samples) * (last.factor * loss.scale / _UNITS_IN_AN_OUTPUT)
-        return ExportReport.comparing(scores, loss.predictions(outputs))
+        return report_on(scores, loss.predictions(outputs))
 
 
 def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ranvier.errors import InputError
-from ranvier.export.checking import ExportReport
+from ranvier.export.checking import ExportReport, report_on
 from ranvier.export.subject import Subject
 from ranvier.files import replacing
 from ranvier.fitted import Vocabulary
@@ -31,7 +31,7 @@ def write(path: Path, subject: Subject, settings: Settings) -> ExportReport:
     with replacing(path) as temporary:
         with temporary.open("wb") as file:
             file.writelines(_lines(words, vectors, settings))
-        return ExportReport.comparing(_read_back(temporary, settings), vectors)
+        return report_on(_read_back(temporary, settings), vectors)
 
 
 def _lines(words: Sequence[str], vectors: np.ndarray, settings: Settings) -> Iterator[bytes]:

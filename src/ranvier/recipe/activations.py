@@ -38,13 +38,14 @@ _ACTIVATIONS = {
     "tanh": _Activation(np.tanh, lambda g, z, a: g * (1 - a * a)),
     "hardtanh": _Activation(lambda z: np.clip(z, -1, 1), lambda g, z, a: np.where(np.abs(z) <= 1, g, 0)),
 }
+NAMES = ("identity", *_ACTIVATIONS)
 Activation = Name  # "identity", one of the above, or a function of the user's
 
 
 def _activation(name: Activation) -> _Activation:
     if name in _ACTIVATIONS:
         return _ACTIVATIONS[name]
-    both = users_formula(name, "activation", 1, ["identity", *_ACTIVATIONS])
+    both = users_formula(name, "activation", 1, NAMES)
     return _Activation(lambda z: both(z)[0], lambda g, z, a: g * both(z)[1])
 
 

@@ -15,7 +15,7 @@ Own = TypeVar("Own", bound=Callable[..., Any])
 _REGISTERED: dict[str, Callable[..., Any]] = {}
 
 
-def register(own: Own) -> Own:
+def register(own: Own, /) -> Own:
     """A decorator that lets a recipe use a function or a class by its name.
 
     It can be an activation, a loss, a layer, a gradient's transform, or a rule for samples to skip.

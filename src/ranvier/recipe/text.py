@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from types import UnionType
@@ -65,6 +65,21 @@ def to_toml(recipe: Recipe) -> str:
 def to_data(recipe: Recipe) -> dict[str, Any]:
     """The recipe as dictionaries and lists, without the values that are None."""
     return dict(plain(recipe))
+
+
+def by_dotted_key(recipe: Recipe) -> dict[str, Any]:
+    """Every value, under the key that `changed` takes for it."""
+
+    def values(data: Any, key: str) -> Iterator[tuple[str, Any]]:
+        if isinstance(data, list) and any(isinstance(each, dict) for each in data):
+            data = dict(enumerate(data))
+        if isinstance(data, dict):
+            for part, value in data.items():
+                yield from values(value, f"{key}.{part}" if key else part)
+        else:
+            yield key, data
+
+    return dict(values(to_data(recipe), ""))
 
 
 def plain(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -37,14 +37,15 @@ class Run:
         return min(validated, key=lambda epoch: epoch.valid_loss or 0, default=None)
 
     def rates(self) -> tuple[np.ndarray, np.ndarray]:
-        """Fractional epochs, and the rate that the recipe's schedule gives at each."""
+        """Fractional epochs, and the rate at each. A callback's change is drawn from its epoch's start."""
         steps_done = np.append(0, np.ceil(self.column("samples") / self.recipe.step_size).cumsum())
         steps = np.unique(np.linspace(1, steps_done[-1], _RATE_POINTS).round())
         epochs = np.interp(steps - 1, steps_done, np.arange(len(steps_done)))
-        rates = setting(self.recipe.optimizer.learning_rate)(
-            clock_at(self.recipe, self.history, steps, epochs)
-        )
-        return epochs, np.broadcast_to(rates, epochs.shape)
+        clock, rates = clock_at(self.recipe, self.history, steps, epochs), np.empty(len(steps))
+        for changes, alike in groupby(np.unique(epochs.astype(int)), lambda at: self.history[at].changes):
+            rate = setting(text.changed(self.recipe, changes).optimizer.learning_rate)
+            rates = np.where(epochs >= next(alike), rate(clock), rates)
+        return epochs, rates
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
@@ -80,15 +81,6 @@ def _history(path: Path) -> list[Epoch]:
 
 def differences(runs: Sequence[Run]) -> dict[str, list[Any]]:
     """Each dotted key on which the recipes disagree, with every run's value or None."""
-    flat = [_flattened(text.to_data(run.recipe)) for run in runs]
+    flat = [text.by_dotted_key(run.recipe) for run in runs]
     values = {key: [each.get(key) for each in flat] for key in sorted(set().union(*flat))}
     return {key: row for key, row in values.items() if any(value != row[0] for value in row)}
-
-
-def _flattened(data: Any, key: str = "") -> dict[str, Any]:
-    if isinstance(data, list | tuple) and any(isinstance(each, dict) for each in data):
-        data = dict(enumerate(data))
-    if not isinstance(data, dict):
-        return {key: data}
-    parts = (_flattened(value, f"{key}.{name}" if key else name) for name, value in data.items())
-    return {name: value for part in parts for name, value in part.items()}

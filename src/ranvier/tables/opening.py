@@ -83,6 +83,8 @@ def opened(
         with database(_PACKING * sum(file.size for file in files)) as connection:
             yield Table(connection, [_file(connection, file, settings, fitted) for file in files])
         return
+    if getattr(data, "ndim", 0) == 1 and hasattr(data, "to_dict"):
+        data = data.to_dict()  # a Series, as `frame.iloc[row]` gives
     if not frames.is_frame(data):
         raise InputError(
             "the model reads named columns; give a table's file, a data frame or a dict, "

@@ -15,6 +15,7 @@ from ranvier.tables.table import Table, literal, literals
 Mark = Literal[".", ","]
 
 _NAN, _BAD = "'nan'::DOUBLE", "'inf'::DOUBLE"
+_OFFSET = r"(:\d\d(?:\.\d+)?) ?([-+])(\d\d):?(\d\d)?$"
 _WORD = r"[\pL\pN\pM]+(?:['’][\pL\pN\pM]+)*|[!?\p{So}]"  # noqa: RUF001
 
 
@@ -109,7 +110,14 @@ def _year_first(position: int) -> str:
     cell = f"trim(c{position}::VARCHAR)"
     dashed = rf"regexp_replace({cell}, '^(\d+)[/.](\d+)[/.]', '\1-\2-')"
     timestamp = f"coalesce(try_cast({cell} AS TIMESTAMP), try_cast({dashed} AS TIMESTAMP))"
-    return f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') THEN {timestamp} END"
+    # Some versions of DuckDB apply an offset from UTC, and others drop it.
+    sign, hours, minutes = (f"regexp_extract({cell}, '{_OFFSET}', {group})" for group in (2, 3, 4))
+    offset = f"({sign} || '1')::INTEGER * (60 * {hours}::INTEGER + ('0' || {minutes})::INTEGER)"
+    in_utc = rf"try_cast(regexp_replace({dashed}, '{_OFFSET}', '\1') AS TIMESTAMP) - to_minutes({offset})"
+    return (
+        f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') THEN "
+        f"CASE WHEN regexp_matches({cell}, '{_OFFSET}') THEN {in_utc} ELSE {timestamp} END END"
+    )
 
 
 def _dated(position: int, formats: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
 
     `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`,
     and under MPI those that the first rank spent `waiting` for the others, which `steps` leaves out.
+    `changes` has the values that callbacks had set in the recipe by its last step.
     """
 
     epoch: int
@@ -29,6 +30,7 @@ class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
     valid_loss: float | None = None
     metrics: dict[str, float] = {}
     phases: dict[str, float] = {}
+    changes: dict[str, Any] = {}
 
     @property
     def watched_loss(self) -> float:

@@ -217,7 +217,8 @@ class Loop:
                 "warning: every sample of epoch %d has a weight of zero, so it taught nothing.", number
             )
         phases = {phase: round(seconds, 6) for phase, seconds in totals.phases.items()}
-        epoch = Epoch(number, totals.samples, totals.seconds, totals.mean_loss, valid_loss, metrics, phases)
+        losses, changes = (totals.mean_loss, valid_loss), self._run.changes
+        epoch = Epoch(number, totals.samples, totals.seconds, *losses, metrics, phases, changes)
         self._run.history.append(epoch := self._ranks.leaders(epoch))
         self._run.totals = EpochTotals()
         self._learner.clockwork.losses = watched_losses(self._run.history)

@@ -21,6 +21,7 @@ from ranvier.cluster.tensors import Tensor
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
+from ranvier.files import writable
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Label, Standardized
 from ranvier.plan.operations import Plan
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
@@ -44,6 +45,10 @@ class Model:
     table has its virtual rows at the end. `history` is empty for a model that was read from a model file.
     If it is split among MPI ranks, each has its columns of the weights, and all must make the same calls.
     """
+
+    recipe: Recipe
+    weights: Mapping[str, np.ndarray]
+    history: list[Epoch]
 
     def __init__(
         self,
@@ -115,13 +120,13 @@ class Model:
             return next(self._inference.blocks(inputs_for(self.recipe, self.fitted, data)))
 
         known, subject = format_named(format), Subject(self, data, first_block)
-        return known.write(_writable(path), subject, known.settings_from(changes or {}))
+        return known.write(writable(path), subject, known.settings_from(changes or {}))
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""
         header, plan = tensor_file.Header.of(self.recipe, self.fitted), plan_of_tensors(self.recipe)
         self._scheme.with_whole(
-            plan, lambda whole: tensor_file.write(_writable(path), header, whole), self.weights
+            plan, lambda whole: tensor_file.write(writable(path), header, whole), self.weights
         )
 
     def _refuse_if_split(self, action: str) -> None:
@@ -227,12 +232,3 @@ def _read_only(tensor: np.ndarray) -> np.ndarray:
     view = np.asarray(tensor, np.float32).view()
     view.flags.writeable = False
     return view
-
-
-def _writable(path: PathLike) -> Path:
-    path = Path(path)
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: is a folder or a device; name a file to write")
-    if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise InputError(f"{path}: its folder does not exist, or cannot be written to")
-    return path

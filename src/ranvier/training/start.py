@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
@@ -176,15 +176,7 @@ def _compare(ranks: Ranks, prepared: Prepared, device: str, metrics: Sequence[Me
         "fingerprint of the data": prepared.source.fingerprint,
     }
     job["fingerprint of the validation data"] = valid and valid.fingerprint
-    compare(ranks, job | dict(_values(text.to_data(prepared.recipe))))
-
-
-def _values(data: Any, key: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(data, dict | list):
-        for part, value in data.items() if isinstance(data, dict) else enumerate(data):
-            yield from _values(value, f"{key}.{part}".lstrip("."))
-    else:
-        yield key, data
+    compare(ranks, job | text.by_dotted_key(prepared.recipe))
 
 
 def _count(source: Source) -> str:

@@ -16,6 +16,7 @@ from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.recipe import Recipe, text
 
 FORMAT_VERSION = 1
+MAX_HEADER_BYTES = 10**8
 _KEY = "ranvier"
 _FLOATS = {"F32": "<f4", "F64": "<f8"}
 
@@ -56,6 +57,11 @@ def write(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
         index[name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": (start, end)}
     encoded = msgspec.json.encode(index)
     encoded += b" " * (-len(encoded) % 8)
+    if len(encoded) > MAX_HEADER_BYTES:
+        raise InputError(
+            f"{path}: its vocabulary, labels and history take {len(encoded):,} bytes, and safetensors reads "
+            f"at most {MAX_HEADER_BYTES:,}; lower input.vocabulary, or use fewer and longer epochs"
+        )
     with replacing(path) as temporary, temporary.open("wb") as file:
         file.write(len(encoded).to_bytes(8, "little") + encoded)
         for block in (block for _, tensor in ordered for block in blocks_of(tensor)):

@@ -18,7 +18,7 @@ def load_library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except pathfinder.DynamicLibNotFoundError:
-        raise InputError("cuBLAS was not found; run `pip install '.[cuda]'` in Ranvier's folder") from None
+        raise InputError("cuBLAS was not found; run `pip install 'ranvier[cuda]'`") from None
 
 
 class Cublas:

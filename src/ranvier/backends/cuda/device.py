@@ -26,8 +26,7 @@ def open_device(place: int = 0) -> "Device":
     except ImportError as error:
         reason = "is not installed" if error.name == "cupy" else f"does not load ({_first_line(error)})"
         raise InputError(
-            f"the cuda device needs CuPy, which {reason}; "
-            f"run `pip install '.[cuda]'` in Ranvier's folder, {_OR_THE_CPU}"
+            f"the cuda device needs CuPy, which {reason}; run `pip install 'ranvier[cuda]'`, {_OR_THE_CPU}"
         ) from None
     runtime = cupy.cuda.runtime
     try:

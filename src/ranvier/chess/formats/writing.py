@@ -1,6 +1,5 @@
 """Writing positions. Each format is first made as 32-byte records, which are what gets mixed."""
 
-import os
 from collections.abc import Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
@@ -11,7 +10,7 @@ from ranvier.chess.board import RECORD_BYTES
 from ranvier.chess.formats.positions import BATCH, POSITION
 from ranvier.chess.formats.reader import PADDING
 from ranvier.errors import InputError
-from ranvier.files import replacing
+from ranvier.files import replacing, writable
 from ranvier.recipe.table import suggestion
 
 _ENCODERS = {
@@ -26,14 +25,7 @@ class Writer:
     def __init__(self, path: Path, format: str, *, overwrite: bool) -> None:
         if format not in _ENCODERS:
             raise InputError(f"--to {format}: unknown format; {suggestion(format, _ENCODERS)}")
-        if path.exists() and not path.is_file():
-            raise InputError(f"{path}: is a folder or a device; name a file to write")
-        if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-            raise InputError(f"{path}: its folder does not exist, or cannot be written to")
-        # Or `convert *.bin` with no name for the output would destroy the last input.
-        if path.exists() and path.stat().st_size and not overwrite:
-            raise InputError(f"{path} exists; name another file to write, or replace it with --overwrite")
-        self.path, self._format = path, format
+        self.path, self._format = writable(path, overwrite=overwrite), format
         self._encode = import_module(f"{__package__}.{_ENCODERS[format]}").encode
 
     def records(self, positions: np.ndarray) -> np.ndarray:

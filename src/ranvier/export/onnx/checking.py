@@ -11,7 +11,7 @@ from scipy import sparse
 from ranvier.data import Data
 from ranvier.data.rows import sliced
 from ranvier.errors import RanvierError
-from ranvier.export.checking import ExportReport
+from ranvier.export.checking import ExportReport, report_on
 from ranvier.export.subject import Subject, Trained
 from ranvier.fitted import CategoryColumn, Columns, DateColumn, NumberColumn
 from ranvier.recipe import DenseInput, SparseInput, TableInput
@@ -42,7 +42,7 @@ def compared(path: Path, subject: Subject) -> ExportReport:
     exported, expected = (np.concatenate(side) for side in zip(*pairs, strict=True))
     overflowed = ~(np.isfinite(exported) | np.isfinite(expected))
     exported[overflowed] = expected[overflowed] = 0
-    report = ExportReport.comparing(exported, expected)
+    report = report_on(exported, expected)
     if not report.max_difference <= _MOST_DIFFERENCE * max(np.abs(expected).max(), 1):
         raise RanvierError(
             f"cannot export: onnxruntime differs from the model by up to {report.max_difference:.3g}"

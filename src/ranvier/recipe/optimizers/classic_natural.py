@@ -112,7 +112,8 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
     def _correctors(
         self, builder: Builder, name: str, groups: int, length: int
     ) -> tuple[list[HostTensor], _Correct]:
-        room = self.rank + self.refresh_every
+        # A vector has no more axes than numbers, and the damping must not adapt to one that is empty.
+        room = min(self.rank, length) + self.refresh_every
         shapes = {
             "factor": (groups, room, length),
             "gram": (groups, room, room),
@@ -137,7 +138,8 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
     ) -> np.ndarray:
         """`C` is `FᵀF`, and `gram` is `FFᵀ`. The rows of `F` that are not in use are zero."""
         factor, gram, adapted, calls = state
-        place = self.rank + int(calls[0]) % self.refresh_every
+        rank = factor.shape[1] - self.refresh_every
+        place = rank + int(calls[0]) % self.refresh_every
         calls += 1
         used, small = factor[:, : place + 1], gram[:, : place + 1, : place + 1]
         used *= np.sqrt(decay)
@@ -153,10 +155,10 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
         directions = (mix[:, np.newaxis] @ used)[:, 0]
         if place + 1 == factor.shape[1]:
             values, axes = np.linalg.eigh(gram)
-            kept = np.maximum(values[:, -self.rank :], 0)
-            factor[:, : self.rank] = axes[:, :, -self.rank :].mT @ factor
-            factor[:, self.rank :] = gram[...] = 0
-            gram[:, range(self.rank), range(self.rank)] = kept
+            kept = np.maximum(values[:, -rank:], 0)
+            factor[:, :rank] = axes[:, :, -rank:].mT @ factor
+            factor[:, rank:] = gram[...] = 0
+            gram[:, range(rank), range(rank)] = kept
             if self.adaptive_damping:
                 adapted[:] = np.maximum(kept[:, 0], _LEAST_ADAPTIVE_DAMPING)
         return np.asarray(directions)
