@@ -1,0 +1,63 @@
+"""The runs whose files are kept for each format version. Run as a module, it saves those of a new version.
+
+Each is stopped within its second epoch. Beside it lie its predictions, and those of the whole run.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import ranvier
+from ranvier.training.tensor_file import FORMAT_VERSION
+from tests.tables.reading import as_text, houses
+
+KEPT = Path(__file__).with_name("formats")
+ROWS = 240
+# With the usual epsilon, Adam turns another processor's rounding into whole steps.
+_COMMON = {"epochs": 3, "batch_size": 32, "optimizer.epsilon": 1e-3, "optimizer.learning_rate": 0.01}
+_ROLES = {"id": "category", "remark": "text"}
+RUNS = {
+    "chess": ("chess768", {"layers.0.units": 4}),
+    "table": (
+        "sparse-table-classifier",
+        {"layers.0.units": 4, "input.target": "dear", "input.roles": _ROLES}
+        | {"input.max_categories": 10, "input.max_hashed": 128, "input.bins": 3},
+    ),
+}
+
+
+def _data(name):
+    if name == "chess":
+        return (Path(__file__).parents[2] / "demo/positions.bf").read_bytes()[: 32 * ROWS]
+    rows = houses(ROWS)
+    for row in rows:
+        row["remark"] = f"A {'large' if row['area'] > 700 else 'small'} house in {row['city']}"
+        row["dear"] = "yes" if row.pop("price") > 400_000 else "no"
+    return as_text(rows).encode()
+
+
+def outputs(model, data):
+    predicted = model.predict_proba(data)[:, 1] if model.classes else model.predict(data)
+    return np.asarray(predicted[:20], float).tolist()
+
+
+def _save(name, folder):
+    (recipe, changes), data = RUNS[name], folder / "data"
+    folder.mkdir(parents=True)  # fails for a version that has been saved
+    data.write_bytes(_data(name))
+    whole = ranvier.train(recipe, data, changes=_COMMON | changes)
+    with tempfile.TemporaryDirectory() as out:
+        stopped = ranvier.train(recipe, data, changes=_COMMON | changes | {"max_samples": 320}, out=out)
+        shutil.copy(Path(out, "model.safetensors"), folder)
+        shutil.copytree(Path(out, "checkpoints"), folder / "checkpoints")
+    expected = {"stopped": outputs(stopped, data), "whole": outputs(whole, data)}
+    expected["losses"] = [epoch.loss for epoch in whole.history]
+    (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    for each in RUNS:
+        _save(each, KEPT / f"{FORMAT_VERSION}-{each}")
