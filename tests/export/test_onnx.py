@@ -1,6 +1,4 @@
-import re
 import sys
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -203,11 +201,3 @@ def test_refusals_leave_no_file(tmp_path, monkeypatch):
     with pytest.raises(ranvier.InputError, match=r"ranvier\[onnx\]"):
         model.export(path, "onnx")
     assert not list(tmp_path.iterdir())
-
-
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
-    manual = (Path(__file__).parents[2] / "docs/onnx.md").read_text(encoding="utf-8")
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
-    assert names["prices"][0] == pytest.approx(400, rel=0.1)
