@@ -35,7 +35,9 @@ def write_material_network(template: Path, path: Path) -> None:
     psqt = weights["psqt.weights"][:22528].reshape(32, 11, 64, 8)
     psqt[:, :10] = np.outer(PIECE_VALUES, [1, -1]).reshape(10, 1, 1)
     save_file(weights, path, description)
-    ranvier.load(path).export(path, "stockfish-15")
+    model = ranvier.load(path)
+    path.unlink()  # an export never replaces a model
+    model.export(path, "stockfish-15")
 
 
 def play(white: chess.engine.SimpleEngine, black: chess.engine.SimpleEngine, opening: int, nodes: int) -> str:

@@ -1,12 +1,18 @@
-"""Writing files: whether a path can take one, and atomically."""
+"""Writing files: whether a path can take one, atomically, and with errors that name the place."""
 
+import errno
 import os
+import tempfile
 import uuid
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, Any
 
 from ranvier.errors import InputError
+
+FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def writable(path: str | os.PathLike[str], *, overwrite: bool = True) -> Path:
@@ -26,9 +32,56 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a temporary path that replaces `path` if the block succeeds, and is removed if it fails."""
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        yield temporary
-        with temporary.open("r+b") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
+        with writing(path, temporary):
+            yield temporary
+            with temporary.open("r+b") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
+
+
+@contextmanager
+def writing(path: Path, stand_in: Path | None = None) -> Iterator[None]:
+    """Puts the path in an error of the system that names no file, or only its stand-in."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, str(stand_in)):
+            raise OSError(error.errno, os.strerror(error.errno), str(path)) from None
+        raise
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in FULL_DISK
+
+
+def scratch_file(owner: object) -> Any:
+    """A nameless temporary file that is closed with its owner."""
+    with writing_scratch():
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+    weakref.finalize(owner, discard, file)
+    return file
+
+
+def discard(file: IO[bytes]) -> None:
+    """Closing writes what is left in the buffer, and so fails again on a full disk."""
+    with suppress(OSError):
+        file.close()
+
+
+@contextmanager
+def writing_scratch() -> Iterator[None]:
+    """Around writes to a nameless temporary file, whose errors would name no place."""
+    try:
+        yield
+    except OSError as error:
+        if is_full_disk(error):
+            raise no_room_for_scratch() from None
+        raise
+
+
+def no_room_for_scratch() -> OSError:
+    advice = "no room for temporary files; free some, or set TMPDIR to a folder on another disk"
+    return OSError(errno.ENOSPC, advice, tempfile.gettempdir())

@@ -1,5 +1,6 @@
 """Files that are cut or corrupt, and text as people save and type it."""
 
+import os
 import re
 
 import pytest
@@ -76,8 +77,9 @@ def test_damage_that_hides_a_chunk_or_a_game_is_met(path, format, monkeypatch):
     monkeypatch.setattr(Binpack, "grain", 500)
     content, offset = g.content(format), len(g.WRITERS[format](GAMES[:9]))
     path.write_bytes(content)
-    source = open_data(path)
+    source, status = open_data(path), path.stat()
     path.write_bytes(content[:offset] + b"\xff" * 8 + content[offset + 8 :])
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))  # as if it had always been there
     with pytest.raises(InputError, match=f"byte {offset}: "):
         for start in range(0, source.slots, 500):
             source.read(start, min(start + 500, source.slots))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 from ranvier import InputError
-from ranvier.data import adapted, open_source, split
+from ranvier.data import adapted, open_inputs, open_source, split
 from tests.data.matrices import (
     WRITERS,
     csr_parts,
@@ -154,6 +154,22 @@ def test_unsound_files(tmp_path, message):
     FILES[message](path)
     with refused(path, message):
         everything(open_source(path))
+
+
+@pytest.mark.parametrize("name", ["sample_weights", "Sample-Weight", "y "])
+def test_a_misspelt_array(tmp_path, name):
+    np.savez(path := tmp_path / "data.npz", **{"X": numbered(3), name: np.ones(3)})
+    with refused(path, repr(name), "did you mean"):
+        open_source(path)
+    assert open_inputs(path).rows == 3
+
+
+def test_arrays_that_are_not_read_are_named(tmp_path, caplog):
+    open_source(saved(tmp_path / "sparse", "csr npz", numbered(3)))
+    assert not caplog.text
+    np.savez(path := tmp_path / "data.npz", X=numbered(3), labels=np.ones(3), X_test=numbered(3))
+    open_source(path)
+    assert "and not X_test, labels" in caplog.text
 
 
 def test_a_file_that_shrinks_once_it_is_open(tmp_path):

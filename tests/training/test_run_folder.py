@@ -8,7 +8,7 @@ import pytest
 
 import ranvier
 from ranvier import InputError, TrainingError
-from ranvier.recipe import text
+from ranvier.recipe import builtin, text
 from ranvier.training import tensor_file
 from tests.training.problems import DENSE, dense_classes, model_bytes
 
@@ -50,6 +50,32 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(train, tmp_path)
     train(overwrite=True, changes={"epochs": 1})
     assert [path.stem for path in checkpoints(tmp_path)] == ["best", "step-000000000010"]
     assert all(path.read_text() == "mine" for path in others)
+
+
+def test_the_best_checkpoint_outlives_the_pruning(train, tmp_path):
+    worsening = partial(train, valid=X, valid_target=(Y + 1) % 3, resume=True)
+    for epochs in (3, 5):
+        history = worsening(changes=EVERY_EPOCH | {"epochs": epochs}).history
+    assert min(history, key=lambda epoch: epoch.valid_loss).epoch == 1
+    assert [len(ranvier.load(path).history) for path in checkpoints(tmp_path)] == [1, 4, 5]
+    worsening(changes=EVERY_EPOCH | {"epochs": 6, "checkpoints.keep": 1})
+    assert [len(ranvier.load(path).history) for path in checkpoints(tmp_path)] == [1, 6]
+
+
+@pytest.mark.parametrize("name", ["chess768", "chess-buckets", "ethereal", "stockfish-15"])
+def test_chess_recipes_keep_their_models(name):
+    assert builtin.find(name).checkpoints.keep_models
+
+
+def test_kept_models_are_those_of_their_epochs(train, tmp_path):
+    changes = {"checkpoints": {"every_epochs": 2, "every_minutes": 1e-9, "keep_models": True}, "patience": 9}
+    worsening = partial(train, valid=X, valid_target=(Y + 1) % 3, overwrite=True)
+    worsening(changes=changes | {"epochs": 5})
+    kept = {path.stem: ranvier.load(path).weights for path in (tmp_path / "models").iterdir()}
+    assert sorted(kept) == ["epoch-0002", "epoch-0004", "epoch-0005"]
+    fourth = train(overwrite=True).weights
+    assert all((kept["epoch-0004"][name] == fourth[name]).all() for name in fourth)
+    assert not list((tmp_path / "models").iterdir())
 
 
 def test_two_runs_cannot_share_a_folder(train):

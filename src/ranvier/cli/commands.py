@@ -196,9 +196,6 @@ def export(
     plugins: Plugins = None,
 ) -> None:
     """Write a model in another program's format, and check the file."""
-    from ranvier.cli.overwriting import check_export
-
-    check_export(file, data)
     loaded = ranvier.load(model, threads=threads, device=device)
     report = loaded.export(file, format, data=data, changes=_changes(assignments))
     log.info(
@@ -221,9 +218,6 @@ def import_model(
     plugins: Plugins = None,
 ) -> None:
     """Turn an engine's network into a model, which --init can train further."""
-    from ranvier.cli.overwriting import check_import
-
-    check_import(model)
     ranvier.import_model(file, format, recipe, changes=_changes(assignments)).save(model)
     log.info("The model is in %s", model)
 

@@ -1,6 +1,9 @@
 """Which of the named arrays in an .npz or HDF5 file are the inputs, the targets and the weights."""
 
+import logging
 from collections.abc import Callable, Collection
+from difflib import SequenceMatcher
+from functools import cache, partial
 from typing import Literal
 
 from ranvier.data.matrices import DenseMatrix, SparseMatrix
@@ -14,6 +17,7 @@ Role = Literal["inputs", "targets", "weights"]
 Bundle = dict[Role, Callable[[], Source]]
 
 SPARSE_PARTS = ("indptr", "indices", "data")
+_OF_A_SPARSE_MATRIX = (*SPARSE_PARTS, "shape", "format", "_is_array")
 _NAMES: dict[Role, tuple[str, ...]] = {
     "inputs": ("X", "x"),
     "targets": ("y", "Y"),
@@ -31,7 +35,7 @@ def bundle_of(file_name: str, names: Collection[str], load: Callable[[str], Arra
 
     found = {role: [name for name in choices if name in names] for role, choices in _NAMES.items()}
     if not (is_sparse or found["inputs"]) or any(len(matches) > 1 for matches in found.values()):
-        listed = ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "")
+        listed = _listed(names)
         raise InputError(
             f"{file_name} holds {f'the arrays {listed}' if names else 'no arrays'}; it should hold just one, "
             "or name the inputs X, any targets y and any weights sample_weight"
@@ -39,7 +43,31 @@ def bundle_of(file_name: str, names: Collection[str], load: Callable[[str], Arra
     bundle = {role: opener(matches[0]) for role, matches in found.items() if matches}
     if is_sparse:
         bundle["inputs"] = lambda: _sparse(file_name, names, load)
+    if unused := sorted(set(names).difference(*found.values(), _OF_A_SPARSE_MATRIX if is_sparse else ())):
+        _warn_once(file_name, _listed(unused))
+        for role, (name, *_) in _NAMES.items():
+            if role not in bundle and (near := [each for each in unused if _resembles(each, name)]):
+                bundle[role] = partial(_refuse_misspelt, file_name, near[0], name)
     return bundle
+
+
+def _listed(names: Collection[str]) -> str:
+    return ", ".join(sorted(names)[:12]) + (", ..." if len(names) > 12 else "")
+
+
+@cache
+def _warn_once(file_name: str, unused: str) -> None:
+    logging.getLogger("ranvier").warning(
+        "warning: %s: only X, y and sample_weight are read, and not %s.", file_name, unused
+    )
+
+
+def _resembles(given: str, name: str) -> bool:
+    return SequenceMatcher(None, given.strip().lower(), name).ratio() >= 0.8
+
+
+def _refuse_misspelt(file_name: str, given: str, name: str) -> Source:
+    raise InputError(f"{file_name} holds an array {given!r}; did you mean {name!r}? Rename it")
 
 
 def _sparse(file_name: str, names: Collection[str], load: Callable[[str], Array]) -> Source:

@@ -1,16 +1,14 @@
 """Arrays that are written a piece at a time, and kept on disk."""
 
-import tempfile
 import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedIOBase
-from typing import Any
 
 import numpy as np
 
 from ranvier.data.stored import Bytes, StoredArray
+from ranvier.files import scratch_file, writing_scratch
 
 
 class Spool(Bytes):
@@ -19,12 +17,13 @@ class Spool(Bytes):
     def __init__(self, name: str, dtype: type) -> None:
         self.name, self.size, self.length = name, 0, 0
         self._dtype: np.dtype = np.dtype(dtype)
-        self._file: Any = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        weakref.finalize(self, self._file.close)
+        self._file = scratch_file(self)
         self._lock = threading.Lock()
 
     def extend(self, values: np.ndarray) -> None:
-        self.size += self._file.write(np.ascontiguousarray(values, self._dtype).data)
+        with writing_scratch():
+            self.size += self._file.write(np.ascontiguousarray(values, self._dtype).data)
+            self._file.flush()
         self.length += len(values)
 
     def array(self) -> StoredArray:

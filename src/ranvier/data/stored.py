@@ -5,22 +5,27 @@ Nothing is mapped: mapped pages count as resident, and a mapped file that shrink
 
 import hashlib
 import math
+import os
 import shutil
 import stat
 import tempfile
 import threading
-import weakref
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Any, Protocol
+from typing import IO, Protocol
 
 import numpy as np
 
 from ranvier.data.source import BLOCK_BYTES, digest
 from ranvier.errors import InputError
+from ranvier.files import is_full_disk, scratch_file, writing_scratch
+
+_END_BYTES = 2**12
+_MOST_BYTES_HASHED_WHOLE = 2**25
 
 
 @contextmanager
@@ -31,6 +36,8 @@ def blaming(name: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:
+        if is_full_disk(error):
+            raise
         cause = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
         raise InputError(f"{name} cannot be read: {cause or type(error).__name__}") from error
 
@@ -73,10 +80,30 @@ class DataFile(Bytes):
             raise InputError(f"{path} is a pipe or a device; data is read out of order, so save it to a file")
         if not status.st_size:
             raise InputError(f"{path} is empty")
-        self.size = status.st_size
+        self.size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)
+        with blaming(self.name), self.path.open("rb") as file:
+            self._ends = self._hash_of_ends(file)
 
-    def opened(self) -> AbstractContextManager[BufferedIOBase]:
-        return self.path.open("rb")
+    @contextmanager
+    def opened(self) -> Iterator[BufferedIOBase]:
+        """A file may be touched, copied over itself or added to while it is in use, but not rewritten."""
+        with self.path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if (stamp := (status.st_size, status.st_mtime_ns)) != self._stamp:
+                if self._hash_of_ends(file) != self._ends:
+                    change = "truncated" if status.st_size < self.size else "rewritten"
+                    raise InputError(f"{self.name} has been {change} since it was opened")
+                self._stamp = stamp
+            yield file
+
+    def _hash_of_ends(self, file: BufferedIOBase) -> int:
+        length = min(self.size, _END_BYTES)
+        file.seek(self.size - length)
+        last = file.read(length)
+        file.seek(0)
+        first = file.read(length)
+        file.seek(0)
+        return zlib.crc32(first + last)
 
 
 class Unpacked(Bytes):
@@ -89,12 +116,14 @@ class Unpacked(Bytes):
                 f"{name} claims to unpack to {size} bytes, more than {tempfile.gettempdir()} has room for; "
                 "if that size is right, store it uncompressed or set TMPDIR"
             )
-        self._file: Any = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as this object)
-        weakref.finalize(self, self._file.close)
-        self._lock = threading.Lock()
-        while missing := size - self._file.tell():
-            if not self._file.write(stream.read(min(missing, BLOCK_BYTES))):
-                raise InputError(f"{name} is truncated: {missing} of its {size} bytes of values are missing")
+        self._file, self._lock = scratch_file(self), threading.Lock()
+        with writing_scratch():
+            while missing := size - self._file.tell():
+                if not self._file.write(stream.read(min(missing, BLOCK_BYTES))):
+                    raise InputError(
+                        f"{name} is truncated: {missing} of its {size} bytes of values are missing"
+                    )
+            self._file.flush()
         # Reading to the end also makes the stream compare its checksum.
         if stream.read(1):
             raise InputError(f"{name} holds more than the {size} bytes of values that its header promises")
@@ -149,9 +178,11 @@ class StoredArray:
 
 
 def sampled_digest(array: Array) -> str:
-    """A hash of an array's shape, its type, and about 1 MiB of rows from 16 places, both ends included."""
+    """A hash of an array's shape, type and values; of a large one, 1 MiB from 16 places and both ends."""
     rows, row_bytes = array.shape[0], math.prod(array.shape[1:]) * array.dtype.itemsize
     length = min(rows, 2**16 // row_bytes + 1)
+    if rows * row_bytes <= _MOST_BYTES_HASHED_WHOLE:
+        length = max(length, math.ceil(rows / 16))
     contents = hashlib.blake2b()
     for start in sorted({place * (rows - length) // 15 for place in range(16)}):
         contents.update(array[start : start + length].tobytes())

@@ -27,11 +27,16 @@ from ranvier.recipe.workers import Workers
 
 
 class Checkpoints(Table, frozen=True, kw_only=True):
-    """A checkpoint is saved when either interval has passed, and at the end. The newest `keep` are kept."""
+    """A checkpoint is saved when either interval has passed, and at the end.
+
+    The newest `keep` stay, and the one with the lowest validation loss. With `keep_models`, so does the model
+    after every `every_epochs` epochs.
+    """
 
     every_epochs: Count = 10
     every_minutes: Positive = 5
     keep: Count = 2
+    keep_models: bool = False
 
 
 class Recipe(Table, frozen=True, kw_only=True):

@@ -26,6 +26,10 @@ def register(own: Own, /) -> Own:
     return own
 
 
+def registered(name: str) -> Callable[..., Any] | None:
+    return _REGISTERED.get(name)
+
+
 def users(name: str, role: str, built_in: Iterable[str] = ()) -> Callable[..., Any]:
     if name in _REGISTERED:
         return _REGISTERED[name]

@@ -13,6 +13,7 @@ from ranvier.data import Layout, Source
 from ranvier.data.combining import chained
 from ranvier.data.source import digest
 from ranvier.errors import InputError
+from ranvier.files import writing_scratch
 from ranvier.fitted import UNKNOWN_WORD, Vocabulary
 from ranvier.recipe.inputs import WordsInput
 from ranvier.records.windows import NUMBER, as_records
@@ -36,7 +37,7 @@ class Corpus:
     def _numbered(self, path: Path) -> tuple[np.ndarray, int]:
         """A file's words, and their checksum."""
         checksum = 0
-        with tempfile.TemporaryFile() as spill:
+        with writing_scratch(), tempfile.TemporaryFile() as spill:
             for words in _word_lists(path, self._input.lowercase):
                 numbers = np.fromiter(map(self._numbers.__getitem__, words), NUMBER, len(words))
                 counts = np.bincount(numbers, minlength=len(self._numbers))

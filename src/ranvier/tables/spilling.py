@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.data.permutation import key_for, random_bits, shuffled
+from ranvier.files import discard, writing_scratch
 from ranvier.tables.cells import Cells
 
 _BLOCK_BYTES = 2**17
@@ -26,7 +27,7 @@ class Spill:
 
     def __init__(self) -> None:
         self._file: Any = tempfile.SpooledTemporaryFile(_MOST_BYTES_IN_MEMORY)  # noqa: SIM115
-        self.close = weakref.finalize(self, self._file.close)
+        self.close = weakref.finalize(self, discard, self._file)
         self._lock = threading.Lock()
         self._edges, self._offsets = [0], [0]
         self._columns = 0
@@ -56,7 +57,9 @@ class Spill:
         step = max(1, _BLOCK_BYTES * len(cells) // cells.size)
         for block in cells.cut(np.arange(step, len(cells), step)):
             content = b"".join(array.tobytes() for array in (block.values, *block.words.values()))
-            self._file.write(content)
+            with writing_scratch():
+                self._file.write(content)
+                self._file.flush()
             self.checksum = zlib.crc32(content, self.checksum)
             self._edges.append(self.rows + len(block))
             self._offsets.append(self.size + len(content))

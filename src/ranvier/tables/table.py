@@ -1,5 +1,6 @@
 """A table's cells, parsed once into a private DuckDB database that spills to disk."""
 
+import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.errors import InputError
+from ranvier.files import FULL_DISK, no_room_for_scratch
 from ranvier.recipe.table import suggestion
 from ranvier.tables.dialects import folded
 
@@ -163,6 +165,8 @@ class Table:
         except duckdb.OutOfMemoryException as error:
             raise MemoryError(f"{self.name}: {_first_line(error)}") from None
         except duckdb.Error as error:
+            if any(os.strerror(code) in str(error) for code in FULL_DISK):
+                raise no_room_for_scratch() from None
             raise InputError(_explained(self.name, error)) from None
         except RuntimeError as error:  # how DuckDB passes on what a signal's handler raised
             raise (error.__cause__ or error) from None

@@ -50,6 +50,17 @@ class RunState(msgspec.Struct):
     history: list[Epoch] = []
     changes: dict[str, Any] = {}  # to the recipe, by callbacks
     ranks: int = 1
+    own_code: dict[str, str] = {}  # a hash of each of the user's functions that the recipe names
+    best_checkpoint: tuple[float, int] | None = None  # its validation loss and its step
+
+    @property
+    def is_between_epochs(self) -> bool:
+        return bool(self.history) and not self.totals.samples
+
+    def note_checkpoint(self, steps: int) -> None:
+        """Only one that lies at an epoch's end has a validation loss."""
+        if self.is_between_epochs and (loss := self.history[-1].valid_loss) is not None:
+            self.best_checkpoint = min((loss, steps), self.best_checkpoint or (loss, steps))
 
     @property
     def samples(self) -> int:

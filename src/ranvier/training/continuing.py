@@ -18,16 +18,23 @@ _LIMITS = ("target_loss", "max_samples", "max_minutes")
 
 
 def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> None:
-    """Refuse every difference between a checkpoint's run and the one asked for, but in its end and ranks."""
+    """Refuse every difference between a checkpoint's run and the one asked for that would change a step."""
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
     before["epochs"] = max(before["epochs"], now["epochs"])
-    for key in (*_LIMITS, "cluster"):
+    for key in (*_LIMITS, "checkpoints", "cluster"):
         before[key] = now.get(key)
     if changes := list(_differences(before, now, "")):
         raise InputError(
             f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
-            f"{', '.join(_LIMITS)} or cluster are allowed; for anything else, begin a new run with --init"
+            f"{', '.join(_LIMITS)}, checkpoints or cluster are allowed; "
+            "for anything else, begin a new run with --init"
         )
+    for name, code in run.own_code.items():
+        if checkpoint.run.own_code.get(name, code) != code:
+            raise InputError(
+                f"cannot resume: {name.partition(' ')[0]}, or something that it uses, has been edited since "
+                "the run began; undo that, or begin a new run with --init"
+            )
     if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
         raise InputError(
             "cannot resume: the validation data is not the run's; give the same --valid as before"

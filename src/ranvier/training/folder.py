@@ -1,6 +1,7 @@
 """A run's folder: its lock, its history, and its checkpoints."""
 
 import logging
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,7 +11,7 @@ import msgspec
 
 from ranvier.cluster.tensors import Tensor
 from ranvier.errors import InputError
-from ranvier.files import replacing
+from ranvier.files import replacing, writing
 from ranvier.fitted import Fitted
 from ranvier.recipe import Recipe, text
 from ranvier.training import tensor_file
@@ -20,6 +21,7 @@ from ranvier.training.tensor_file import DamagedFileError
 
 MODEL_FILE = "model.safetensors"
 _CHECKPOINT_NAME = re.compile(r"step-\d{12}\.safetensors")
+_MODEL_NAME = re.compile(r"epoch-\d{4,}\.safetensors")
 
 log = logging.getLogger("ranvier")
 
@@ -31,6 +33,7 @@ class RunFolder:
         self._recipe_path = path / "recipe.toml"
         self._history_path = path / "history.jsonl"
         self._checkpoint_folder = path / "checkpoints"
+        self._model_folder = path / "models"
         self._lock = filelock.FileLock(path / ".lock", timeout=0)
         self._resume, self._overwrite = resume, overwrite
         self._damaged: list[Path] = []
@@ -44,6 +47,9 @@ class RunFolder:
                 "choose another --out"
             )
         if not self.path.exists():
+            parent = next(each for each in self.path.absolute().parents if each.exists())
+            if not (parent.is_dir() and os.access(parent, os.W_OK)):
+                raise InputError(f"{self.path}: cannot be the run's folder: {parent} is no writable folder")
             # Whatever appears here before `begin` is another process's run.
             self._resume = self._overwrite = False
             return None
@@ -59,6 +65,8 @@ class RunFolder:
             raise InputError(f"{self.path}: another run is using this folder; choose another --out") from None
         except OSError as error:
             raise InputError(f"{self.path}: cannot be the run's folder: {error.strerror}") from None
+        if not os.access(self.path, os.W_OK):  # the lock's file may be older than that
+            raise InputError(f"{self.path}: cannot be the run's folder, since it is read-only")
         if not (self._resume or self._overwrite) and any(path.exists() for path in self._own_files()):
             raise InputError(
                 f"{self.path} already holds a run; go on with --resume, replace it with --overwrite, "
@@ -89,7 +97,10 @@ class RunFolder:
         if not self._lock.is_locked:
             self._claim()
         self._checkpoint_folder.mkdir(exist_ok=True)
-        partial = [*self._checkpoint_folder.glob(".step-*.partial")]
+        partial = [
+            *self._checkpoint_folder.glob(".step-*.partial"),
+            *self._model_folder.glob(".epoch-*.partial"),
+        ]
         for path in (self.model_path, self._recipe_path, self._history_path):
             partial += self.path.glob(f".{path.name}.*.partial")
         for path in partial + (self._own_files() if self._overwrite else self._damaged):
@@ -100,16 +111,27 @@ class RunFolder:
             temporary.write_bytes(msgspec.json.Encoder().encode_lines(history))
 
     def record(self, epoch: Epoch) -> None:
-        with self._history_path.open("ab") as file:
+        with writing(self._history_path), self._history_path.open("ab") as file:
             file.write(msgspec.json.encode(epoch) + b"\n")
 
     def add(self, checkpoint: Checkpoint) -> None:
-        checkpoint.save(self._checkpoint_folder / f"step-{checkpoint.steps:012}.safetensors")
+        """The newest few stay, and the one with the lowest validation loss."""
+        checkpoint.save(self._checkpoint_path(checkpoint.steps))
+        best = checkpoint.run.best_checkpoint
         for path in self.checkpoint_paths()[: -checkpoint.recipe.checkpoints.keep]:
-            path.unlink(missing_ok=True)
+            if not (best and path == self._checkpoint_path(best[1])):
+                path.unlink(missing_ok=True)
 
-    def save_model(self, recipe: Recipe, fitted: Fitted, weights: Mapping[str, Tensor]) -> None:
-        tensor_file.write(self.model_path, tensor_file.Header.of(recipe, fitted), weights)
+    def _checkpoint_path(self, steps: int) -> Path:
+        return self._checkpoint_folder / f"step-{steps:012}.safetensors"
+
+    def save_model(
+        self, recipe: Recipe, fitted: Fitted, weights: Mapping[str, Tensor], epoch: int | None = None
+    ) -> None:
+        """As the run's model, or as that of an `epoch`, which nothing replaces."""
+        path = self.model_path if epoch is None else self._model_folder / f"epoch-{epoch:04}.safetensors"
+        path.parent.mkdir(exist_ok=True)
+        tensor_file.write(path, tensor_file.Header.of(recipe, fitted), weights)
 
     def checkpoint_paths(self) -> list[Path]:
         """Oldest first."""
@@ -117,5 +139,6 @@ class RunFolder:
         return sorted(path for path in paths if _CHECKPOINT_NAME.fullmatch(path.name))
 
     def _own_files(self) -> list[Path]:
-        # The model goes first: a kill while these are deleted must not leave it without a checkpoint.
-        return [self.model_path, *self.checkpoint_paths(), self._recipe_path, self._history_path]
+        # Models go first: a kill while these are deleted must not leave one without a checkpoint.
+        models = [path for path in self._model_folder.glob("*") if _MODEL_NAME.fullmatch(path.name)]
+        return [self.model_path, *models, *self.checkpoint_paths(), self._recipe_path, self._history_path]

@@ -125,8 +125,8 @@ class Validation:
 
     def measure(
         self, weights: Tensors, clock: Clock, stopping: Callable[[], bool]
-    ) -> tuple[float, dict[str, float]] | None:
-        """None if it was stopped."""
+    ) -> tuple[float, list[np.ndarray]] | None:
+        """The loss, and the arguments of `own_metrics`. None if it was stopped."""
         self._inference.predictor.set_weights(weights)
         metrics, pairs = Metrics(self.recipe.loss, clock, loss_only=True), []
         for samples, outputs in self._inference.blocks(self._source):
@@ -135,13 +135,14 @@ class Validation:
             metrics.add(samples, outputs)
             if self._metrics:
                 pairs.append((self._targets(samples), predictions(self.recipe, self._fitted, outputs)))
-        loss, whole = metrics.result()["loss"], [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
+        return metrics.result()["loss"], [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
+
+    def own_metrics(self, *whole: np.ndarray) -> dict[str, float]:
         own = {
             name: float(returned(name, "one number", each(*whole), ()))
             for name, each in self._metrics.items()
-            if np.isfinite(loss)
         }
-        return loss, {name: value for name, value in own.items() if np.isfinite(value)}  # JSON has no NaN
+        return {name: value for name, value in own.items() if np.isfinite(value)}  # JSON has no NaN
 
     def _targets(self, samples: Samples) -> np.ndarray:
         """As the user gave them."""

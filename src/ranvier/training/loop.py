@@ -4,9 +4,11 @@ import logging
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -16,6 +18,7 @@ from ranvier.cluster.pace import Pace
 from ranvier.cluster.scheme import Scheme
 from ranvier.errors import InputError, TrainingError
 from ranvier.fitted import Fitted
+from ranvier.jit.watching import seconds_compiling
 from ranvier.recipe import Recipe, text
 from ranvier.training.callbacks import Callback, Epoch, Progress, clock_at, watched_losses
 from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
@@ -27,8 +30,11 @@ from ranvier.training.model import Model
 from ranvier.training.signals import deferring_stop_signals
 from ranvier.training.suiting import plan_of
 
+T = TypeVar("T")
+
 # Long enough that Python's share is negligible, short enough for a live display and a prompt stop.
 BURST_SECONDS = 0.1
+_LEAST_SECONDS = 1e-6
 # These keys leave the model's meaning as it is.
 _CHANGEABLE = re.compile(
     r"(layers\.\d+\.)?optimizer(\..+)?|layers\.\d+\.rate.*|skip_backward.*|loss\.(result_weight|exponent|margin).*"
@@ -64,7 +70,7 @@ class Loop:
         self._scheme, self._ranks, self._pace = scheme, scheme.ranks, Pace(scheme.splits_batch)
         self._burst_steps, self._announced = 1, 0
         self._stop_asked = False
-        self._hook_error: Exception | None = None
+        self._error: BaseException | None = None
         self._saved_at = time.monotonic()
 
     @property
@@ -112,11 +118,11 @@ class Loop:
             reason = self._train(stopping=lambda: any(self._ranks.gather(self._stop_asked or signalled())))
             self._advise(is_last_chance=True)
             model = self._save()
-            if self._hook_error:
-                raise self._hook_error
             if not reason and self._folder:
                 log.warning("Stopped in epoch %d and saved; --resume goes on from there.", len(history) + 1)
-            elif reason and len(history) < self._recipe.epochs:
+            if self._error:
+                raise self._error
+            if reason and len(history) < self._recipe.epochs:
                 log.info("The run has %s.", reason)
             if reason and (best := best_epoch(self._recipe, history)):
                 log.info(
@@ -144,23 +150,29 @@ class Loop:
         if not totals.samples and self._announced != number and not stopping():
             self._announced = number
             self._call_hooks(lambda callback: callback.on_epoch_start(number))
-        started = time.perf_counter()
+        started, compiled = time.perf_counter(), seconds_compiling(on_any_thread=True)
         while not stopping() and not all(self._ranks.gather(self._epochs.stream.ready(within=BURST_SECONDS))):
             pass  # a slow disk must not hold up a stop
         if stopping():
             return
         if limit := self._recipe.max_samples:
             steps = min(steps, math.ceil((limit - self._run.samples) / self._recipe.step_size))
-        samples, order, epochs_done = self._epochs.take(steps)
+        if not (taken := self._reading(lambda: self._epochs.take(steps))):
+            return
+        (samples, order, epochs_done), self._run.cursor = taken, self._epochs.stream.cursor
         if not order:
             return
-        taken = time.perf_counter()
+        waited = time.perf_counter() - started
+        loading = max(waited - (seconds_compiling(on_any_thread=True) - compiled), 0)
+        compiled = seconds_compiling()
         self._scheme.stopwatch.restart()
         losses, weights = self._learner.train(samples, order, epochs_done, self._recipe.epochs)
+        compiling = seconds_compiling() - compiled
         bursts, times = zip(
-            *self._ranks.gather(((losses, taken - started), self._scheme.stopwatch.read())), strict=True
+            *self._ranks.gather(((losses, loading, compiling), self._scheme.stopwatch.read())), strict=True
         )
-        (losses, loading), stepping, waiting = bursts[0], sum(times[0].values()), times[0]["waiting"]
+        (losses, loading, compiling), waiting = bursts[0], times[0]["waiting"]
+        stepping = max(sum(times[0].values()) - compiling, waiting, _LEAST_SECONDS)
         totals.loss, totals.weight = _sum_in_order(totals.loss, losses), _sum_in_order(totals.weight, weights)
         if not math.isfinite(totals.loss):
             raise self._diverged("the loss is")
@@ -173,7 +185,7 @@ class Loop:
             totals.spend("waiting", waiting)
             self._pace.add(times, len(losses), len(order))
             self._advise(is_last_chance=False)
-        fitting_steps = int(BURST_SECONDS * len(losses) / max(stepping, 1e-6))
+        fitting_steps = int(BURST_SECONDS * len(losses) / stepping)
         self._burst_steps = max(1, min(fitting_steps, 16 * self._burst_steps, 2**16))
 
     def _advise(self, is_last_chance: bool) -> None:
@@ -188,29 +200,43 @@ class Loop:
         self._call_hooks(lambda callback: callback.on_progress(progress))
 
     def _call_hooks(self, call: Callable[[Callback], None]) -> None:
-        """An error in one stops the run, and is raised once the work so far has been saved."""
-        try:
-            for callback in () if self._hook_error else self._callbacks:
+        with self._saving_first():
+            for callback in () if self._error else self._callbacks:
                 call(callback)
-        except Exception as error:
+
+    @contextmanager
+    def _saving_first(self) -> Iterator[None]:
+        """An error within stops the run, and is raised once the work so far has been saved."""
+        try:
+            yield
+        except BaseException as error:
             if not self._run.samples:
                 raise
-            self._hook_error, self._stop_asked = error, True
+            self._error, self._stop_asked = self._error or error, True
+
+    def _reading(self, read: Callable[[], T]) -> T | None:
+        """Data may vanish or turn out bad. Ranks exchange messages as they read, so they cannot save then."""
+        with self._saving_first() if self._ranks.size == 1 else nullcontext():
+            return read()
+        return None
 
     def _end_epoch(self, stopping: Callable[[], bool]) -> bool:
-        """Validate and record the epoch. If a signal cuts that short, a resumed run does it again."""
+        """Validate and record the epoch. If that is cut short, a resumed run does it again."""
         totals, number = self._run.totals, len(self._run.history) + 1
         metrics: dict[str, float] = {}
         valid_loss, weights = None, {}
         if self._validation:
             started, weights = time.perf_counter(), self._learner.weights()
             clock = clock_at(self._recipe, self._run.history, self._learner.steps, totals.epochs_done)
-            measured = self._validation.measure(weights, replace(clock, samples=self._run.samples), stopping)
-            if measured is None:
+            clock = replace(clock, samples=self._run.samples)
+            if not (measured := self._reading(partial(self._validation.measure, weights, clock, stopping))):
                 return False
-            valid_loss, metrics = measured
-            if not math.isfinite(valid_loss):
+            if not math.isfinite(valid_loss := measured[0]):
                 raise self._diverged("the validation loss is")
+            with self._saving_first():
+                metrics = self._validation.own_metrics(*measured[1])
+            if any(self._ranks.gather(self._error is not None)):
+                return False
             totals.spend("validation", time.perf_counter() - started)
         if not totals.weight:
             log.warning(
@@ -225,7 +251,8 @@ class Loop:
         if best_epoch(self._recipe, self._run.history) is epoch:
             self._best = weights
         if self._folder:
-            self._folder.record(epoch)
+            with self._saving_first():
+                self._folder.record(epoch)
         self._call_hooks(lambda callback: callback.on_epoch_end(epoch))
         return True
 
@@ -241,17 +268,36 @@ class Loop:
             if not np.isfinite(tensor).all():
                 raise self._diverged(f"{name} is")
         self._scheme.check_replicas(self._learner.plan, state)
-        model = self._model_of(self._best or weights_of(self._learner.plan, state))
-        self._run.cursor = self._epochs.stream.cursor
-        self._scheme.with_whole(self._learner.plan, self._write, state, self._best, model.weights)
+        plan, keeps_epoch = self._learner.plan, self._keeps_epochs_model()
+        latest = weights_of(plan, state) if keeps_epoch or not self._best else {}
+        model = self._model_of(self._best or latest)
+        self._run.note_checkpoint(self._learner.steps)
+        of_epoch = self._model_of(latest).weights if keeps_epoch else {}
+        self._scheme.with_whole(plan, self._write, state, self._best, model.weights, of_epoch)
         self._saved_at = time.monotonic()
         self._run.totals.spend("saving", time.perf_counter() - started)
         return model
 
-    def _write(self, state: Tensors, best: Tensors, weights: Tensors) -> None:
-        if self._folder:
+    def _keeps_epochs_model(self) -> bool:
+        """Which epochs those are must not depend on when the run was saved or stopped."""
+        settings, run = self._recipe.checkpoints, self._run
+        is_due = len(run.history) % settings.every_epochs == 0 or reason_to_end(self._recipe, run)
+        return bool(settings.keep_models and run.is_between_epochs and is_due)
+
+    def _write(self, state: Tensors, best: Tensors, weights: Tensors, of_epoch: Tensors) -> None:
+        if not self._folder:
+            return
+        try:
+            if of_epoch:  # first, since a run that resumes from this checkpoint will not come here again
+                self._folder.save_model(self._recipe, self._fitted, of_epoch, len(self._run.history))
             self._folder.add(Checkpoint(self._recipe, self._run, state, self._fitted, best))
             self._folder.save_model(self._recipe, self._fitted, weights)
+        except OSError as error:
+            kept = self._folder.checkpoint_paths()
+            raise TrainingError(
+                f"cannot save {error.filename or self._folder.path}: {error.strerror}."
+                + (f" Once that is mended, --resume goes on from {kept[-1]}." if kept else "")
+            ) from self._error
 
     def _diverged(self, subject: str) -> TrainingError:
         kept = self._folder.checkpoint_paths() if self._folder else []

@@ -21,7 +21,6 @@ from ranvier.cluster.tensors import Tensor
 from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
-from ranvier.files import writable
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Label, Standardized
 from ranvier.plan.operations import Plan
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
@@ -33,6 +32,7 @@ from ranvier.training.feeding import check_fitted, examples_for, inputs_for
 from ranvier.training.folder import MODEL_FILE
 from ranvier.training.inference import Inference, predictions, probabilities
 from ranvier.training.metrics import Metrics
+from ranvier.training.overwriting import place_for_export, place_for_model
 from ranvier.training.suiting import plan_of_tensors
 
 PathLike = str | os.PathLike[str]
@@ -120,13 +120,13 @@ class Model:
             return next(self._inference.blocks(inputs_for(self.recipe, self.fitted, data)))
 
         known, subject = format_named(format), Subject(self, data, first_block)
-        return known.write(writable(path), subject, known.settings_from(changes or {}))
+        return known.write(place_for_export(path, data), subject, known.settings_from(changes or {}))
 
     def save(self, path: PathLike) -> None:
         """Write a model file, which holds the recipe, what was fitted and the weights, and nothing else."""
         header, plan = tensor_file.Header.of(self.recipe, self.fitted), plan_of_tensors(self.recipe)
         self._scheme.with_whole(
-            plan, lambda whole: tensor_file.write(writable(path), header, whole), self.weights
+            plan, lambda whole: tensor_file.write(place_for_model(path), header, whole), self.weights
         )
 
     def _refuse_if_split(self, action: str) -> None:

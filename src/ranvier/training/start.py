@@ -27,6 +27,7 @@ from ranvier.training.inference import Metric, Validation
 from ranvier.training.loop import Loop
 from ranvier.training.memory import check_memory
 from ranvier.training.model import Model, PathLike, Saved, blaming
+from ranvier.training.own_code import hashes_of_own_code
 from ranvier.training.preparing import Prepared, Request, prepare_numbers
 from ranvier.training.preparing_tables import is_for_a_table, prepare_table
 from ranvier.training.suiting import plan_of
@@ -95,9 +96,8 @@ def train(
         check_memory(scheme.part_of(plan), ranks.size if scheme.splits_batch else 1)
         if recipe.export:
             packing_for(recipe, recipe.export)  # a mistake in it should not wait for the run's end
-        run = RunState(
-            source.fingerprint, valid_source.fingerprint if valid_source else None, hardware.partials
-        )
+        fingerprints = source.fingerprint, valid_source.fingerprint if valid_source else None
+        run = RunState(*fingerprints, hardware.partials, own_code=hashes_of_own_code(recipe))
         if checkpoint:
             check_resumable(checkpoint, recipe, run)
             checkpoint, run = checkpoint.own(scheme, plan), checkpoint.run
