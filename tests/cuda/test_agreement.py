@@ -109,6 +109,7 @@ def test_a_narrow_layer_on_a_batch_so_large_that_threads_take_several_rows(cuda)
 def test_many_chunks_and_pieces(name, cuda, monkeypatch):
     monkeypatch.setattr(sparse, "CHUNK_LINES", 5)
     monkeypatch.setattr(sparse, "LEAST_PIECE", 3)
+    monkeypatch.setattr(sparse, "MOST_PIECE", 4)
     assert_matches_reference(CASES[name], cuda, seed=1, steps=3)
 
 

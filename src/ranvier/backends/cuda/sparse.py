@@ -27,7 +27,7 @@ from ranvier.plan.operations import CatchUp, LoadFeatures
 # The floats across a tile, and the lines of a chunk: the fastest on an H100.
 FORWARD_TILE, BACKWARD_TILE = 128, 64
 CHUNK_LINES = 1024
-LEAST_PIECE = 32
+LEAST_PIECE, MOST_PIECE = 32, 128
 READ_AHEAD = 8
 # Entries and segments are numbered in 32 bits.
 MOST_ENTRIES = 2**31
@@ -83,9 +83,10 @@ class SparseInput:
         self._touched_rows = Buffer("unsigned", self.most_touched)
         self._touched_count, self._used = (Buffer("unsigned", 1, zeroed=True) for _ in range(2))
         self._tallies = Buffer("unsigned", 2 + self._chunks, zeroed=True)
-        self._pieces = Buffer("Span", min(self.most_touched + entries // LEAST_PIECE, entries))
+        self._queue_room = self.most_touched + entries // MOST_PIECE
+        self._pieces = Buffer("Span", min(self._queue_room + entries // LEAST_PIECE, entries))
         self._pieces_of = Buffer("Span", features.count)
-        self._queues = Buffer("unsigned", self._chunks * self.most_touched)
+        self._queues = Buffer("unsigned", self._chunks * self._queue_room)
         self._sorted = self._entry_list(self._entries.ctype)
 
         self.counters = [self._used, self._touched_count, self._tallies]  # a step must leave these at zero
@@ -147,7 +148,7 @@ class SparseInput:
             [size, table.units, lanes, self._chunks, shares],
             kernel.writes(sums),
             *map(kernel.reads, (deltas, self._sorted, self._pieces, self._queues, self._tallies)),
-            self.most_touched,
+            self._queue_room,
         )
         self._values.launch(kernel)
         return sums
@@ -226,16 +227,16 @@ class SparseInput:
         written = segments, self._pieces, self._pieces_of, self._queues, self._tallies, self._claimed
         plan.call(
             "plan_pieces",
-            [self._features.count, self._chunks, LEAST_PIECE],
+            [self._features.count, self._chunks, LEAST_PIECE, MOST_PIECE],
             *map(plan.writes, written),
             plan.reads(self._counts),
             self.touched(plan),
-            self.most_touched,
+            self._queue_room,
         )
         fill = Kernel("fill_segments", blocks_for(self._lines * WARP))
         fill.call(
             "fill_segments",
-            [self._chunks, self._chunk_lines],
+            [self._features.count, self._chunks, self._chunk_lines],
             *map(fill.writes, (unsorted, segment_of, self._counts)),
             *map(fill.reads, (segments, self._entries, self._spans)),
             f"(Index)rows * {self._features.views}",

@@ -30,6 +30,11 @@ struct Touched {
     }
 };
 
+// Atomic operations on one cache line take turns, so a common feature's counts lie far apart.
+template <int FEATURES> INLINE Index count_place(unsigned feature, unsigned chunk) {
+    return (Index)chunk * FEATURES + feature;
+}
+
 // Counts the entries of each feature in each chunk of CHUNK_LINES lines, and lists the touched rows.
 template <int FEATURES, int VIRTUAL_EACH, int CHUNKS, int CHUNK_LINES> struct Census {
     unsigned *counts, *claimed, *touched_count, *touched_rows, *places;
@@ -43,7 +48,7 @@ template <int FEATURES, int VIRTUAL_EACH, int CHUNKS, int CHUNK_LINES> struct Ce
     }
 
     INLINE void operator()(unsigned feature, unsigned line) const {
-        if (atomicAdd(counts + (Index)feature * CHUNKS + line / CHUNK_LINES, 1) == 0 && claim(feature))
+        if (atomicAdd(counts + count_place<FEATURES>(feature, line / CHUNK_LINES), 1) == 0 && claim(feature))
             for (int i = 0; i < VIRTUAL_EACH; i++)
                 claim(FEATURES + virtual_rows[(Index)feature * VIRTUAL_EACH + i]);
     }
@@ -107,10 +112,10 @@ INLINE void copy_sparse_rows(
 enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // the places in `tallies`
 
 // Gives each touched feature its list, with a segment for each chunk, and cuts the list into pieces: the work
-// of one group of threads. A piece is whole segments, as few as make LEAST_PIECE entries, so a common
-// feature's piece reads one chunk's lines. It joins the queue of a chunk that it reads. A warp takes a
-// feature.
-template <int FEATURES, int CHUNKS, int LEAST_PIECE>
+// of one group of threads. A run is whole segments, as few as make LEAST_PIECE entries, so a common feature's
+// run reads one chunk's lines. It is cut evenly into pieces of at most MOST_PIECE, which join the queue of a
+// chunk that it reads. A warp takes a feature, and a lane the run that ends with its chunk.
+template <int FEATURES, int CHUNKS, int LEAST_PIECE, int MOST_PIECE>
 INLINE void plan_pieces(
     unsigned* segments, Span* pieces, Span* pieces_of, unsigned* queues, unsigned* tallies, unsigned* claimed,
     const unsigned* counts, Touched touched, Index queue_room
@@ -121,16 +126,16 @@ INLINE void plan_pieces(
         Index feature = touched.rows[place];
         if (lane == 0) claimed[feature] = 0;
         if (feature >= FEATURES) continue;
-        unsigned own = lane < CHUNKS ? counts[feature * CHUNKS + lane] : 0, total = 0, piece_count = 0;
-        unsigned before = 0, open_start = 0, open_chunk = 0, all = 0;
-        Span piece = {0, 0};
-        unsigned first_chunk = 0, last_chunk = 0;
+        unsigned own = lane < CHUNKS ? counts[count_place<FEATURES>(feature, lane)] : 0;
+        unsigned total = 0, piece_count = 0, before = 0, open_start = 0, open_chunk = 0, all = 0;
+        Span run = {0, 0};
+        unsigned first_chunk = 0, earlier = 0;
         for (int chunk = 0; chunk < CHUNKS; chunk++) {
             if (chunk == lane) before = total;
             total += __shfl_sync(WHOLE_WARP, own, chunk);
             if (total - open_start < (chunk < CHUNKS - 1 ? LEAST_PIECE : 1)) continue;
-            if (piece_count++ == lane)
-                piece = {open_start, total}, first_chunk = open_chunk, last_chunk = chunk;
+            if (chunk == lane) run = {open_start, total}, first_chunk = open_chunk, earlier = piece_count;
+            piece_count += (total - open_start + MOST_PIECE - 1) / MOST_PIECE;
             open_start = total, open_chunk = chunk + 1;
         }
         if (lane < 2) all = atomicAdd(tallies + lane, lane == LISTED_ENTRIES ? total : piece_count);
@@ -141,16 +146,21 @@ INLINE void plan_pieces(
             segments[feature * (CHUNKS + 1) + CHUNKS] = start + total;
             pieces_of[feature] = {first_piece, first_piece + piece_count};
         }
-        if (lane < piece_count) {
-            unsigned chunk = first_chunk + (unsigned)place % (last_chunk - first_chunk + 1);
-            pieces[first_piece + lane] = {start + piece.start, start + piece.stop};
-            queues[chunk * queue_room + atomicAdd(tallies + QUEUE_LENGTHS + chunk, 1)] = first_piece + lane;
+        if (run.start == run.stop) continue;
+        Index length = run.stop - run.start;
+        unsigned cuts = (length + MOST_PIECE - 1) / MOST_PIECE, number = first_piece + earlier;
+        unsigned chunk = first_chunk + (unsigned)place % (lane - first_chunk + 1);
+        unsigned* queued = queues + chunk * queue_room + atomicAdd(tallies + QUEUE_LENGTHS + chunk, cuts);
+        unsigned from = start + run.start, size = (length + cuts - 1) / cuts;
+        for (unsigned i = 0; i < cuts; i++, from += size) {
+            pieces[number + i] = {from, i + 1 < cuts ? from + size : start + run.stop};
+            queued[i] = number + i;
         }
     }
 }
 
 // Puts each entry somewhere in its segment, which counts the census back down to zero. A warp takes a line.
-template <int CHUNKS, int CHUNK_LINES, class Entry>
+template <int FEATURES, int CHUNKS, int CHUNK_LINES, class Entry>
 INLINE void fill_segments(
     Entry* unsorted, unsigned* segment_of, unsigned* counts, const unsigned* segments, const Entry* entries,
     const Span* lines, Index line_count
@@ -161,7 +171,8 @@ INLINE void fill_segments(
     for (unsigned i = lines[line].start + threadIdx.x % WARP; i < lines[line].stop; i += WARP) {
         Entry entry = entries[i];
         unsigned segment = entry.index * (CHUNKS + 1) + chunk;
-        unsigned place = segments[segment] + atomicSub(counts + entry.index * CHUNKS + chunk, 1) - 1;
+        unsigned left = atomicSub(counts + count_place<FEATURES>(entry.index, chunk), 1);
+        unsigned place = segments[segment] + left - 1;
         entry.index = line;
         unsorted[place] = entry, segment_of[place] = segment;
     }
