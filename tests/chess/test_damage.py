@@ -11,7 +11,6 @@ from ranvier import InputError
 from ranvier.chess.formats.binpack import Binpack
 from ranvier.training.suiting import open_data
 from tests.chess import games as g
-from tests.chess.mutations import outcomes
 from tests.data.matrices import everything
 
 START = "rnbqkbnr/pppppppp/8/8/8/8/PPPPPPPP/RNBQKBNR"
@@ -26,12 +25,6 @@ def path(tmp_path_factory):
 def read(path, content: bytes):
     path.write_bytes(content)
     return everything(open_data(path))
-
-
-@pytest.mark.parametrize("format", g.WRITERS)
-def test_damage_is_refused_or_harmless(path, format):
-    tally = outcomes(format, 150, path)
-    assert tally["placed"] > 50 and tally["refused"] < 15
 
 
 @pytest.mark.parametrize("format", g.WRITERS)

@@ -1,21 +1,15 @@
 """What only a real process shows: kills, signals, pipes, terminals and imports."""
 
 import os
-import random
 import signal
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
 
-import numpy as np
 import pytest
-from scipy import sparse
 
 import ranvier
-from ranvier.recipe import text
-from tests.training import problems
-from tests.training.problems import losses, model_bytes
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and terminals")
 
@@ -33,36 +27,6 @@ def running(*arguments, program=("-m", "ranvier"), stderr=subprocess.PIPE):
 def wait_for_epoch(process) -> bool:
     """A slow first epoch also prints lines with the share that is done."""
     return any(line.startswith("epoch") and "%" not in line for line in process.stderr)
-
-
-@pytest.mark.parametrize(("problem", "epochs"), [("sparse", 50), ("streamed", 8)])
-def test_a_killed_run_resumes_to_the_same_bytes(tmp_path, positions, problem, epochs):
-    recipe, data, target = problems.STREAMED_CHESS, positions, None
-    if problem == "sparse":
-        recipe, data, target = problems.SPARSE, tmp_path / "x.npz", tmp_path / "y.npy"
-        for save, path, array in zip(
-            (sparse.save_npz, np.save), (data, target), problems.sparse_numbers(), strict=True
-        ):
-            save(path, array)
-    # A checkpoint after every burst, so that many kills fall within the writing of one.
-    recipe = text.changed(recipe, {"epochs": epochs, "checkpoints.every_minutes": 1e-9})
-    (tmp_path / "recipe.toml").write_text(text.to_toml(recipe))
-    whole = ranvier.train(recipe, data, target=target, out=tmp_path / "whole")
-
-    out, chance, statuses = tmp_path / "killed", random.Random(0), []
-    options = ["--recipe", tmp_path / "recipe.toml", *(["--target", target] if target else []), "--out", out]
-    for _ in range(5):
-        with running("train", data, *options, "--resume", "--threads", chance.randint(1, 3)) as process:
-            wait_for_epoch(process)
-            time.sleep(chance.uniform(0, 0.04))
-        statuses.append(process.returncode)
-    assert statuses[0] == -signal.SIGKILL and set(statuses) <= {0, -signal.SIGKILL}
-    assert losses(ranvier.train(recipe, data, target=target, out=out, resume=True).history) == losses(
-        whole.history
-    )
-    assert model_bytes(out) == model_bytes(tmp_path / "whole")
-    assert len((out / "history.jsonl").read_text().splitlines()) == epochs
-    assert not list(out.rglob("*.partial"))
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

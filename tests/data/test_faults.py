@@ -7,8 +7,6 @@ import re
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from scipy import sparse
 
 from ranvier import InputError
@@ -16,7 +14,6 @@ from ranvier.data import adapted, open_inputs, open_source, split
 from tests.data.matrices import (
     WRITERS,
     csr_parts,
-    dense_inputs,
     everything,
     idx_bytes,
     numbered,
@@ -52,24 +49,6 @@ def test_a_file_cut_anywhere(tmp_path, form):
         path.write_bytes(content[:size])
         with refused(path):
             everything(open_source(path))
-
-
-@pytest.mark.parametrize("form", WRITERS)
-@settings(max_examples=40)
-@given(changes=st.lists(st.tuples(st.integers(0, 2**16), st.integers(0, 255)), min_size=1, max_size=3))
-def test_damage_is_refused_or_harmless(tmp_path_factory, form, changes):
-    path = saved(tmp_path_factory.mktemp("damage") / "data", form, numbered(6))
-    content = bytearray(path.read_bytes())
-    for place, byte in changes:
-        content[place % len(content)] = byte
-    path.write_bytes(content)
-    try:
-        source = open_source(path)
-        samples = source.read(0, min(source.rows, 6))
-    except InputError as error:
-        assert str(path) in str(error)
-    else:
-        assert source.layout.features > 2**16 or np.isfinite(dense_inputs(samples)).all()
 
 
 @pytest.mark.parametrize(

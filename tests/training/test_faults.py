@@ -1,6 +1,7 @@
 """What goes wrong around a run: its disk, its data and its user's code. No such fault may lose the run."""
 
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -80,6 +81,17 @@ def test_a_read_only_folder_is_refused_before_the_data_is_opened(tmp_path, monke
     monkeypatch.setattr(os, "access", lambda path, mode: False)  # no mode keeps root from writing
     with pytest.raises(InputError, match="cannot be the run's folder"):
         ranvier.train(DENSE, tmp_path / "missing", out=tmp_path if exists else tmp_path / "runs/new")
+
+
+def test_a_run_whose_folder_was_deleted_leaves_the_next_one_alone(train, tmp_path):
+    def start_again():
+        shutil.rmtree(tmp_path / "run")
+        train(changes={"epochs": 1})
+
+    with pytest.raises(TrainingError, match="another run's folder"):
+        train(callbacks=[AfterEpoch2(start_again)])
+    assert len((tmp_path / "run/history.jsonl").read_text().splitlines()) == 1
+    assert_resumes_to_the_whole_run(train, tmp_path, [1])
 
 
 @pytest.mark.parametrize("role", ["data", "valid"])

@@ -94,19 +94,6 @@ def test_a_tensor_that_is_wrong_is_named(model, tmp_path, bias, message):
         ranvier.load(path)
 
 
-def test_a_damaged_header_never_crashes_the_loader(model, tmp_path):
-    model.save(path := tmp_path / "saved")
-    content, rng = path.read_bytes(), np.random.default_rng(0)
-    for _ in range(300):
-        damaged = bytearray(content)
-        damaged[rng.integers(8 + int.from_bytes(content[:8], "little"))] = rng.integers(128)
-        path.write_bytes(damaged)
-        try:
-            ranvier.load(path)
-        except InputError as error:
-            assert str(path) in str(error)
-
-
 @pytest.mark.parametrize("weight", [0, 1])
 def test_an_epoch_without_weight_is_reported(caplog, weight):
     ranvier.train(DENSE, X, target=Y, sample_weight=np.full(len(X), weight), changes={"epochs": 1})

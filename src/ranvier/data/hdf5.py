@@ -1,10 +1,12 @@
 """HDF5 files, whose root group holds dense arrays or the parts of one sparse matrix."""
 
+import math
 from typing import Any
 
 from ranvier.data.bundles import Bundle, bundle_of
 from ranvier.data.stored import Array, DataFile, StoredArray
 from ranvier.errors import InputError
+from ranvier.memory import check_room
 
 _MAGIC = b"\x89HDF\r\n\x1a\n"
 _STARTS = (0, 512, 1024, 2048, 4096, 8192)  # a block of the writer's own may come first
@@ -30,6 +32,9 @@ def _array(file: DataFile, root: Any, name: str) -> Array:
     dataset = root[name]
     if dataset.size and not dataset.is_virtual and not dataset.external and not dataset.id.get_storage_size():
         raise InputError(f"{file.name}: nothing was ever written to the dataset {name}")
+    if dataset.chunks and dataset.id.get_create_plist().get_nfilters():
+        size = math.prod(dataset.chunks) * dataset.dtype.itemsize
+        check_room(size, f"{file.name}: a chunk of {name} unpacks to {{}}", "save it with smaller chunks")
     offset = dataset.id.get_offset()
     if offset is None or dataset.file != root or dataset.dtype.kind not in "iuf":
         return dataset

@@ -11,6 +11,7 @@ from ranvier.data.rows import row_of_entry, unless_binary
 from ranvier.data.source import Layout, Source, digest
 from ranvier.data.stored import Array, StoredArray, blaming, sampled_digest
 from ranvier.errors import InputError
+from ranvier.memory import check_room
 from ranvier.recipe.table import MAX_FEATURES
 from ranvier.samples import Samples, SparseRows
 
@@ -94,6 +95,8 @@ class SparseMatrix(_Matrix):
         with blaming(self.name):
             starts = self._checked_starts(indptr[start : stop + 1], start)
             entries = slice(int(starts[0]), int(starts[-1]))
+            need = f"{self.place(start)}: the entries from here to row {stop - 1} take {{}}"
+            check_room(8 * (entries.stop - entries.start), need, "use fewer features a row")
             columns, stored = indices[entries], data[entries]
         starts = starts - starts[0]
 
@@ -129,6 +132,8 @@ def from_scipy(name: str, matrix: Any) -> SparseMatrix:
                 raise InputError(f"{name}: indptr must never fall")
         if matrix.ndim != 2:
             matrix = matrix.reshape((matrix.shape[0], math.prod(matrix.shape[1:])))
+        if matrix.format != "csr":
+            check_room(4 * matrix.shape[0], f"{name}: its {matrix.shape[0]:,} rows take {{}}", "use fewer")
         matrix = matrix.tocsr()
     shape = tuple(map(int, matrix.shape))
     return SparseMatrix(name, shape, matrix.indptr, matrix.indices, matrix.data)

@@ -1,9 +1,9 @@
 """NumPy's .npy and .npz files, SciPy's sparse ones included. Only headers go through NumPy's own reader."""
 
+import io
 import math
 import struct
 import zipfile
-from io import BufferedIOBase
 from typing import IO
 
 import numpy as np
@@ -14,10 +14,12 @@ from ranvier.data.matrices import DenseMatrix, from_scipy
 from ranvier.data.source import Source
 from ranvier.data.stored import DataFile, StoredArray, Unpacked
 from ranvier.errors import InputError
+from ranvier.memory import check_room
 
 NPY_MAGIC = npy.MAGIC_PREFIX
 ZIP_MAGICS = (b"PK\x03\x04", b"PK\x05\x06")
 
+_MOST_HEADER_BYTES = 2**14
 # The fixed part of the header before a zip member, which ends with the lengths of two variable parts.
 _MEMBER_HEADER = struct.Struct("<26xHH")
 
@@ -52,6 +54,9 @@ def _converted(file: DataFile, sparse_format: str) -> Source:
 
     if sparse_format not in ("csc", "coo"):
         raise InputError(f"{file.name} holds a sparse matrix in the format {sparse_format!r}; save it as CSR")
+    with zipfile.ZipFile(file.path) as archive:
+        size = 2 * sum(member.file_size for member in archive.infolist())
+    check_room(size, f"{file.name}: turning it into CSR takes {{}}", "save it as CSR, which is streamed")
     return from_scipy(file.name, scipy.sparse.load_npz(file.path))
 
 
@@ -74,10 +79,13 @@ def _member(file: DataFile, key: str) -> StoredArray:
     return StoredArray(file, start + header_size, shape, dtype, by_columns=by_columns)
 
 
-def _read_header(name: str, stream: IO[bytes] | BufferedIOBase) -> tuple[tuple[int, ...], bool, np.dtype]:
+def _read_header(name: str, stream: IO[bytes] | io.BufferedIOBase) -> tuple[tuple[int, ...], bool, np.dtype]:
     major, _ = npy.read_magic(stream)
     read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
-    shape, by_columns, dtype = read(stream)
+    start = stream.tell()
+    head = io.BytesIO(stream.read(_MOST_HEADER_BYTES))  # or NumPy would read as much as the header claims
+    shape, by_columns, dtype = read(head)
+    stream.seek(start + head.tell())
     if dtype.hasobject:
         raise InputError(f"{name} holds pickled Python objects, which are never loaded; save numbers instead")
     if min(shape, default=0) < 0:

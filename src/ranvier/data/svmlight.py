@@ -22,6 +22,7 @@ from ranvier.errors import InputError
 from ranvier.recipe.table import MAX_FEATURES
 from ranvier.samples import Samples
 
+MAX_LINE_BYTES = 2**26
 # Commas and a missing label pass here, so that the parser can say what is wrong.
 _NUMBER = r"[-+]?(\d+(\.\d*|(,\d+)+)?|\.\d+)([eE][-+]?\d+)?"
 _PAIR = rf"(\d+|qid):{_NUMBER}"
@@ -65,7 +66,12 @@ def _blocks(file: DataFile) -> Iterator[tuple[list[int], list[str]]]:
     """The lines that hold samples, with their numbers."""
     with file.path.open(encoding="utf-8-sig", errors="replace") as text:
         first = 1
-        while lines := text.readlines(BLOCK_BYTES):
+        while block := text.read(BLOCK_BYTES) + text.readline(MAX_LINE_BYTES + 1):
+            lines = block.removesuffix("\n").split("\n")
+            if len(lines[-1]) > MAX_LINE_BYTES:
+                raise InputError(
+                    f"{file.name}, line {first + len(lines) - 1}: a line has at most {MAX_LINE_BYTES:,} bytes"
+                )
             if kept := {number: each for number, each in enumerate(map(_content, lines), first) if each}:
                 yield list(kept), list(kept.values())
             first += len(lines)

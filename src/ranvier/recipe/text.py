@@ -20,6 +20,9 @@ from ranvier.recipe.table import Table, suggestion
 T = TypeVar("T")
 
 MAX_RECIPE_BYTES = 2**20
+MAX_NESTING = 32
+# The parser's time and memory grow with the square of a key's parts.
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"[^"\n]*"|'[^'\n]*')[ \t]*){{{MAX_NESTING}}}""")
 
 
 def read(path: Path) -> Recipe:
@@ -43,6 +46,8 @@ def from_toml(text: str, origin: str = "recipe") -> Recipe:
 
 
 def _parsed(text: str, origin: str) -> dict[str, Any]:
+    if _DEEP_KEY.search(text):
+        raise _too_deep(origin)
     try:
         return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -167,6 +172,12 @@ def _type_info(kind: Any) -> inspect.Type:
 
 def convert(data: Any, kind: type[T] | UnionType, origin: str, place: str = "") -> T:
     """Check plain data against a table's type. `place` is the table's dotted key within a recipe."""
+    level = [data]
+    for _ in range(MAX_NESTING):
+        lists = (each.values() if isinstance(each, dict) else each for each in level if _is_nested(each))
+        level = [part for parts in lists for part in parts]
+    if any(map(_is_nested, level)):
+        raise _too_deep(origin)
     _check_words(data, _type_info(cast(Hashable, kind)), origin, place)
     try:
         return cast(T, msgspec.convert(data, kind))
@@ -176,6 +187,14 @@ def convert(data: Any, kind: type[T] | UnionType, origin: str, place: str = "") 
         cause = re.sub(r"Object missing required field (.*)", r"\1 is missing", cause)
         cause = cause.replace("Expected", "expected").replace("object", "table").replace(" | null", "")
         raise InputError(f"{origin}: {key + ': ' if key else ''}{cause}") from None
+
+
+def _is_nested(data: Any) -> bool:
+    return isinstance(data, dict | list | tuple)
+
+
+def _too_deep(origin: str) -> InputError:
+    return InputError(f"{origin}: tables and lists may lie at most {MAX_NESTING} deep")
 
 
 def _check_words(data: Any, kind: inspect.Type, origin: str, place: str) -> None:

@@ -17,13 +17,12 @@ from ranvier.fitted import Columns
 from ranvier.recipe import TableInput
 from ranvier.tables import frames
 from ranvier.tables.dialects import dialect_of, first_bytes, first_lines, is_gzipped
-from ranvier.tables.table import Part, Table, database, find, literal
+from ranvier.tables.table import MAX_LINE_BYTES, Part, Table, database, find, literal
 
 _PARQUET_MAGIC = b"PAR1"
 _JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
 _LABEL = "__label__"
 _LABELLED_LINES = ("label", "text")
-_MOST_LINE_BYTES = 2**21
 _NUMERIC_TYPES = ("INT", "FLOAT", "DOUBLE", "DECIMAL")
 _PACKING = 8  # about how much smaller a compressed file is
 _SEPARATOR_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs"}
@@ -107,7 +106,7 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
         return _parquet(connection, file, f"read_parquet({path}, hive_partitioning = false)")
     options = (
         f"{path}, auto_detect = false, header = false, hive_partitioning = false, "
-        f"max_line_size = {_MOST_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}'"
+        f"max_line_size = {MAX_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}'"
     )
     text = first_lines(file)
     if text.lstrip().startswith(_LABEL) or (fitted and fitted.lines):

@@ -17,6 +17,7 @@ from ranvier.recipe.table import suggestion
 from ranvier.tables.dialects import folded
 
 MAX_COLUMNS = 10_000
+MAX_LINE_BYTES = 2**21
 _SAMPLE_ROWS, _SAMPLE_CELLS = 100_000, 10**7
 _PAGE_CELLS = 2**21
 _MOST_BYTES_IN_MEMORY = 2**25
@@ -191,6 +192,8 @@ def _explained(name: str, error: Exception) -> str:
             f"{name}: expected {widths[1]} cells but found {found}. Correct the line, or if the table is "
             "misread, use --set with input.separator or input.skip_rows"
         )
+    if "Maximum line size" in message:
+        return f"{name}: a line has at most {MAX_LINE_BYTES:,} bytes; is a closing quote missing?"
     if "utf-8" in message and "Invalid unicode" in message:
         return f"{name}: this is not UTF-8; save the table as CSV UTF-8"
     if "unterminated quote" in message:

@@ -102,7 +102,22 @@ class Checkpoint:
         recipe = text.convert(header.recipe, Recipe, str(path))
         state = {name: tensor for name, tensor in tensors.items() if not name.startswith(_BEST)}
         best = {name.removeprefix(_BEST): tensor for name, tensor in tensors.items() if name not in state}
-        return cls(recipe, text.convert(header.run, RunState, str(path)), state, header.fitted, best)
+        checkpoint = cls(recipe, text.convert(header.run, RunState, str(path)), state, header.fitted, best)
+        if not checkpoint._adds_up():
+            raise DamagedFileError(f"{path}: the checkpoint's counts of steps and samples do not add up")
+        return checkpoint
+
+    def _adds_up(self) -> bool:
+        """A file that another program has rewritten may have a right checksum."""
+        run, steps = self.run, self.tensors.get("steps")
+        if steps is None or steps.shape != (1,) or steps.dtype.kind != "i":
+            return False
+        counts = [self.steps, run.totals.samples, *vars(run.cursor).values()]
+        if not all(0 <= count < 2**53 for count in counts + [epoch.samples for epoch in run.history]):
+            return False
+        if length := self.recipe.samples_per_epoch:
+            return run.totals.samples <= length
+        return 0 <= run.cursor.passes - len(run.history) <= 1
 
 
 def _checksum(header: Header, tensors: Tensors) -> int:

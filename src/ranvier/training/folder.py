@@ -10,7 +10,7 @@ import filelock
 import msgspec
 
 from ranvier.cluster.tensors import Tensor
-from ranvier.errors import InputError
+from ranvier.errors import InputError, TrainingError
 from ranvier.files import replacing, writing
 from ranvier.fitted import Fitted
 from ranvier.recipe import Recipe, text
@@ -34,7 +34,8 @@ class RunFolder:
         self._history_path = path / "history.jsonl"
         self._checkpoint_folder = path / "checkpoints"
         self._model_folder = path / "models"
-        self._lock = filelock.FileLock(path / ".lock", timeout=0)
+        self._lock_path = path / ".lock"
+        self._lock = filelock.FileLock(self._lock_path, timeout=0)
         self._resume, self._overwrite = resume, overwrite
         self._damaged: list[Path] = []
 
@@ -61,6 +62,7 @@ class RunFolder:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
+            self._lock_status = self._lock_path.stat()
         except filelock.Timeout:
             raise InputError(f"{self.path}: another run is using this folder; choose another --out") from None
         except OSError as error:
@@ -72,6 +74,11 @@ class RunFolder:
                 f"{self.path} already holds a run; go on with --resume, replace it with --overwrite, "
                 "or choose another --out"
             )
+
+    def _check_still_ours(self) -> None:
+        """Deleting a folder does not stop its run, which would then write into that of the next."""
+        if self._lock_path.exists() and not os.path.samestat(self._lock_path.stat(), self._lock_status):
+            raise TrainingError(f"{self.path} was deleted or moved, and is now another run's folder")
 
     def release(self) -> None:
         self._lock.release()
@@ -111,11 +118,13 @@ class RunFolder:
             temporary.write_bytes(msgspec.json.Encoder().encode_lines(history))
 
     def record(self, epoch: Epoch) -> None:
+        self._check_still_ours()
         with writing(self._history_path), self._history_path.open("ab") as file:
             file.write(msgspec.json.encode(epoch) + b"\n")
 
     def add(self, checkpoint: Checkpoint) -> None:
         """The newest few stay, and the one with the lowest validation loss."""
+        self._check_still_ours()
         checkpoint.save(self._checkpoint_path(checkpoint.steps))
         best = checkpoint.run.best_checkpoint
         for path in self.checkpoint_paths()[: -checkpoint.recipe.checkpoints.keep]:
@@ -130,6 +139,7 @@ class RunFolder:
     ) -> None:
         """As the run's model, or as that of an `epoch`, which nothing replaces."""
         path = self.model_path if epoch is None else self._model_folder / f"epoch-{epoch:04}.safetensors"
+        self._check_still_ours()
         path.parent.mkdir(exist_ok=True)
         tensor_file.write(path, tensor_file.Header.of(recipe, fitted), weights)
 

@@ -25,7 +25,7 @@ from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
 from ranvier.training.inference import Metric, Validation
 from ranvier.training.loop import Loop
-from ranvier.training.memory import check_memory
+from ranvier.training.memory import check_buffer, check_memory
 from ranvier.training.model import Model, PathLike, Saved, blaming
 from ranvier.training.own_code import hashes_of_own_code
 from ranvier.training.preparing import Prepared, Request, prepare_numbers
@@ -111,6 +111,7 @@ def train(
                 )
             log.info("Resuming in epoch %d, after step %d.", len(run.history) + 1, checkpoint.steps)
         run.ranks, buffer_bytes = ranks.size, recipe.shuffle_buffer_mb * 2**20
+        check_buffer(source, buffer_bytes, ranks.size if scheme.splits_batch else 1)
         if not source.counted and (recipe.interleave or len(source.parts) == 1):
             source = cached(source, buffer_bytes)  # or it would be decoded anew for each pass
         if valid_source:

@@ -13,6 +13,7 @@ from ranvier.cluster.tensors import Tensor, blocks_of, bytes_of
 from ranvier.errors import InputError
 from ranvier.files import replacing
 from ranvier.fitted import NOTHING_FITTED, Fitted
+from ranvier.memory import check_room
 from ranvier.recipe import Recipe, text
 
 FORMAT_VERSION = 1
@@ -93,6 +94,8 @@ def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
     """Read `lazily`, matrices stay in the file."""
     try:
         path.open("rb").close()  # safetensors would report every cause as a missing file
+        if not lazily:
+            check_room(path.stat().st_size, f"{path}: loading it takes {{}}", "split it among MPI ranks")
         with safetensors.safe_open(path, "numpy") as file:
             description = (file.metadata() or {}).get(_KEY)
             if description is None:

@@ -1,0 +1,205 @@
+"""Everything that reads a user's file: a sound file for each, how to damage it, and how it is used."""
+
+import random
+import shutil
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import tomli_w
+
+import ranvier
+from ranvier import InputError
+from ranvier.chess.formats import FORMATS
+from ranvier.data import open_inputs
+from ranvier.recipe import builtin, text
+from ranvier.report.runs import read_runs
+from ranvier.training import checkpoint, tensor_file
+from tests.campaigns import damage
+from tests.campaigns.problems import Problem, narrow, problems
+from tests.chess import games
+from tests.export.networks import random_model
+
+ROWS = 12
+_RULES = ranvier.Filter(max_score=2**15, drop_checks=True)
+_ONE_STEP = {"max_samples": 1}
+_TEXT = ("text", "plain", "svmlight", "csv", "fasttext", "words")
+_TABLES = ("csv", "gzipped csv", "parquet", "fasttext")
+_OPTIMIZERS = [
+    {"type": "sgd", "momentum": 0.5, "l1_penalty": 0.1, "clip_gradients": 1, "averaging": 0.5},
+    {"type": "rmsprop", "learning_rate": {"type": "cosine", "start": 0.01, "warmup_steps": 3}},
+    {"type": "natural", "input_rank": 2, "delta_rank": 2, "learning_rate": {"type": "plateau", "start": 0.1}},
+    {"type": "classic-natural", "rank": 2},
+    {"type": "sign-confidence"},
+]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """`use` may raise `InputError`. Its `share` of the cases is lower where they are slow."""
+
+    sound: bytes
+    damaged: Callable[[bytes, random.Random], bytes]
+    use: Callable[[Path, random.Random], object]
+    share: float = 1
+
+
+def subjects(folder: Path, large: bool) -> dict[str, Subject]:
+    known = problems(folder, ROWS)
+    models = {
+        name: each.train(changes=_ONE_STEP, out=folder / f"run of {name}") for name, each in known.items()
+    }
+    found = {name: _data(name, each, models[name]) for name, each in known.items()}
+    for name in ("npy", "svmlight", "bulletformat", "csv", "words", "records"):
+        run, share = folder / f"run of {name}", 0.3 if name == "csv" else 1
+        model, (saved,) = run / "model.safetensors", (run / "checkpoints").iterdir()
+        found[f"model of {name}"] = Subject(
+            model.read_bytes(), damage.in_safetensors, partial(_predict, known[name]), share
+        )
+        found[f"checkpoint of {name}"] = Subject(
+            saved.read_bytes(), damage.in_safetensors, partial(_resume, known[name]), share / 2
+        )
+    found |= _networks(folder, known["bulletformat"], large)
+    return found | _recipes(known) | _history(folder, known["npy"])
+
+
+def _data(name: str, problem: Problem, model: ranvier.Model) -> Subject:
+    def use(path, chance):
+        if name in games.WRITERS:
+            with _naming(path):
+                _decode_positions(path, chance)
+        if chance.random() < (0.5 if name in _TABLES else 0.1):
+            return Problem(problem.recipe, path, problem.target).train(changes=_ONE_STEP)
+        with _naming(path):
+            return model.predict(path)
+
+    damaged = damage.in_text if name in _TEXT else partial(damage.in_bytes, head=160)
+    return Subject(problem.data.read_bytes(), damaged, use, 0.4 if name in _TABLES else 1)
+
+
+@contextmanager
+def _naming(path: Path):
+    try:
+        yield
+    except InputError as error:
+        assert str(path) in str(error), "the message does not name the file"
+        raise
+
+
+def _decode_positions(path: Path, chance: random.Random) -> None:
+    source = open_inputs(path, FORMATS)
+    if source.layout.kind != "records":
+        return
+    cut = chance.randrange(source.slots)
+    for each in (source, source.filtered(_RULES)):
+        _assert_sound(np.concatenate([each.read(0, cut).inputs, each.read(cut, source.slots).inputs]))
+    games.fens(games.decoded(source))
+
+
+def _assert_sound(records: np.ndarray) -> None:
+    """What the feature sets rely on."""
+    occupied = np.unpackbits(records[:, :8], axis=1, bitorder="little").astype(bool)
+    codes = np.stack([records[:, 8:24] & 15, records[:, 8:24] >> 4], axis=2).reshape(-1, 32)
+    assert (occupied.sum(axis=1) <= 32).all() and (records[:, 26] <= 2).all()
+    board = np.where(occupied, np.take_along_axis(codes, (occupied.cumsum(axis=1) - 1) % 32, axis=1), 0)
+    rows = np.arange(len(records))
+    assert ((board & 7 >= 5).sum(axis=1) == 2).all()
+    assert (board[rows, records[:, 27]] == 5).all() and (board[rows, records[:, 28] ^ 56] == 13).all()
+
+
+def _predict(problem: Problem, path: Path, chance: random.Random) -> None:
+    with _naming(path):
+        model = ranvier.load(path, threads=1)
+    model.predict(problem.data)
+
+
+def _resume(problem: Problem, path: Path, chance: random.Random) -> None:
+    """Nearly any damage fails the checksum, so most cases get a new one and go on to what lies behind it."""
+    if chance.random() < 0.8:
+        header, tensors = tensor_file.read(path)
+        header.checksum = checkpoint._checksum(header, tensors)
+        tensor_file.write(path, header, tensors)
+    ranvier.load(path, threads=1)
+    shutil.rmtree(run := path.with_name("resumed"), ignore_errors=True)
+    (run / "checkpoints").mkdir(parents=True)
+    path.rename(run / "checkpoints/step-000000000001.safetensors")
+    changes = {"max_samples": 33}
+    ranvier.train(None, problem.data, target=problem.target, out=run, resume=True, changes=changes, threads=1)
+
+
+def _recipes(known: dict[str, Problem]) -> dict[str, Subject]:
+    """Those that are built in, made narrow, and one for each optimiser."""
+    names = ("npy", "svmlight", "bulletformat", "marlinformat", "gzipped csv", "words", "records")
+    pairs = {name: (known[name].recipe, known[name]) for name in names}
+    narrower = {"layers.0.units": 2, "layers.1.type": "pairwise", "batch_size": 16}
+    pairs["stockfish-15"] = text.changed(builtin.find("stockfish-15"), narrower), known["bulletformat"]
+    for at, optimizer in enumerate(_OPTIMIZERS):
+        problem = known[("npy", "svmlight")[at % 2] if "natural" not in optimizer["type"] else "npy"]
+        pairs[optimizer["type"]] = text.changed(problem.recipe, {"optimizer": optimizer}), problem
+    workers = {"workers": {"count": 2, "mode": "synchronized"}, "skip_backward": "right"}
+    pairs["workers"] = text.changed(known["npy"].recipe, workers), known["npy"]
+    trees = {name: text.to_data(recipe) for name, (recipe, _) in pairs.items()}
+
+    def damaged(name, content, chance):
+        if chance.random() < 0.25:
+            return damage.in_text(content, chance)
+        donors = chance.sample(list(trees.values()), 2)
+        return tomli_w.dumps(damage.in_values(trees[name], chance, donors)).encode()
+
+    def use(problem, path, chance):
+        problem.train(path, changes=_ONE_STEP)
+
+    return {
+        f"recipe {name}": Subject(
+            text.to_toml(recipe).encode(), partial(damaged, name), partial(use, each), 0.4
+        )
+        for name, (recipe, each) in pairs.items()
+    }
+
+
+def _networks(folder: Path, problem: Problem, large: bool) -> dict[str, Subject]:
+    """The files that `import` reads."""
+
+    def subject(format, recipe, content, share=0.5):
+        def use(path, chance):
+            ranvier.import_model(path, format, recipe, threads=1).predict(problem.data)
+
+        return Subject(content, partial(damage.in_bytes, head=64), use, share)
+
+    def exported(format, recipe):
+        problem.train(recipe, changes=_ONE_STEP).export(folder / f"{format} network", format)
+        return (folder / f"{format} network").read_bytes()
+
+    small, ethereal = narrow("chess768", **{"layers.0.units": 1}), narrow("ethereal", **{"layers.0.units": 1})
+    weights = problem.train(small, changes=_ONE_STEP).weights
+    custom = text.changed(small, {"export": [{"name": name} for name in weights]})
+    named = b"".join(
+        name + b"\n" + each.size.to_bytes(8, "little") + each.tobytes()
+        for name, each in zip([b"l0w", b"l0b", b"l1w", b"l1b"], weights.values(), strict=True)
+    )
+    found = {
+        "import bullet": subject("bullet", small, exported("bullet", small)),
+        "import bullet's weights": subject("bullet", small, named),
+        "import custom": subject("custom", custom, exported("custom", custom)),
+        "import ethereal": subject("ethereal", ethereal, exported("ethereal", ethereal), 0.1),
+    }
+    if large:  # this format has only one size, 47 MB
+        model = random_model("stockfish-15", spread=0.01)
+        model.export(path := folder / "stockfish network", "stockfish-15")
+        found["import stockfish-15"] = subject("stockfish-15", model.recipe, path.read_bytes(), 0.02)
+    return found
+
+
+def _history(folder: Path, problem: Problem) -> dict[str, Subject]:
+    problem.train(valid=0.3, changes={"epochs": 3}, out=(run := folder / "reported"))
+
+    def use(path, chance):
+        shutil.copy(run / "recipe.toml", path.parent)
+        path.replace(path.with_name("history.jsonl"))
+        (read,) = read_runs([path.parent])
+        return read.history and read.rates()
+
+    return {"history": Subject((run / "history.jsonl").read_bytes(), damage.in_text, use, 0.3)}
