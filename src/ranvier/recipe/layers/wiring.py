@@ -98,9 +98,10 @@ class Pairwise(BaseLayer, frozen=True, kw_only=True, tag="pairwise"):
         out = builder.map(operator.mul, left, right)
 
         def gradient_of_both(gradient: Value) -> Value:
-            halves = [builder.map(operator.mul, gradient, other) for other in (right, left)]
-            pairs = zip(*(runs(each, range(0, out.width, half)) for each in halves), strict=True)
-            return builder.join(*(piece for pair in pairs for piece in pair))
+            twice = [start for start in range(0, out.width, half) for _ in range(2)]
+            partners = [start + shift for start in range(0, value.width, 2 * half) for shift in (half, 0)]
+            factors = builder.join(*runs(gradient, twice)), builder.join(*runs(value, partners))
+            return builder.map(operator.mul, *factors)
 
         builder.on_backward(
             out, [value], lambda gradient: builder.pass_back(value, lambda: gradient_of_both(gradient))
