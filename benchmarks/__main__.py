@@ -76,6 +76,12 @@ def make_job(workload: Workload, args: argparse.Namespace) -> Job:
     return Job(workload, paths, args.device, args.threads, math.ceil(steps * args.length))
 
 
+def jobs_of(args: argparse.Namespace) -> list[Job]:
+    """Those that the command line asks for, and that suit the device."""
+    workloads = (each for name in args.workloads for each in GROUPS.get(name) or [WORKLOADS[name]])
+    return [job for workload in workloads if (job := make_job(workload, args)).steps]
+
+
 def missing_data(job: Job) -> str:
     """What the job lacks, or an empty string."""
     if not job.files:
@@ -94,10 +100,8 @@ def main() -> int:
     commands = {"bullet": args.bullet, "NNTrainer": args.nntrainer}
     entries: dict[str, list[Entry]] = {}
     rates_at_limit: dict[str, float] = {}
-    for workload in (each for name in args.workloads for each in GROUPS.get(name) or [WORKLOADS[name]]):
-        job = make_job(workload, args)
-        if not job.steps:
-            continue
+    for job in jobs_of(args):
+        workload = job.workload
         if reason := missing_data(job):
             entries[workload.name] = [Entry(Contender(RANVIER, ""), skipped=reason)]
             continue
