@@ -1,6 +1,7 @@
 """Run in a process of its own with bounds checks on: the table, random graphs, and then a real overrun."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 
@@ -9,7 +10,7 @@ from ranvier.backends.cpu.kernels.simd import LANES
 from ranvier.backends.engine import Hardware
 from ranvier.errors import TrainingError
 from tests.backends.cases import CASES, assert_matches_reference, predicted, random_samples, trained
-from tests.backends.cpu_cases import CPU_CASES
+from tests.backends.cpu_cases import CPU_CASES, on_a_tiny_machine
 from tests.backends.graphs import random_network
 
 
@@ -18,7 +19,9 @@ def main():
     choose = random.Random(0).choice
     for seed, recipe in enumerate([*CPU_CASES.values(), *(random_network(choose) for _ in range(30))]):
         print(recipe)
-        assert_matches_reference(recipe, Hardware("cpu", choose([1, 3]), choose([1, 2, 5])), seed, steps=3)
+        hardware = Hardware("cpu", choose([1, 3]), choose([1, 2, 5]))
+        with on_a_tiny_machine() if seed >= len(CPU_CASES) and seed % 2 else nullcontext():
+            assert_matches_reference(recipe, hardware, seed, steps=3)
 
     # The engine leaves it to the data layer to check indices, so this one reaches the kernels.
     recipe, hardware = CASES["sparse-adam"], Hardware("cpu", 1, 1)

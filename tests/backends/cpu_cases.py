@@ -1,7 +1,20 @@
 """Networks that reach the CPU backend's special paths: skipped zeros, half tiles and tensors beyond L2."""
 
-from ranvier.recipe import Chess768, MirroredHalfKP, SoftmaxCrossEntropy, SparseInput
-from tests.backends.cases import CASES, OPTIMIZERS, dense_network, sparse_network
+from contextlib import contextmanager
+from unittest import mock
+
+from ranvier.backends.cpu import executor, schedule, values
+from ranvier.recipe import (
+    Bucket,
+    Chess768,
+    Dense,
+    MirroredHalfKP,
+    Pairwise,
+    SoftmaxCrossEntropy,
+    Sparse,
+    SparseInput,
+)
+from tests.backends.cases import CASES, OPTIMIZERS, dense_network, network, sparse_network
 
 CPU_CASES = {
     **CASES,
@@ -17,4 +30,29 @@ CPU_CASES = {
     "softmax-whole-tiles": dense_network(5, 9, 128, loss=SoftmaxCrossEntropy()),
     "uncached-rows": sparse_network(SparseInput(features=9001), 67, optimizer=OPTIMIZERS["adamw-dense"]),
     "uncached-pairs": sparse_network(MirroredHalfKP(), 128, batch_size=1100),
+    "sweeps": sparse_network(Chess768(), 192, activation="square", batch_size=1543),
+    **{
+        f"picked-{units}": network(
+            Chess768(),
+            Sparse(units=128, activation="relu", initial_range=0.2),
+            Pairwise(),
+            Dense(units=8 * units, bias=units == 16),
+            Bucket(),
+            Dense(units=1),
+            batch_size=batch_size,
+        )
+        for units, batch_size in [(16, 301), (32, 403)]
+    },
 }
+
+
+@contextmanager
+def on_a_tiny_machine():
+    """Small batches and tables take the paths of large ones: sweeps, tapered parts and grouped rows."""
+    with (
+        mock.patch.multiple(values, CACHED_FLOATS=0, BLOCK_ROWS=16, LONG_BLOCK_ROWS=16, SWEEP_ROWS=48),
+        mock.patch.object(values.Values, "worth_summing", lambda self, gradient, _: gradient < 10_000),
+        mock.patch.multiple(schedule, LEAST_SPARE_ROWS=1, SUMMED_PART_ROWS=8),
+        mock.patch.object(executor, "LEAST_GROUPED_ROWS", 1),
+    ):
+        yield

@@ -12,6 +12,7 @@ from ranvier.recipe import (
     Dropout,
     MirroredHalfKP,
     Multiply,
+    Pairwise,
     ScoreResult,
     Slice,
     SoftmaxCrossEntropy,
@@ -69,12 +70,15 @@ def random_network(choose):
             units, factorize = choose(WIDTHS[:9] if large else WIDTHS), large and choose([False, True])
             weighted(Sparse, "input", units, views, factorize=factorize, initial_range=0.1)
     for _ in range(choose(range(8))):
-        kind, source = choose([Dense, Dense, Dropout, Slice, Concat, Add, Multiply]), earlier()
+        kind, source = choose([Dense, Dense, Dropout, Slice, Concat, Add, Multiply, Pairwise]), earlier()
         width = widths[source]
         if kind is Dense:
             weighted(Dense, source, choose(WIDTHS))
         elif kind is Dropout:
             add(Dropout, [source], width, rate=0.25)
+        elif kind is Pairwise:
+            if width % 4 == 0:
+                add(Pairwise, [source], width // 2)
         elif kind is Slice:
             start = choose([each for each in (0, width // 2, *WIDTHS) if each < width])
             stop = choose([width, *(start + each for each in WIDTHS if start + each < width)])

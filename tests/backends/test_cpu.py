@@ -1,6 +1,6 @@
 import dataclasses
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 
 import numba
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ranvier.backends.engine import Hardware, Learner
+from ranvier.backends.engine import Hardware, Learner, Predictor
 from ranvier.chess.features import feature_set
 from ranvier.errors import TrainingError
 from ranvier.plan.operands import FeatureSet
@@ -30,7 +30,7 @@ from tests.backends.cases import (
     sparse_network,
     trained,
 )
-from tests.backends.cpu_cases import CPU_CASES
+from tests.backends.cpu_cases import CPU_CASES, on_a_tiny_machine
 from tests.backends.graphs import random_network
 
 pytestmark = pytest.mark.usefixtures("waking_every_thread")
@@ -91,9 +91,32 @@ def test_threads_calls_and_restarts_change_no_byte(name):
 @given(st.randoms(use_true_random=True))
 def test_random_graphs_agree_with_the_reference_and_across_threads(random):
     recipe, partials = random_network(random.choice), random.choice([1, 2, 3, 8, 16])
-    assert_matches_reference(recipe, on_threads(1, partials), seed=random.choice([0, 1]), steps=3)
-    samples = seven_batches(recipe)
-    assert_same_bytes(*(trained(recipe, samples, on_threads(threads, partials)) for threads in (1, 3)))
+    with random.choice([nullcontext, on_a_tiny_machine])():
+        assert_matches_reference(recipe, on_threads(1, partials), seed=random.choice([0, 1]), steps=3)
+        samples = seven_batches(recipe)
+        assert_same_bytes(*(trained(recipe, samples, on_threads(threads, partials)) for threads in (1, 3)))
+
+
+@pytest.mark.parametrize(
+    "name", ["chess", "halfkp-factorized", "output-buckets", "picked-16", "word-ranking"]
+)
+@pytest.mark.parametrize("partials", [1, 16])
+def test_the_paths_of_large_batches(name, partials):
+    with on_a_tiny_machine():
+        assert_matches_reference(CPU_CASES[name], on_threads(2, partials), steps=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "kernels"),
+    [("picked-16", {"multiply_picked", "add_picked_gradient"}), ("sweeps", {"finish_narrow", "update_rows"})],
+)
+def test_a_case_reaches_the_kernels_that_it_is_for(name, kernels):
+    recipe = CPU_CASES[name]
+    with closing(Learner(plan_of(recipe), 0, CPU)) as learner:
+        take_steps(learner, seven_batches(recipe), range(1))
+        jobs = [job for stage in learner._executor._program.stages for job in stage]
+    assert kernels <= {call.kernel.__name__ for job in jobs for call in job.calls}
+    assert any(chain.sweeps for job in jobs for chain in job.chains) == (name == "sweeps")
 
 
 def test_helper_threads_start_and_end_with_the_learner():
@@ -212,6 +235,20 @@ def test_a_prediction_does_not_depend_on_the_rest_of_its_batch():
     assert predict(samples)[1::2].tobytes() == expected[1::2].tobytes()
     assert predict(Samples(samples.inputs[77:78])).tobytes() == expected[77].tobytes()
     assert predict(Samples(samples.inputs[:0])).shape == (0, 1)
+
+
+@pytest.mark.parametrize("name", ["wide", "zeros-uncached"])
+@pytest.mark.parametrize("rows", [1, 3, 8, 9])
+def test_few_rows_give_the_bytes_of_many_and_are_checked(name, rows):
+    recipe, samples = CPU_CASES[name], seven_batches(CPU_CASES[name])
+    weights, few = trained(recipe, samples, CPU)[2], Samples(samples.inputs[:rows].copy())
+    with closing(Predictor(lower(recipe, None, training=False), weights, CPU)) as predictor:
+        assert predictor.outputs_if_finite(few).tobytes() == predictor.outputs(samples)[:rows].tobytes()
+        for column, poison in [(0, np.nan), (-1, np.inf), (17, -np.inf)]:
+            spoilt = Samples(few.inputs.copy())
+            spoilt.inputs[-1, column] = poison
+            assert predictor.outputs_if_finite(spoilt) is None
+        assert predictor.outputs_if_finite(few) is not None
 
 
 def test_skipping_zeros_changes_no_byte():

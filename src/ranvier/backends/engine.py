@@ -66,6 +66,11 @@ class Predictor:
         _check_inputs(self.plan, samples)
         return self._executor.predict(samples)
 
+    def outputs_if_finite(self, samples: Samples) -> np.ndarray | None:
+        """For dense inputs that nobody has checked. The CPU checks them as it loads them, at no cost."""
+        outputs = self.outputs(samples)
+        return outputs if self._executor.were_finite(samples) else None
+
     def close(self) -> None:
         self._executor.close()
 

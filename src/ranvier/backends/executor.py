@@ -33,6 +33,9 @@ class Executor(Protocol):
     def predict(self, samples: Samples) -> np.ndarray:
         """The plan's outputs for every row."""
 
+    def were_finite(self, samples: Samples) -> bool:
+        """Whether the dense inputs that were just predicted are all finite. It may doubt huge ones."""
+
     def close(self) -> None:
         """Release threads and device memory."""
 

@@ -197,6 +197,7 @@ def _of_king_relative(name: str, rule: _KingRelative) -> FeatureSet:
         compile=cache(partial(_compiled_decoder, first, flip, rule.plane, rule.with_kings)),
         cuda_source=board.CUDA_SOURCE + constants + _CUDA_KING_RELATIVE,
         virtual_rows=rule.virtual_rows.astype(np.int32).reshape(rule.features, -1),
+        grouping_bytes=(MOVERS_KING, OPPONENTS_KING),
         unlisted_pieces=MAX_PIECES - max_active,
     )
 

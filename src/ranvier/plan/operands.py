@@ -37,6 +37,7 @@ class FeatureSet:
     compile: Callable[[], Any]
     cuda_source: str
     virtual_rows: np.ndarray | None = None  # int32 (features, rows for each)
+    grouping_bytes: tuple[int, int] | None = None  # records that agree in these use much the same features
     unlisted_pieces: int | None = None  # for chess, how many of a position's pieces have no entry
 
     @property

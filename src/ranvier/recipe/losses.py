@@ -102,7 +102,12 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
     """The cross-entropy between `softmax(outputs)` and a class number from 0, or a row of probabilities."""
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        return np.asarray(np.exp(_log_softmax(outputs)))
+        # NumPy reduces along short rows slowly, so a sample is a column here.
+        shares = np.array(outputs.T, order="C" if len(outputs) > outputs.shape[1] else "K")
+        shares -= np.maximum.reduce(shares)
+        np.exp(shares, out=shares)
+        shares /= np.add.reduce(shares, dtype=np.float64)
+        return np.ascontiguousarray(shares.T)
 
     def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
         logs = _log_softmax(outputs.astype(np.float64))

@@ -25,7 +25,6 @@ from ranvier.training.suiting import plan_of
 # The recipe's batch size is a choice about learning. Prediction takes as many rows as fit in 32 MB a value.
 _BATCH_FLOATS = 2**23
 _MOST_BATCH_ROWS = 2**13
-_LARGEST = float(np.finfo(np.float32).max)
 
 Metric = Callable[[np.ndarray, np.ndarray], float]  # from (targets, predictions)
 
@@ -54,22 +53,29 @@ class Inference:
         if piece is None:
             raise nothing_left(source)
 
-    def outputs_at_once(self, data: object) -> np.ndarray | None:
-        """For one batch of sound rows, which would take longer to open as a source than to predict."""
+    def outputs_at_once(self, data: object) -> list[np.ndarray] | None:
+        """For sound rows of floats, which can take longer to open and check as a source than to predict."""
         plan = self.predictor.plan
         if not (
             self._scheme.ranks.size == 1
             and type(data) is np.ndarray
-            and data.dtype in (np.float32, np.float64)
+            and data.dtype.char in "fd"
             and isinstance(plan.inputs, Value)
+            and data.shape[1:] == (plan.inputs.width,)
         ):
             return None
-        if data.shape[1:] != (plan.inputs.width,) or not 0 < len(data) <= plan.batch_size:
-            return None
-        if not (data.min() >= -_LARGEST and data.max() <= _LARGEST):
-            return None
-        with self._lock:
-            return self.predictor.outputs(Samples(np.require(data, np.float32, ["C", "A"])))
+        blocks = []
+        for start in range(0, len(data), plan.batch_size):
+            rows = data[start : start + plan.batch_size]
+            if rows.dtype != np.float32 or not (rows.flags.c_contiguous and rows.flags.aligned):
+                with np.errstate(over="ignore"):
+                    rows = rows.astype(np.float32, "C")
+            with self._lock:
+                outputs = self.predictor.outputs_if_finite(Samples(rows))
+            if outputs is None:
+                return None
+            blocks.append(outputs)
+        return blocks or None
 
     def close(self) -> None:
         self.predictor.close()

@@ -137,7 +137,7 @@ class Model:
 
     def _outputs(self, data: Data) -> Iterable[np.ndarray]:
         if self.fitted.inputs is None and (outputs := self._inference.outputs_at_once(data)) is not None:
-            return [outputs]
+            return outputs
         with self._scheme.ranks.together():
             source = inputs_for(self.recipe, self.fitted, data)
         return (outputs for _, outputs in self._inference.blocks(source))

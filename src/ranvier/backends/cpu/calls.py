@@ -25,6 +25,10 @@ class Array:
         self.span[0], self.span[1] = (0, 0) if data is None else (data.ctypes.data, data.size)
 
 
+def integers(*numbers: int) -> Array:
+    return Array(np.array(numbers, np.int64))
+
+
 @dataclass(eq=False)
 class Extent:
     """A run of at most `limit` rows: the batch's, a parameter's, or those that the batch touches."""
@@ -34,6 +38,11 @@ class Extent:
     alignment: int
     count: np.ndarray | None  # one int64 that holds the current number; None for the batch
     counted_in: Array | None = None  # the array that `count` lies in, if a kernel writes it
+    sweep_blocks: int = 1
+
+    @property
+    def sweep_rows(self) -> int:
+        return self.sweep_blocks * self.block_rows
 
     @classmethod
     def fixed(cls, rows: int, block_rows: int) -> "Extent":
@@ -106,6 +115,8 @@ class Call:
     split: Split | None = None  # None follows its neighbours, or else splits by rows
     in_place: bool = False  # its result may overwrite an argument that nothing needs afterwards
     also: Sequence[Use] = ()  # what it touches by other ways than its arguments
+    gathers: Sequence[Sequence[tuple[Buffer, int]]] = ()  # for each tile, the others' tiles that it reads
+    sweeps: bool = False  # it reads a tile of a table again for each block, so should stay on that tile
     uses: list[Use] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -34,7 +34,7 @@ class Host:
 
         def callback(address: int, batch_rows: int) -> int:
             try:
-                step = (address - self.settings.ctypes.data) // max(self.settings.strides[0], 1)
+                step = address and (address - self.settings.ctypes.data) // self.settings.strides[0]
                 self._functions[number](self.settings[step], batch_rows)
             except BaseException as error:  # it cannot pass through compiled code
                 self.error = error

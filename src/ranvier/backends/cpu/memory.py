@@ -1,12 +1,14 @@
 """Tensors in tiled layout, and the placing of a schedule's buffers."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 
 from ranvier.backends.cpu.calls import Buffer, Call, Use, tiles_for
-from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS, MATRIX
+from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS, MATRIX, PERIOD_BITS, STREAM
 from ranvier.backends.cpu.kernels.simd import LINE, ROWS, TILE
 from ranvier.backends.cpu.schedule import Chain, Job
 
@@ -65,7 +67,7 @@ class _Shape:
     rows: int
     tiles: int
     period: int
-    one_block: bool
+    held: Literal["block", "sweep", "all"]
     workers: int
     parts: int
 
@@ -111,28 +113,51 @@ class Placement:
 
     def streams(self, turns: list[tuple[Call, int]]) -> np.ndarray:
         """Where the tiles start that these calls go through row by row, of buffers too big to stay cached."""
-        starts = set()
-        for call, tile in turns:
-            for use in call.uses:
-                if isinstance(use.target, Buffer) and use.own_tile and use.target.extent is call.extent:
-                    matrix = self.matrices[use.target][0]
-                    held_whole = matrix["row_stride"] and not matrix["worker_stride"] and matrix["parts"] == 1
-                    if held_whole and matrix["size"] >= CACHED_FLOATS:
-                        starts.add(matrix["address"] + 4 * (tile // matrix["period"]) * matrix["tile_stride"])
-        return np.array(sorted(starts), np.int64)
+        streams = set()
+        for call, turn in turns:
+            for buffer, tile in _tiles_visited(call, turn):
+                matrix = self.matrices[buffer][0]
+                is_large = (matrix["worker_stride"] or matrix["size"]) >= CACHED_FLOATS
+                if (
+                    buffer.extent is call.extent
+                    and matrix["row_stride"]
+                    and matrix["parts"] == 1
+                    and is_large
+                ):
+                    streams.add(_stream(matrix, tile))
+        return np.array(sorted(streams), STREAM)
+
+
+def _tiles_visited(call: Call, turn: int) -> Iterator[tuple[Buffer, int]]:
+    yield from call.gathers[turn] if call.gathers else ()
+    for use in call.uses:
+        if isinstance(buffer := use.target, Buffer) and (use.own_tile or buffer.tiles == 1):
+            yield from ((buffer, tile) for tile in range(turn % buffer.tiles, buffer.tiles, call.tiles))
+
+
+def _stream(matrix: np.void, tile: int) -> tuple[int, ...]:
+    skipped = (tile * matrix["per_period"] >> PERIOD_BITS) * matrix["tile_stride"]
+    lanes = min(matrix["width"] - tile * TILE, TILE)
+    return matrix["address"] + 4 * skipped, lanes, matrix["worker_stride"], matrix["sweep_stride"]
 
 
 def _shape(buffer: Buffer, visits: list[_Visit], workers: int, partials: int) -> _Shape:
     job, chain = visits[0].job, visits[0].chain
     one_job, one_chain = all(each.job is job for each in visits), all(each.chain is chain for each in visits)
     by_blocks = all(each.call.extent is buffer.extent for each in visits)
-    one_block = by_blocks and (one_chain or (one_job and not job.by_columns))
+    one_leg = any(all(each.chain in leg for each in visits) for leg in job.legs)
+    held: Literal["block", "sweep", "all"] = "all"
+    if by_blocks and one_job and (one_leg or not job.by_columns):
+        held = "block" if one_leg else "sweep"
     one_tile = all(each.use.own_tile for each in visits) and (one_job if job.by_columns else one_chain)
     period = job.period(chain) if one_tile else 1
-    rows = min(buffer.extent.limit, buffer.extent.block_rows) if one_block else buffer.extent.limit
-    parts = job.row_parts(partials) if visits[0].use.sums and not job.by_columns else 1
-    copies = workers if one_block or one_tile else 1
-    return _Shape(_padded_rows(rows, ROWS), -(-buffer.tiles // period), period, one_block, copies, parts)
+    extent = buffer.extent
+    rows = min(
+        extent.limit, {"block": extent.block_rows, "sweep": extent.sweep_rows, "all": extent.limit}[held]
+    )
+    parts = len(job.parts(partials)) if visits[0].use.sums else 1
+    copies = workers if held != "all" or one_tile else 1
+    return _Shape(_padded_rows(rows, ROWS), -(-buffer.tiles // period), period, held, copies, parts)
 
 
 def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[Buffer]:
@@ -154,15 +179,16 @@ def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[
 def _stored(buffer: Buffer) -> np.ndarray:
     assert buffer.storage is not None
     tiles, rows, _ = buffer.storage.shape
-    return _placed(buffer, _Shape(rows, tiles, 1, False, 1, 1), buffer.storage.ctypes.data)
+    return _placed(buffer, _Shape(rows, tiles, 1, "all", 1, 1), buffer.storage.ctypes.data)
 
 
 def _placed(buffer: Buffer, shape: _Shape, address: int) -> np.ndarray:
     matrix = np.zeros(1, MATRIX)
     matrix["address"], matrix["size"] = address, shape.floats * shape.workers * shape.parts
     matrix["width"], matrix["parts"] = buffer.width, shape.parts
-    matrix["tile_stride"], matrix["period"] = shape.rows * TILE, shape.period
-    matrix["row_stride"] = 0 if shape.one_block else TILE
+    matrix["tile_stride"], matrix["per_period"] = shape.rows * TILE, -(-(2**PERIOD_BITS) // shape.period)
+    matrix["row_stride"] = 0 if shape.held == "block" else TILE
+    matrix["sweep_stride"] = TILE if shape.held == "sweep" else 0
     matrix["worker_stride"] = shape.floats if shape.workers > 1 else 0
     matrix["part_stride"] = shape.floats if shape.parts > 1 else 0
     return matrix

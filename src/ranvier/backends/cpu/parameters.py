@@ -14,17 +14,19 @@ from ranvier.backends.cpu.calls import (
     Extent,
     Split,
     Use,
+    integers,
     reads,
     reads_all,
     writes,
     writes_all,
 )
 from ranvier.backends.cpu.delay import Delay
+from ranvier.backends.cpu.formulas import Formula
 from ranvier.backends.cpu.kernels import dense, elementwise, exchange, norms
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import TiledTensor, aligned_zeros
 from ranvier.backends.cpu.rules import rule_address
-from ranvier.backends.cpu.tables import FeatureLists, TouchedRows, integers
+from ranvier.backends.cpu.tables import FeatureLists, TouchedRows
 from ranvier.plan.operands import Parameter
 from ranvier.plan.operations import Factors, Update
 from ranvier.plan.rules import Number, Rule
@@ -33,7 +35,7 @@ PARAMETER_BLOCK_ROWS = TILE
 _SUM = Rule(lambda left, right: (left + right,), arrays=2)
 
 
-class Calls(list[Call]):
+class Calls(list[Call | Formula]):
     """A step's calls so far."""
 
     def __init__(self) -> None:
@@ -45,14 +47,16 @@ class Calls(list[Call]):
         settings: Sequence[int],
         given: list[Buffer],
         results: list[Buffer],
-        split: Split | None,
     ) -> None:
+        """A rule over a parameter's tensors."""
         operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
         assert len(operands) <= elementwise.MAX_RULE_ARRAYS
         arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
         first, in_place = results[0], len(results) == 1
         also = [reads_all(self.settings)] if settings else []
-        self.append(Call(elementwise.apply_rule, arguments, first.extent, first.tiles, split, in_place, also))
+        self.append(
+            Call(elementwise.apply_rule, arguments, first.extent, first.tiles, Split.COLUMNS, in_place, also)
+        )
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,7 @@ class ParameterCalls:
         compact = self._room()
         if catch_up:
             self._calls.append(self._touched.catch_up_call(seen[catch_up.seen]))
-        self._calls.append(self._touched.fetch_call(compact, self.stored, 0))
+        self._calls.append(self._touched.fetch_call(compact, self.stored))
         if self._parameter.virtual_rows:
             self._calls.append(lists.sharing_call(compact, backward=False))
         return compact
@@ -114,7 +118,7 @@ class ParameterCalls:
             self._by_columns(elementwise.clear, zeros, writes(zeros))
         total, *others = map(self._finished, self._terms)
         for term in others:
-            self._calls.apply(_SUM, (), [total, term], [total], Split.COLUMNS)
+            self._calls.apply(_SUM, (), [total, term], [total])
         self._terms = [total]
         return total
 
@@ -145,20 +149,20 @@ class ParameterCalls:
     def step(self) -> None:
         assert self._update
         state, gradient = self._state, self.gradient()
-        if self._touched:
-            state = [self._room() for _ in state]
-            self._calls += map(self._touched.fetch_call, state, self._state, range(len(state)))
         factors = [self._factors(self._update.factors)] if self._update.factors else []
         arguments = [gradient, *state, *factors]
         rule, results = self._update.rule, state
         if self._delay:
             rule, results = _as_change(rule), [self._room(), *state[1:]]
-        self._calls.apply(rule, self._update.settings, arguments, results, Split.COLUMNS)
+        if self._touched:
+            settings = reads_all(self._calls.settings)
+            self._calls.append(
+                self._touched.update_call(rule, self._update.settings, arguments, results, settings)
+            )
+        else:
+            self._calls.apply(rule, self._update.settings, arguments, results)
         if self._delay:
             self._calls.append(self._delay.hold_back(self.stored, results[0], self._touched))
-        if self._touched:
-            first = 1 if self._delay else 0
-            self._calls += map(self._touched.put_call, self._state[first:], results[first:])
 
     def limit_norms(self, limit: int) -> None:
         stored = self.stored

@@ -1,13 +1,16 @@
 """A schedule as the flat tables that `kernels.team` walks, and the threads that walk them."""
 
 import ctypes
+import struct
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent import futures
+from itertools import accumulate
+from typing import NamedTuple
 
 import numpy as np
 
-from ranvier.backends.cpu.calls import Argument, Array, Buffer, Call, Use
+from ranvier.backends.cpu.calls import Argument, Array, Buffer, Call, Extent, Use
 from ranvier.backends.cpu.kernels import team
 from ranvier.backends.cpu.kernels.exchange import call_host
 from ranvier.backends.cpu.kernels.frames import DONE, MATRIX, dtype_of, kernel_address
@@ -20,8 +23,16 @@ else:
     _YIELD = ctypes.CDLL(None).sched_yield
 _YIELD_ADDRESS = ctypes.cast(_YIELD, ctypes.c_void_p).value
 
-# Some calls, each with its tile, made on every block of one part of an extent.
-_Loop = tuple[Chain, int, int, list[tuple[Call, int]]]
+_BURST = struct.Struct(f"{dtype_of(team.Burst).itemsize // 8}q")
+
+_Turn = list[tuple[Call, int]]  # each call with its tile
+
+
+class _Loop(NamedTuple):
+    extent: Extent
+    part: int
+    bounds: Sequence[int]  # of all parts, in equal shares of the rows
+    turns: list[_Turn]
 
 
 class Program:
@@ -29,33 +40,26 @@ class Program:
         self.stages = schedule(calls, partials)
         self._placement = Placement([job for stage in self.stages for job in stage], threads, partials)
         self._kept: list[np.ndarray] = []  # the tables hold only addresses
-        encoded = {call: self._encode(call) for call in calls}
-        stage_ends, task_ends, loops = [0], [0], []
-        lines: list[tuple[int, ...]] = []
+        self._encoded = {call: self._encode(call) for call in calls}
+        self._lines: list[tuple[int, ...]] = []
+        self._turns: list[tuple[int, ...]] = []
+        stage_ends, task_ends, loops = [0], [0], list[tuple[int, ...]]()
         for stage in self.stages:
             for task in _stage_tasks(stage, partials):
-                for chain, part, parts, turns in task:
-                    extent = chain.extent
-                    count = 0 if extent.count is None else extent.count.ctypes.data
-                    span = (len(lines), len(lines) + len(turns))
-                    self._kept.append(self._placement.streams(turns))
-                    streams = Array(self._kept[-1]).span
-                    loops.append((count, part, parts, extent.alignment, extent.block_rows, *span, *streams))
-                    lines += [(encoded[call][0], tile, *encoded[call][1:]) for call, tile in turns]
+                loops += map(self._encode_loop, task)
                 task_ends.append(len(loops))
             stage_ends.append(len(task_ends) - 1)
         self._counters = np.zeros(team.FIRST_CLAIM + team.SPACING * len(task_ends), np.int64)
-        tables = [np.array(each, np.int64) for each in (stage_ends, task_ends, lines)]
-        self._tables = [
-            Array(each) for each in (*tables[:2], np.array(loops, team.LOOP), tables[2], self._counters)
-        ]
-        self._batch_size, self._burst = batch_size, np.zeros(1, dtype_of(team.Burst))
+        ends = np.array(stage_ends, np.int64), np.array(task_ends, np.int64)
+        work = np.array(loops, team.LOOP), np.array(self._turns, team.TURN), np.array(self._lines, np.int64)
+        self._tables = [Array(each) for each in (*ends, *work, self._counters)]
+        self._batch_size, self._burst = batch_size, np.zeros(_BURST.size // 8, np.int64)
         self._works = np.zeros((threads, team.SPACING), team.WORK)[:, 0]  # spaced, for each is written often
         self._works["worker"] = np.arange(threads)
         shared = [self._burst.ctypes.data, *(table.span.ctypes.data for table in self._tables)]
         places = [self._works[worker:].ctypes.data for worker in range(threads)]
-        self._arguments = [(place, *shared, place) for place in places]
-        self._take_part = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 9)(kernel_address(team.take_part))
+        self._arguments = [tuple(map(ctypes.c_int64, (place, *shared, place))) for place in places]
+        self._take_part = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 10)(kernel_address(team.take_part))
         self._pool = futures.ThreadPoolExecutor(max(1, threads - 1), "ranvier")
 
     def run(
@@ -65,10 +69,13 @@ class Program:
 
         Programs on one thread each can share out the steps by counting them in the same `tickets`.
         """
-        rows = settings.ctypes.data, settings.strides[0]
+        rows = (settings.ctypes.data, settings.strides[0]) if settings.size else (0, 0)
         counter = 0 if tickets is None else tickets.ctypes.data
-        self._burst[0] = (len(settings), samples, self._batch_size, *rows, workers, _YIELD_ADDRESS, counter)
-        self._counters[:] = 0
+        fields = len(settings), samples, self._batch_size, *rows, workers, _YIELD_ADDRESS, counter
+        _BURST.pack_into(self._burst.data, 0, *fields)
+        self._counters.fill(0)
+        if workers == 1:
+            return self._work(0) == DONE
         helpers = []
         try:
             helpers += [self._pool.submit(self._work, worker) for worker in range(1, workers)]
@@ -84,6 +91,17 @@ class Program:
 
     def _work(self, worker: int) -> int:
         return int(self._take_part(*self._arguments[worker]))
+
+    def _encode_loop(self, loop: _Loop) -> tuple[int, ...]:
+        extent, first_turn = loop.extent, len(self._turns)
+        for turn in loop.turns:
+            self._kept.append(streams := self._placement.streams(turn))
+            self._turns.append((len(self._lines), len(self._lines) + len(turn), *Array(streams).span))
+            self._lines += [(self._encoded[call][0], tile, *self._encoded[call][1:]) for call, tile in turn]
+        count = 0 if extent.count is None else extent.count.ctypes.data
+        shares = *loop.bounds[loop.part : loop.part + 2], loop.bounds[-1]
+        sizes = extent.alignment, extent.block_rows, extent.sweep_rows
+        return count, loop.part, *shares, *sizes, first_turn, len(self._turns)
 
     def _encode(self, call: Call) -> list[int]:
         words = [kernel_address(call.kernel), *map(self._word, call.arguments)]
@@ -114,24 +132,26 @@ def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
     """
     placed = []
     for job in stage:
-        tasks = list(_job_tasks(job, job.row_parts(partials)))
+        tasks = list(_job_tasks(job, [0, *accumulate(job.parts(partials))]))
         middle = float(job is not stage[0]) if job.calls[0].kernel is call_host else 0.5
         placed += [((position + middle) / len(tasks), task) for position, task in enumerate(tasks)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 
 
-def _job_tasks(job: Job, parts: int) -> Iterator[list[_Loop]]:
-    def turn(chain: Chain, first: int) -> list[tuple[Call, int]]:
+def _job_tasks(job: Job, bounds: Sequence[int]) -> Iterator[list[_Loop]]:
+    def turn(chain: Chain, first: int) -> _Turn:
         period = job.period(chain)
         return [(call, tile) for call in chain.calls for tile in range(first, call.tiles, period)]
 
+    parts = range(len(bounds) - 1)
     if job.by_columns:
         for first in range(job.period(job.chains[0])):
-            for part in range(parts):
-                yield [(chain, part, parts, turn(chain, first)) for chain in job.chains]
-    else:
-        turns = [
-            each for chain in job.chains for first in range(job.period(chain)) for each in turn(chain, first)
-        ]
-        for part in range(parts):
-            yield [(job.chains[0], part, parts, turns)]
+            for part in parts:
+                yield [_Loop(chain.extent, part, bounds, [turn(chain, first)]) for chain in job.chains]
+        return
+    turns: list[_Turn] = []
+    for leg in job.legs:
+        by_tile = [turn(chain, first) for chain in leg for first in range(job.period(chain))]
+        turns += by_tile if leg[0].sweeps else [[each for one in by_tile for each in one]]
+    for part in parts:
+        yield [_Loop(job.chains[0].extent, part, bounds, turns)]

@@ -1,32 +1,56 @@
 """Compiles a traced rule to a SIMD loop. It goes straight to LLVM and takes milliseconds, so needs no cache.
 
 The function is `rule(count, float** arrays, double* settings, int64* setting_columns)`. The arrays are the
-arguments and then the results, and may be the same. `count` may be rounded up to a whole tile.
+arguments and then the results, and may be the same. `count` may be rounded up to a whole tile. A formula's
+loop finds its operands at `Place`s, and also takes the number of the tile's columns that are not padding.
 """
 
-import math
-from functools import cache
-from typing import Any
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
+from functools import cache, reduce
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
-from ranvier.backends.cpu.kernels.simd import CPU_FEATURES, CPU_NAME, LANES, call_math, repeat
+from ranvier.backends.cpu.arithmetic import Arithmetic
+from ranvier.backends.cpu.kernels.simd import CPU_FEATURES, CPU_NAME, LANES, TILE, repeat
 from ranvier.plan.rules import Rule, Trace
 
 _EXPONENTIAL = Rule(lambda x: (np.exp(x),), arrays=1)
 _WIDTH = 2 * LANES  # any wider, and an optimiser's values no longer fit in registers
 _INT64 = ir.IntType(64)
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), _WIDTH), ir.VectorType(ir.IntType(32), _WIDTH)
-_INSTRUCTIONS = {"add": "fadd", "subtract": "fsub", "multiply": "fmul", "divide": "fdiv", "negative": "fneg"}
-_COMPARISONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="}
+_FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+_SUM_REGISTERS = 8
+
+
+class Access(Enum):
+    """How a formula's operand follows the rows and columns."""
+
+    CELLS = auto()
+    ROWS = auto()  # a number for each row
+    COLUMNS = auto()  # a number for each column
+    USED = auto()  # whether the column is no padding
+    COLUMN_SUMS = auto()
+    ROW_SUMS = auto()  # as a register for each row, whose lanes are yet to be added up
+
+
+class Place(NamedTuple):
+    access: Access
+    array: int
+    offset: int
+
+
+def formula_address(trace: Trace, places: tuple[Place, ...]) -> int:
+    """`places` are those of the arguments and then of the results."""
+    with global_compiler_lock:  # LLVM's context is shared with Numba
+        return int(_engine(trace, places).get_function_address("rule"))
 
 
 def rule_address(trace: Trace) -> int:
-    with global_compiler_lock:  # LLVM's context is shared with Numba
-        return int(_engine(trace).get_function_address("rule"))
+    return formula_address(trace, ())
 
 
 def exponential_address() -> int:
@@ -34,137 +58,114 @@ def exponential_address() -> int:
 
 
 @cache
-def _engine(trace: Trace) -> Any:
+def _engine(trace: Trace, places: tuple[Place, ...]) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_triple(binding.get_process_triple())
     machine = target.create_target_machine(CPU_NAME, CPU_FEATURES, opt=2, jit=True)
-    engine = binding.create_mcjit_compiler(binding.parse_assembly(str(_module(trace))), machine)
+    engine = binding.create_mcjit_compiler(
+        binding.parse_assembly(str(_Function(trace, places).module)), machine
+    )
     engine.finalize_object()
     return engine
 
 
-def _module(trace: Trace) -> Any:
-    module = ir.Module()
-    module.triple = binding.get_process_triple()
-    pointers = [ir.FloatType().as_pointer().as_pointer(), ir.DoubleType().as_pointer(), _INT64.as_pointer()]
-    function = ir.Function(module, ir.FunctionType(_INT64, [_INT64, *pointers]), "rule")
-    count, table, settings, columns = function.args
-    builder = ir.IRBuilder(function.append_basic_block())
+class _Function:
+    def __init__(self, trace: Trace, places: Sequence[Place]) -> None:
+        self.module, self._trace = ir.Module(), trace
+        self.module.triple = binding.get_process_triple()
+        pointers = [_FLOAT.as_pointer().as_pointer(), ir.DoubleType().as_pointer(), _INT64.as_pointer()]
+        function = ir.Function(self.module, ir.FunctionType(_INT64, [_INT64, *pointers, _INT64]), "rule")
+        self._count, table, settings, columns, self._lanes_used = function.args
+        self._ir = builder = ir.IRBuilder(function.append_basic_block())
+        arrays = max(place.array for place in places) + 1 if places else trace.arrays + len(trace.results)
+        self._arrays = [self._item(table, _INT64(i)) for i in range(arrays)]
+        scalars = [self._item(settings, self._item(columns, _INT64(i))) for i in range(trace.settings)]
+        self._settings = [builder.fptrunc(scalar, _FLOAT) for scalar in scalars]
+        if places:
+            self._over_rows(places)
+        else:
+            self._over_floats()
+        builder.ret(_INT64(1))
 
-    def item(array: Any, at: Any) -> Any:
-        return builder.load(builder.gep(array, [at]))
+    def _over_floats(self) -> None:
+        builder, given = self._ir, self._trace.arrays
+        settings = [repeat(builder, each, _WIDTH) for each in self._settings]
+        with cgutils.for_range_slice(builder, _INT64(0), self._count, _INT64(_WIDTH)) as (at, _):
+            vectors = [self._vector(array, at, _WIDTH) for array in self._arrays]
+            results = self._results(lambda i: builder.load(vectors[i], align=4), settings, _WIDTH)
+            for result, vector in zip(results, vectors[given:], strict=True):
+                builder.store(result, vector, align=4)
 
-    arrays = [item(table, _INT64(i)) for i in range(trace.arrays + len(trace.results))]
-    scalars = [item(settings, item(columns, _INT64(i))) for i in range(trace.settings)]
-    scalars = [repeat(builder, builder.fptrunc(scalar, ir.FloatType()), _WIDTH) for scalar in scalars]
-    with cgutils.for_range_slice(builder, _INT64(0), count, _INT64(_WIDTH)) as (at, _):
-        places = [builder.bitcast(builder.gep(array, [at]), _FLOATS.as_pointer()) for array in arrays]
-        lines: list[Any] = []
-        for step in trace.steps:
+    def _over_rows(self, places: Sequence[Place]) -> None:
+        """Down the rows once for each strip of columns, which is as wide as the column sums allow."""
+        builder, outputs = self._ir, places[self._trace.arrays :]
+        summed = [place for place in outputs if place.access is Access.COLUMN_SUMS]
+        width = TILE
+        while width > LANES and len(summed) * width > _SUM_REGISTERS * LANES:
+            width //= 2
+        settings = [repeat(builder, each, width) for each in self._settings]
+        with cgutils.for_range_slice(builder, _INT64(0), _INT64(TILE), _INT64(width)) as (column, _):
+            before = builder.block
+            with cgutils.for_range_slice(builder, _INT64(0), self._count, _INT64(TILE)) as (row, _):
+                with builder.goto_block(row.parent):
+                    builder.position_at_start(row.parent)
+                    sums = {place: builder.phi(ir.VectorType(_FLOAT, width)) for place in summed}
+                results = self._results(lambda i: self._read(places[i], row, column, width), settings, width)
+                for place, result in zip(outputs, results, strict=True):
+                    if place in sums:
+                        sums[place].add_incoming(result.type(None), before)
+                        sums[place].add_incoming(self._add(sums[place], result), builder.block)
+                    else:
+                        self._write(place, row, column, result)
+            for place, total in sums.items():
+                self._add_to(self._start(place), column, total)
+
+    def _read(self, place: Place, row: Any, column: Any, width: int) -> Any:
+        builder = self._ir
+        if place.access is Access.USED:
+            left = repeat(builder, builder.trunc(builder.sub(self._lanes_used, column), _INT32), width)
+            used = builder.icmp_signed("<", ir.VectorType(_INT32, width)(list(range(width))), left)
+            return builder.uitofp(used, ir.VectorType(_FLOAT, width))
+        if place.access is Access.ROWS:
+            return repeat(builder, self._item(self._start(place), row), width)
+        at = column if place.access is Access.COLUMNS else builder.add(row, column)
+        return builder.load(self._vector(self._start(place), at, width), align=4)
+
+    def _write(self, place: Place, row: Any, column: Any, result: Any) -> None:
+        builder, width = self._ir, result.type.count
+        if place.access is Access.CELLS:
+            builder.store(result, self._vector(self._start(place), builder.add(row, column), width), align=4)
+            return
+        runs = (ir.VectorType(_INT32, LANES)(list(range(i, i + LANES))) for i in range(0, width, LANES))
+        registers = [builder.shuffle_vector(result, result, run) for run in runs]
+        self._add_to(self._start(place), row, reduce(self._add, registers))
+
+    def _results(self, argument: Callable[[int], Any], settings: list[Any], width: int) -> list[Any]:
+        arithmetic, lines = Arithmetic(self._ir, width), list[Any]()
+        for step in self._trace.steps:
             if step.kind == "array":
-                lines.append(builder.load(places[int(step.leaf)], align=4))
+                lines.append(argument(int(step.leaf)))
             elif step.kind == "setting":
-                lines.append(scalars[int(step.leaf)])
+                lines.append(settings[int(step.leaf)])
             elif step.kind == "constant":
-                lines.append(_floats(step.leaf))
+                lines.append(arithmetic.floats(step.leaf))
             else:
-                lines.append(_Math(builder).apply(step.kind, *(lines[operand] for operand in step.operands)))
-        for result, place in zip(trace.results, places[trace.arrays :], strict=True):
-            builder.store(lines[result], place, align=4)
-    builder.ret(_INT64(1))
-    return module
+                lines.append(arithmetic.apply(step.kind, *(lines[operand] for operand in step.operands)))
+        return [lines[result] for result in self._trace.results]
 
+    def _start(self, place: Place) -> Any:
+        return self._ir.gep(self._arrays[place.array], [_INT64(place.offset)])
 
-def _floats(value: float) -> Any:
-    return _FLOATS([float(value)] * _WIDTH)
+    def _item(self, array: Any, at: Any) -> Any:
+        return self._ir.load(self._ir.gep(array, [at]))
 
+    def _vector(self, array: Any, at: Any, width: int) -> Any:
+        return self._ir.bitcast(self._ir.gep(array, [at]), ir.VectorType(_FLOAT, width).as_pointer())
 
-def _ints(value: int) -> Any:
-    return _INTS([value] * _WIDTH)
+    def _add(self, left: Any, right: Any) -> Any:
+        return self._ir.fadd(left, right, flags=("contract",))
 
-
-class _Math:
-    """The primitives of rules, on vectors. A NaN in the first operand comes through each of them."""
-
-    def __init__(self, builder: Any) -> None:
-        self.ir = builder
-
-    def apply(self, kind: str, *operands: Any) -> Any:
-        if kind in _INSTRUCTIONS:
-            return getattr(self.ir, _INSTRUCTIONS[kind])(*operands, flags=("contract",))
-        if kind in _COMPARISONS:
-            return self.ir.fcmp_ordered(_COMPARISONS[kind], *operands)
-        return getattr(self, kind)(*operands)
-
-    def bitwise_and(self, left: Any, right: Any) -> Any:
-        return self.ir.and_(left, right)
-
-    def bitwise_or(self, left: Any, right: Any) -> Any:
-        return self.ir.or_(left, right)
-
-    def where(self, condition: Any, chosen: Any, otherwise: Any) -> Any:
-        return self.ir.select(condition, chosen, otherwise)
-
-    def maximum(self, x: Any, floor: Any) -> Any:
-        return self.where(self.apply("less", x, floor), floor, x)
-
-    def minimum(self, x: Any, ceiling: Any) -> Any:
-        return self.where(self.apply("greater", x, ceiling), ceiling, x)
-
-    def absolute(self, x: Any) -> Any:
-        return call_math(self.ir, "fabs", x)
-
-    def sqrt(self, x: Any) -> Any:
-        return call_math(self.ir, "sqrt", x)
-
-    def exp(self, x: Any) -> Any:
-        power, excess = self._exp_parts(x)
-        return self.ir.fmul(power, self.ir.fadd(excess, _floats(1)))
-
-    def tanh(self, x: Any) -> Any:
-        # e / (e + 2) with e = exp(2|x|) - 1 keeps its precision near zero.
-        size = self.minimum(self.absolute(x), _floats(20))
-        power, excess = self._exp_parts(self.ir.fadd(size, size))
-        e = self._fma(power, excess, self.ir.fsub(power, _floats(1)))
-        return call_math(self.ir, "copysign", self.ir.fdiv(e, self.ir.fadd(e, _floats(2))), x)
-
-    def log(self, x: Any) -> Any:
-        # x = m * 2**n with m near 1, and log(m) = 2 artanh((m - 1) / (m + 1)).
-        bits = self.ir.bitcast(x, _INTS)
-        n = self.ir.ashr(self.ir.sub(bits, _ints(0x3F3504F3)), _ints(23))  # the bits of 1/√2
-        m = self.ir.bitcast(self.ir.sub(bits, self.ir.shl(n, _ints(23))), _FLOATS)
-        s = self.ir.fdiv(self.ir.fsub(m, _floats(1)), self.ir.fadd(m, _floats(1)))
-        series = self._polynomial(self.ir.fmul(s, s), [2 / k for k in (1, 3, 5, 7, 9)])
-        result = self._fma(self.ir.sitofp(n, _FLOATS), _floats(math.log(2)), self.ir.fmul(s, series))
-        result = self.where(self.apply("less", x, _floats(math.inf)), result, x)
-        at_most_zero = self.where(self.apply("less", x, _floats(0)), _floats(math.nan), _floats(-math.inf))
-        return self.where(self.apply("less_equal", x, _floats(0)), at_most_zero, result)
-
-    def log1p(self, x: Any) -> Any:
-        # The second term restores what rounding 1 + x lost.
-        rounded = self.ir.fadd(x, _floats(1))
-        lost = self.ir.fsub(x, self.ir.fsub(rounded, _floats(1)))
-        return self.ir.fadd(self.log(rounded), self.ir.fdiv(lost, self.maximum(rounded, _floats(1e-30))))
-
-    def _exp_parts(self, x: Any) -> tuple[Any, Any]:
-        """(2**n, exp(r) - 1) where x = n log(2) + r. Below -87.7 the power is 0, above 88.4 infinite."""
-        x = self.minimum(self.maximum(x, _floats(-88)), _floats(88.5))
-        # Adding 1.5 * 2**23 rounds to a whole number, which lands in the low bits with the exponent's bias.
-        shift = _floats(1.5 * 2**23 + 127)
-        shifted = self._fma(x, _floats(1 / math.log(2)), shift)
-        n = self.ir.fsub(shifted, shift)
-        high = 355 / 512  # log(2) in two parts; this one's product with n is exact
-        r = self._fma(n, _floats(high - math.log(2)), self._fma(n, _floats(-high), x))
-        excess = self.ir.fmul(r, self._polynomial(r, [1 / math.factorial(k) for k in range(1, 8)]))
-        power = self.ir.bitcast(self.ir.shl(self.ir.bitcast(shifted, _INTS), _ints(23)), _FLOATS)
-        return power, excess
-
-    def _polynomial(self, x: Any, coefficients: list[float]) -> Any:
-        total = _floats(coefficients[-1])
-        for coefficient in reversed(coefficients[:-1]):
-            total = self._fma(total, x, _floats(coefficient))
-        return total
-
-    def _fma(self, left: Any, right: Any, addend: Any) -> Any:
-        return call_math(self.ir, "fmuladd", left, right, addend)
+    def _add_to(self, array: Any, at: Any, addend: Any) -> None:
+        vector = self._vector(array, at, addend.type.count)
+        self._ir.store(self._add(self._ir.load(vector, align=4), addend), vector, align=4)

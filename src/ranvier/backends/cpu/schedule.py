@@ -3,14 +3,23 @@
 A *chain* is calls that go through one tile of one block before the next tile, so what they hand to each
 other stays in L1. A *job* is chains that one thread runs with no barrier: on its rows, a block at a time,
 or on its column tile. A *stage* is jobs that do not depend on each other; barriers lie between stages.
+
+Where a table outgrows L2, a job by rows takes a *sweep* of several blocks at a time. A chain that uses the
+table stays on each tile for the whole sweep, so the tile is fetched once for all of them.
 """
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 
 from ranvier.backends.cpu.calls import Call, Extent, Split, Use
 
 MAX_VIEWS = 2
+# Fewer rows are not worth a copy of a large table's gradient.
+SUMMED_PART_ROWS = 2048
+# Cores differ in speed, so a thread's rows end in small parts that a faster thread can take over.
+TAPER, LEAST_SPARE_ROWS = (6, 1, 1), 512
 
 
 @dataclass(eq=False)
@@ -24,6 +33,10 @@ class Chain:
     @property
     def split(self) -> Split | None:
         return next((call.split for call in self.calls if call.split), None)
+
+    @property
+    def sweeps(self) -> bool:
+        return self.extent.sweep_blocks > 1 and any(call.sweeps for call in self.calls)
 
 
 @dataclass(eq=False)
@@ -42,14 +55,33 @@ class Job:
         """The tiles of the chain's turn `t` are `t`, `t + period` and so on: one for each view."""
         return min(call.tiles for call in (self.calls if self.by_columns else chain.calls))
 
-    def row_parts(self, partials: int) -> int:
-        """Follows the shapes and `partials` alone, because it decides the order in which sums are taken."""
+    @cached_property
+    def legs(self) -> list[list[Chain]]:
+        """The runs of chains that finish a block together before they start the next."""
+        legs = [[self.chains[0]]]
+        for earlier, chain in pairwise(self.chains):
+            if self.by_columns or earlier.sweeps or chain.sweeps:
+                legs.append([])
+            legs[-1].append(chain)
+        return legs
+
+    def parts(self, partials: int) -> Sequence[int]:
+        """The share of the rows that each part has. It decides the order of sums, so it ignores threads."""
         extent = self.chains[0].extent
-        if not self.by_columns:
-            return max(1, min(partials, extent.limit // extent.alignment))
-        if len(self.chains) > 1 or any(use.sums for use in _uses(self.calls)):
+        if self.by_columns:
+            return [1] * self._parts_of_a_tile(partials)
+        if extent.count is None and extent.limit >= partials * sum(TAPER) * LEAST_SPARE_ROWS:
+            return TAPER * partials
+        return [1] * max(1, min(partials, extent.limit // extent.alignment))
+
+    def _parts_of_a_tile(self, partials: int) -> int:
+        extent = self.chains[0].extent
+        period, sums = self.period(self.chains[0]), any(use.sums for use in _uses(self.calls))
+        if len(self.chains) > 1 or (sums and extent.count is not None):
             return 1
-        return max(1, min(-(-2 * partials // self.period(self.chains[0])), extent.limit // extent.block_rows))
+        if sums:
+            return max(1, min(-(-partials // period), extent.limit // SUMMED_PART_ROWS))
+        return max(1, min(-(-2 * partials // period), extent.limit // extent.block_rows))
 
 
 def schedule(calls: Sequence[Call], partials: int) -> list[list[Job]]:

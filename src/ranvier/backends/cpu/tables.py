@@ -1,6 +1,6 @@
 """The calls for a sparse input and the tables that read it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from ranvier.backends.cpu.calls import (
     Call,
     Extent,
     Split,
+    Use,
+    integers,
     reads,
     reads_all,
     sums_into,
@@ -21,20 +23,18 @@ from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.kernels import features as listing
 from ranvier.backends.cpu.kernels import sparse
+from ranvier.backends.cpu.kernels.elementwise import MAX_RULE_ARRAYS
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import round_up
-from ranvier.backends.cpu.rules import exponential_address
+from ranvier.backends.cpu.rules import exponential_address, rule_address
 from ranvier.plan.operands import Features, Parameter
 from ranvier.plan.operations import CatchUp, LoadFeatures, Plan
+from ranvier.plan.rules import Rule
 
 TABLE_BLOCK_ROWS = 32
 # By the number of views.
 _SUMMING: dict[int, Callable[..., int]] = {1: sparse.sum_rows, 2: sparse.sum_row_pairs}
 _SPREADING: dict[int, Callable[..., int]] = {1: sparse.spread_rows, 2: sparse.spread_row_pairs}
-
-
-def integers(*numbers: int) -> Array:
-    return Array(np.array(numbers, np.int64))
 
 
 class FeatureLists:
@@ -133,15 +133,13 @@ class FeatureLists:
 
     def product_call(self, out: Buffer, table: Buffer, bias: Buffer | None, split: Split | None) -> Call:
         kernel = _SUMMING.get(self._features.views, sparse.sum_views)
-        return Call(
-            kernel, [writes(out), reads(table), reads(bias), *self._lists()], self._batch, table.tiles, split
-        )
+        arguments = [writes(out), reads(table), reads(bias), *self._lists()]
+        return Call(kernel, arguments, self._batch, table.tiles, split, sweeps=True)
 
     def gradient_call(self, gradient: Buffer, deltas: Buffer, split: Split | None) -> Call:
         kernel = _SPREADING.get(self._features.views, sparse.spread_views)
-        return Call(
-            kernel, [sums_into(gradient), reads(deltas), *self._lists()], self._batch, gradient.tiles, split
-        )
+        arguments = [sums_into(gradient), reads(deltas), *self._lists()]
+        return Call(kernel, arguments, self._batch, gradient.tiles, split, sweeps=True)
 
     def _lists(self) -> list[Argument]:
         views = self._features.views
@@ -158,7 +156,7 @@ class FeatureLists:
 
 
 class TouchedRows:
-    """Moves one table's touched rows, and its moments', to and from compact buffers."""
+    """Copies one table's touched rows to a compact buffer, and updates them where they lie."""
 
     def __init__(self, lists: FeatureLists, table: Parameter, catch_up: CatchUp | None) -> None:
         self.rows, self._catch_up = lists.touched, catch_up
@@ -175,12 +173,22 @@ class TouchedRows:
             listing.measure_missed, [*arguments, *clocks, exponential_address()], self.slots, split=Split.ROWS
         )
 
-    def fetch_call(self, compact: Buffer, table: Buffer, tensor: int) -> Call:
-        """`tensor` is 0 for the weights, and counts on through the moments."""
-        arguments: list[Argument] = [writes(compact), reads(table), reads_all(self.rows)]
-        missed: list[Argument] = [reads_all(self.missed), tensor * self._missed.shape[1]]
-        return Call(sparse.fetch_rows, arguments + missed, self.slots, table.tiles, Split.COLUMNS)
+    def fetch_call(self, compact: Buffer, table: Buffer) -> Call:
+        arguments: list[Argument] = [
+            writes(compact),
+            reads(table),
+            reads_all(self.rows),
+            reads_all(self.missed),
+        ]
+        return Call(sparse.fetch_rows, arguments, self.slots, table.tiles, Split.COLUMNS)
 
-    def put_call(self, table: Buffer, compact: Buffer) -> Call:
-        arguments: list[Argument] = [writes(table), reads(compact), reads_all(self.rows)]
-        return Call(sparse.put_rows, arguments, self.slots, table.tiles, Split.COLUMNS)
+    def update_call(
+        self, rule: Rule, settings: Sequence[int], given: list[Buffer], results: list[Buffer], also: Use
+    ) -> Call:
+        """`given` is the gradient, the table's tensors and any factors. A result is a tensor, or compact."""
+        operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
+        assert len(operands) <= MAX_RULE_ARRAYS
+        shape = integers(len(given), len(results), results[0].extent is self.slots)
+        rows = reads_all(self.rows), reads_all(self.missed)
+        arguments: list[Argument] = [rule_address(rule.trace), operands, shape, integers(*settings), *rows]
+        return Call(sparse.update_rows, arguments, self.slots, given[0].tiles, Split.COLUMNS, also=[also])

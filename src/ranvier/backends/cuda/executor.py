@@ -89,6 +89,9 @@ class CudaExecutor:
         self._check_features()
         return outputs
 
+    def were_finite(self, samples: Samples) -> bool:
+        return bool(np.isfinite(np.asarray(samples.inputs)).all())
+
     def close(self) -> None:
         self._device.close()
         self._step = None

@@ -50,6 +50,9 @@ class ReferenceExecutor:
     def predict(self, samples: Samples) -> np.ndarray:
         return np.asarray(self._run(samples, np.arange(len(samples)), np.empty(0)).values[self._plan.outputs])
 
+    def were_finite(self, samples: Samples) -> bool:
+        return bool(np.isfinite(np.asarray(samples.inputs)).all())
+
     def close(self) -> None:
         self._tensors.clear()
 

@@ -2,8 +2,20 @@
 
 import numpy as np
 
-from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items
-from ranvier.backends.cpu.kernels.simd import TILE, splat, store
+from ranvier.backends.cpu.kernels.frames import DONE, Matrix, Span, Work, block, items, own_part, whole
+from ranvier.backends.cpu.kernels.machine import rest_of, trailing_zeros
+from ranvier.backends.cpu.kernels.simd import (
+    LANES,
+    TILE,
+    add_outer,
+    add_to,
+    first_register,
+    load,
+    load_register,
+    nonzero_lanes,
+    splat,
+    store,
+)
 from ranvier.jit import inlined
 
 
@@ -34,6 +46,56 @@ def spread(work: Work, out: Matrix, source: Matrix, buckets: Matrix, views: int)
             start = view * (out.width // views) + int(chosen[at]) * units
             _copy_run(work, out, start, source, view * units, units, at)
     return DONE
+
+
+def multiply_picked(
+    work: Work, out: Matrix, left: Matrix, right: Matrix, bias: Matrix, buckets: Matrix
+) -> int:
+    """`pick` of `left @ right + bias`, without the other buckets' columns. `out` is whole registers."""
+    chosen, inputs, end = block(buckets, work, 0), block(left, work, 0), (work.stop - work.start) * TILE
+    for at in range(0, end, TILE):
+        store(block(out, work, 0), at, splat(0.0))
+    for lane in range(0, out.width, LANES):
+        result = block(out, work, 0)[lane:]
+        for at in range(0, end if bias.size else 0, TILE):
+            add_to(result, at, load_register(whole(bias, work, 0), _place(bias, out, chosen[at], lane)))
+        for tile in range((left.width + TILE - 1) // TILE):
+            given, weights = inputs[tile * left.tile_stride :], whole(right, work, 0)[tile * TILE * TILE :]
+            for at in range(0, end, TILE):
+                own = rest_of(weights, _place(right, out, chosen[at], lane))
+                sums, lanes = first_register(splat(0.0)), nonzero_lanes(load(given, at))
+                while lanes:
+                    k = trailing_zeros(lanes)
+                    lanes &= lanes - np.uint64(1)
+                    sums = add_outer(sums, given, at + k, 0, load_register(own, k * TILE))
+                add_to(result, at, sums)
+    return DONE
+
+
+def add_picked_gradient(work: Work, gradient: Matrix, left: Matrix, deltas: Matrix, buckets: Matrix) -> int:
+    """gradient += left.T @ `spread` of the deltas, over the current block of the batch."""
+    chosen, inputs, end = block(buckets, work, 0), block(left, work, 0), (work.stop - work.start) * TILE
+    for lane in range(0, deltas.width, LANES):
+        for tile in range((left.width + TILE - 1) // TILE):
+            given, sums = inputs[tile * left.tile_stride :], own_part(gradient, work, 0)[tile * TILE * TILE :]
+            for at in range(0, end, TILE):
+                own = rest_of(sums, _place(gradient, deltas, chosen[at], lane))
+                delta, lanes = (
+                    load_register(block(deltas, work, 0), at + lane),
+                    nonzero_lanes(load(given, at)),
+                )
+                while lanes:
+                    k = trailing_zeros(lanes)
+                    lanes &= lanes - np.uint64(1)
+                    add_to(own, k * TILE, delta * splat(given[np.uint64(at + k)]))
+    return DONE
+
+
+@inlined
+def _place(matrix: Matrix, run: Matrix, bucket: np.float32, lane: int) -> int:
+    """Where a lane of a bucket's run lies in the matrix's first row."""
+    column = int(bucket) * run.width + lane
+    return column // TILE * matrix.tile_stride + column % TILE
 
 
 @inlined

@@ -95,9 +95,10 @@ def _add_panel(
         else:
             for pair_at in range(at, at + ROWS * TILE, PAIR * TILE):
                 pair = load_rows(result, pair_at, PAIR) if k else stack(start, PAIR)
-                store(result, pair_at, _along_nonzeros(pair, inputs, pair_at, stride, panel, depth))
+                store(result, pair_at, _along_nonzeros(pair, PAIR, inputs, pair_at, stride, panel, depth))
     for at in range(grouped * TILE, rows * TILE, TILE):
-        store(result, at, _along_rows(load(result, at) if k else start, inputs, at, stride, panel, depth))
+        single = load(result, at) if k else start
+        store(result, at, _along_nonzeros(single, 1, inputs, at, stride, panel, depth))
 
 
 @inlined
@@ -110,9 +111,12 @@ def _along_rows(sums: Any, inputs: Any, at: int, tile_stride: int, panel: Any, d
 
 
 @inlined
-def _along_nonzeros(sums: Any, inputs: Any, at: int, tile_stride: int, panel: Any, depth: int) -> Any:
+def _along_nonzeros(
+    sums: Any, rows: int, inputs: Any, at: int, tile_stride: int, panel: Any, depth: int
+) -> Any:
+    """For one or two rows. The inputs' padding is zeros, so a last tile needs no care."""
     for k in range(0, depth, TILE):
-        lanes = nonzero_lanes(load_rows(inputs, at, PAIR))
+        lanes = nonzero_lanes(load(inputs, at)) | nonzero_lanes(load(inputs, at + (rows - 1) * TILE))
         while lanes:
             lane = trailing_zeros(lanes)
             lanes &= lanes - np.uint64(1)
@@ -150,6 +154,22 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
                 rows = load_rows(inputs, tile * left.tile_stride + first, ROWS)
                 sums = fma(rows, load(weights, tile * right.tile_stride + unit * TILE), sums)
             add_row_sums(result, first + unit, 1, sums)
+    return DONE
+
+
+def finish_narrow(work: Work, out: Matrix, sums: Matrix, bias: Matrix) -> int:
+    """out = bias + the sums of the lanes of `sums`, which has a register for each unit and is left zero."""
+    result, end = block(out, work, 0), (work.stop - work.start) * TILE
+    start = load(whole(bias, work, 0), 0) if bias.size else splat(0.0)
+    for at in range(0, end, TILE):
+        store(result, at, start)
+    for unit in range(out.width):
+        own = block(sums, work, unit * LANES // TILE)[unit * LANES % TILE :]
+        for at in range(0, end, TILE):
+            add_row_sums(result, at + unit, 1, first_register(load(own, at)))
+    for tile in range((sums.width + TILE - 1) // TILE):
+        for at in range(0, end, TILE):
+            store(block(sums, work, tile), at, splat(0.0))
     return DONE
 
 

@@ -13,19 +13,31 @@ from ranvier.backends.cpu.kernels.frames import (
     items,
     lanes_used,
     setting,
+    whole,
 )
-from ranvier.backends.cpu.kernels.simd import LINE, TILE, keep_lanes, load, prefetch, splat, store
+from ranvier.backends.cpu.kernels.simd import (
+    LINE,
+    TILE,
+    fma,
+    keep_lanes,
+    load,
+    prefetch,
+    splat,
+    store,
+    sum_of_lanes,
+)
 from ranvier.jit import inlined
 from ranvier.plan.operands import STEP
 
 MAX_RULE_ARRAYS = 32  # arguments and results together
+BLOCK, WHOLE, OWN_PART = range(3)
 
 
-def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span) -> int:
-    """Gather the block's rows of dense inputs, in all tiles at once."""
+def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span, doubts: Span) -> int:
+    """Gather the block's rows of dense inputs, in all tiles at once. Set `doubts` unless all are finite."""
     source, samples = items(inputs, np.float32), items(order, np.int64)[work.first :]
     result, factor = block(out, work, 0), items(scale, np.float32)[0]
-    full_tiles = out.width // TILE
+    full_tiles, zeros = out.width // TILE, splat(0.0)
     for row in range(work.start, work.stop):
         at, out_at = samples[row] * out.width, (row - work.start) * TILE
         upcoming = samples[min(row + 2, len(samples) - 1)] * out.width
@@ -33,12 +45,17 @@ def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span)
         for tile in range(full_tiles):
             for line in range(0, TILE, LINE):
                 prefetch(source, upcoming + tile * TILE + line)
-            store(result, out_at + tile * out.tile_stride, load(source, at + tile * TILE) * splat(factor))
+            values = load(source, at + tile * TILE) * splat(factor)
+            store(result, out_at + tile * out.tile_stride, values)
+            zeros = fma(values, splat(0.0), zeros)
         if out.width % TILE:
             at, out_at = at + full_tiles * TILE, out_at + full_tiles * out.tile_stride
             store(result, out_at, splat(0.0))
             for lane in range(out.width % TILE):
                 result[np.uint64(out_at + lane)] = source[np.uint64(at + lane)] * factor
+            zeros = fma(load(result, out_at), splat(0.0), zeros)
+    if sum_of_lanes(zeros) != 0:
+        items(doubts, np.uint8)[0] = 1
     return DONE
 
 
@@ -77,6 +94,37 @@ def apply_rule(work: Work, rule: int, matrices: Span, first_result: int, setting
         result = block(operands[first_result], work, work.tile)
         for at in range(0, count, TILE):
             store(result, at, keep_lanes(load(result, at), lanes, 0.0))
+    return DONE
+
+
+def apply_formula(
+    work: Work,
+    loop: int,
+    matrices: Span,
+    places: Span,
+    count: int,
+    width: int,
+    views: int,
+    setting_columns: Span,
+) -> int:
+    """Run a compiled formula on this tile of each of one or two views.
+
+    For each tile, `places` lists `count` addresses, each as a matrix, its tile, and BLOCK, WHOLE or OWN_PART.
+    """
+    operands, addresses = items(matrices, MATRIX), machine.on_stack(MAX_RULE_ARRAYS, np.int64)
+    listed, tile = items(places, np.uint64), work.tile
+    for _ in range(views):
+        for i in range(count):
+            at = np.uint64(3 * (tile * count + i))
+            matrix, own, getter = operands[listed[at]], listed[at + np.uint64(1)], listed[at + np.uint64(2)]
+            skipped = work.start * matrix.row_stride if getter == BLOCK else 0
+            skipped += work.part * matrix.part_stride if getter == OWN_PART else 0
+            addresses[i] = machine.address_of(whole(matrix, work, own), skipped)
+        table, lanes = machine.address_of(addresses, 0), width - tile * TILE
+        machine.call(
+            loop, ((work.stop - work.start) * TILE, table, work.settings, setting_columns.address, lanes)
+        )
+        tile += width // TILE >> 1
     return DONE
 
 

@@ -22,6 +22,7 @@ DONE = 1
 MAX_ARGUMENTS = 11  # after the `Work`
 MAX_BLOCK_ROWS = 256
 CACHED_FLOATS = 2**18  # about what a core's L2 holds
+PERIOD_BITS = 40
 _INT64 = ir.IntType(64)
 
 
@@ -30,6 +31,7 @@ class Work:
 
     start: int
     stop: int
+    sweep_start: int
     tile: int
     part: int
     worker: int
@@ -37,25 +39,24 @@ class Work:
     first: int  # the batch's place in the order of samples
     batch_rows: int
     settings: int  # the address of this step's row of the settings table
-    streams: (
-        int  # the address of a list: where this tile starts in each buffer that is too big to stay cached
-    )
+    streams: int  # the address of a list of `Stream`
     stream_count: int
 
 
 class Matrix:
     """Floats in column tiles, `[tile][row][TILE]`, with zeros after column `width`.
 
-    A buffer that is needed only for one block of rows, or only for one tile, holds no more than that,
-    once for each worker. A gradient is held once for each part of the batch.
+    A buffer that is needed only for one block, sweep or tile holds no more than that, once for each worker.
+    A gradient is held once for each part of the batch.
     """
 
     address: int
     size: int
     width: int
     tile_stride: int
-    period: int  # tiles t and u share storage if t // period == u // period
+    per_period: int  # tiles share storage in runs of `period`; this is 2**PERIOD_BITS / period, rounded up
     row_stride: int  # 0 if the buffer holds only the current block
+    sweep_stride: int  # as `row_stride` if it holds only the current sweep, and otherwise 0
     worker_stride: int
     part_stride: int
     parts: int
@@ -68,11 +69,20 @@ class Span:
     size: int
 
 
+class Stream:
+    """Where the current tile starts, in a buffer that is too big to stay cached. Strides are the buffer's."""
+
+    address: int
+    lanes: int
+    worker_stride: int
+    sweep_stride: int
+
+
 def dtype_of(record: type) -> np.dtype:
     return np.dtype([(name, np.int64) for name in inspect.get_annotations(record)], align=True)
 
 
-MATRIX = dtype_of(Matrix)
+MATRIX, STREAM = dtype_of(Matrix), dtype_of(Stream)
 
 
 @cache
@@ -114,8 +124,9 @@ def _tile_getter(work_field: str | None, matrix_field: str | None) -> Any:
 
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             m, w = _fields(builder, Matrix, arguments[0]), _fields(builder, Work, arguments[1])
-            slot = builder.udiv(arguments[2], m.period)
+            slot = builder.lshr(builder.mul(arguments[2], m.per_period), _INT64(PERIOD_BITS))
             offset = builder.add(builder.mul(slot, m.tile_stride), builder.mul(w.worker, m.worker_stride))
+            offset = builder.sub(offset, builder.mul(w.sweep_start, m.sweep_stride))
             if work_field and matrix_field:
                 offset = builder.add(offset, builder.mul(getattr(w, work_field), getattr(m, matrix_field)))
             address = builder.add(m.address, builder.mul(offset, _INT64(4)))
@@ -150,9 +161,14 @@ def prefetch_row(array: Any, at: int | np.int64) -> None:
 @inlined
 def prefetch_streams(work: Work, row: int) -> None:
     """A kernel that leaves memory idle calls this for the rows that its neighbours will need next."""
-    starts = array_at(work.streams, work.stream_count, np.int64)
-    for i in range(len(starts)):
-        prefetch_row(array_at(starts[i], 0, np.float32), row * TILE)
+    streams = array_at(work.streams, work.stream_count, STREAM)
+    for i in range(len(streams)):
+        skipped = work.worker * streams[i].worker_stride - work.sweep_start * streams[i].sweep_stride
+        floats = array_at(streams[i].address, 0, np.float32)
+        if streams[i].lanes > LINE:
+            prefetch_row(floats, skipped + row * TILE)
+        else:
+            prefetch(floats, skipped + row * TILE)
 
 
 @inlined

@@ -166,6 +166,25 @@ def count_bits(typing: Any, bits: Any) -> Any:
 
 
 @intrinsic
+def rest_of(typing: Any, array: Any, at: Any) -> Any:
+    """`array[at:]`, with its address hidden from LLVM, which would add it up again in every instruction.
+
+    On Intel's cores, an instruction whose address has two registers costs two.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        address = _hidden(builder, builder.ptrtoint(_item(context, builder, array, *arguments), _INT64))
+        size = builder.sub(context.make_array(array)(context, builder, arguments[0]).nitems, arguments[1])
+        return build_array(context, builder, array, address, size)
+
+    return array(array, types.int64), generate
+
+
+def _hidden(builder: Any, number: Any) -> Any:
+    return builder.asm(ir.FunctionType(_INT64, [_INT64]), "", "=r,0", [number], side_effect=False)
+
+
+@intrinsic
 def after(typing: Any, index: Any) -> Any:
     """`index + 1`, hidden from LLVM so that it does not unroll the loop.
 
@@ -173,7 +192,6 @@ def after(typing: Any, index: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.FunctionType(_INT64, [_INT64])
-        return builder.asm(kind, "", "=r,0", [builder.add(arguments[0], _INT64(1))], side_effect=False)
+        return _hidden(builder, builder.add(arguments[0], _INT64(1)))
 
     return types.uint64(types.uint64), generate

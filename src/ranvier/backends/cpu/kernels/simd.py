@@ -158,6 +158,19 @@ def store(typing: Any, array: Any, at: Any, block: Any) -> Any:
 
 
 @intrinsic
+def load_register(typing: Any, array: Any, at: Any) -> Any:
+    """The LANES floats from `array[at]` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _pointer(
+            context, builder, array, arguments[0], arguments[1], 0, ir.VectorType(_FLOAT, LANES)
+        )
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4)])
+
+    return Block(1, LANES)(array, types.int64), generate
+
+
+@intrinsic
 def add_to(typing: Any, array: Any, at: Any, vector: Any) -> Any:
     """Add a vector to the floats from `array[at]` on."""
 

@@ -4,25 +4,40 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.backends.cpu.kernels.elementwise import MAX_RULE_ARRAYS
 from ranvier.backends.cpu.kernels.frames import (
     CACHED_FLOATS,
     DONE,
+    MATRIX,
     Matrix,
     Span,
     Work,
     block,
     half_used,
     items,
+    lanes_used,
     own_part,
     prefetch_row,
     prefetch_streams,
     whole,
 )
-from ranvier.backends.cpu.kernels.machine import after, array_at
-from ranvier.backends.cpu.kernels.simd import TILE, add_to, as_wide_as, first_half, fma, load, splat, store
+from ranvier.backends.cpu.kernels.machine import address_of, after, array_at, call, on_stack, rest_of
+from ranvier.backends.cpu.kernels.simd import (
+    TILE,
+    add_to,
+    as_wide_as,
+    first_half,
+    fma,
+    keep_lanes,
+    load,
+    splat,
+    store,
+)
 from ranvier.jit import inlined
 
 ROWS_AHEAD = 16
+UPDATES_AHEAD = 4
+CAUGHT_UP_FLOATS = MAX_RULE_ARRAYS // 2 * TILE
 ENTRIES_AHEAD = 32  # the list of indices has this many to spare
 
 
@@ -69,14 +84,17 @@ def sum_row_pairs(work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: 
 def _sum_row_pairs(work: Work, out: Matrix, table: Matrix, start: Any, bounds: Span, indices: Span) -> None:
     pairs, rows = array_at(indices.address, indices.size // 2, np.uint64), whole(table, work, work.tile)
     own, other = block(out, work, work.tile), block(out, work, work.tile + (table.width + TILE - 1) // TILE)
+    far = _is_far(table)
     for row in range(work.start, work.stop):
         prefetch_streams(work, row + work.stop - work.start)
         own_total = other_total = start
         entry, end = _pairs_of(bounds, row)
         while entry < end:
+            if far:
+                _prefetch_pair(rows, pairs, entry)
             own_at, other_at = _places(pairs[entry])
-            own_total += load(rows, own_at)
-            other_total += load(rows, other_at)
+            own_total += load(rest_of(rows, own_at), 0)
+            other_total += load(rest_of(rows, other_at), 0)
             entry = after(entry)
         store(own, (row - work.start) * TILE, own_total)
         store(other, (row - work.start) * TILE, other_total)
@@ -92,6 +110,13 @@ def _pairs_of(bounds: Span, row: int) -> tuple[np.uint64, np.uint64]:
 def _places(pair: np.uint64) -> tuple[np.int64, np.int64]:
     """Loads are what these loops run out of, so both views' indices come in one little-endian word."""
     return np.int64(np.uint32(pair)) * TILE, np.int64(pair >> np.uint64(32)) * TILE
+
+
+@inlined
+def _prefetch_pair(rows: Any, pairs: Any, entry: np.uint64) -> None:
+    own_at, other_at = _places(pairs[entry + np.uint64(ENTRIES_AHEAD // 2)])
+    prefetch_row(rows, own_at)
+    prefetch_row(rows, other_at)
 
 
 def spread_rows(
@@ -124,9 +149,9 @@ def _spread_rows(
 
 
 @inlined
-def _is_far(gradient: Matrix) -> bool:
-    """Whether its rows are worth prefetching, which in L2 they are not."""
-    return gradient.tile_stride // TILE * gradient.width > CACHED_FLOATS
+def _is_far(table: Matrix) -> bool:
+    """Whether its rows are worth prefetching, which they are not if a tile stays in L2."""
+    return table.tile_stride > CACHED_FLOATS
 
 
 def spread_row_pairs(work: Work, gradient: Matrix, deltas: Matrix, bounds: Span, indices: Span) -> int:
@@ -153,12 +178,10 @@ def _spread_row_pairs(
         entry, end = _pairs_of(bounds, row)
         while entry < end:
             if far:
-                own_at, other_at = _places(pairs[entry + np.uint64(ENTRIES_AHEAD // 2)])
-                prefetch_row(rows, own_at)
-                prefetch_row(rows, other_at)
+                _prefetch_pair(rows, pairs, entry)
             own_at, other_at = _places(pairs[entry])
-            add_to(rows, own_at, own_delta)
-            add_to(rows, other_at, other_delta)
+            add_to(rest_of(rows, own_at), 0, own_delta)
+            add_to(rest_of(rows, other_at), 0, other_delta)
             entry = after(entry)
 
 
@@ -191,26 +214,51 @@ def spread_views(
     return DONE
 
 
-def fetch_rows(work: Work, out: Matrix, table: Matrix, touched: Span, missed: Span, offset: int) -> int:
-    """out[slot] = table[touched[slot]] * missed[offset + slot]. `missed` may be left out."""
+def fetch_rows(work: Work, out: Matrix, table: Matrix, touched: Span, missed: Span) -> int:
+    """out[slot] = table[touched[slot]] * missed[slot]. `missed` may be left out."""
     result, rows = block(out, work, work.tile), whole(table, work, work.tile)
     row_of, factors = items(touched, np.uint32), items(missed, np.float32)
     for slot in range(work.start, work.stop):
         prefetch_row(rows, row_of[np.uint64(min(slot + ROWS_AHEAD, len(row_of) - 1))] * TILE)
-        factor = factors[np.uint64(offset + slot)] if missed.size else np.float32(1)
+        factor = factors[np.uint64(slot)] if missed.size else np.float32(1)
         store(result, (slot - work.start) * TILE, load(rows, row_of[np.uint64(slot)] * TILE) * splat(factor))
     return DONE
 
 
-def put_rows(work: Work, table: Matrix, source: Matrix, touched: Span) -> int:
-    """table[touched[slot]] = source[slot]."""
-    rows, given, row_of = (
-        whole(table, work, work.tile),
-        block(source, work, work.tile),
-        items(touched, np.uint32),
-    )
+def update_rows(
+    work: Work, rule: int, matrices: Span, shape: Span, setting_columns: Span, touched: Span, missed: Span
+) -> int:
+    """Run an update's rule on the touched rows, one at a time, so that fetching them overlaps the arithmetic.
+
+    The matrices are the gradient, the table's tensors, any factors, and a result for each tensor.
+    `shape` is the first result's place, the number of tensors, and whether that result is compact.
+    """
+    operands, sizes, row_of = items(matrices, MATRIX), items(shape, np.int64), items(touched, np.uint32)
+    first_result, tensors, factors = sizes[0], sizes[1], items(missed, np.float32)
+    starts, addresses = on_stack(MAX_RULE_ARRAYS, np.int64), on_stack(MAX_RULE_ARRAYS, np.int64)
+    caught_up, lanes = on_stack(CAUGHT_UP_FLOATS, np.float32), lanes_used(operands[0], work.tile)
+    each_missed, first_stored = missed.size // tensors, first_result + sizes[2]
+    for i in range(len(operands)):
+        stored = 1 <= i <= tensors or i >= first_stored
+        own = whole(operands[i], work, work.tile) if stored else block(operands[i], work, work.tile)
+        starts[i] = address_of(own, 0)
+    for tensor in range(tensors):
+        addresses[1 + tensor] = address_of(caught_up, tensor * TILE)
     for slot in range(work.start, work.stop):
-        store(rows, row_of[np.uint64(slot)] * TILE, load(given, (slot - work.start) * TILE))
+        at, compact_at = np.int64(row_of[np.uint64(slot)]) * TILE, (slot - work.start) * TILE
+        upcoming = np.int64(row_of[np.uint64(min(slot + UPDATES_AHEAD, len(row_of) - 1))]) * TILE
+        for tensor in range(tensors):
+            rows = array_at(starts[np.uint64(1 + tensor)], operands[1].tile_stride, np.float32)
+            prefetch_row(rows, upcoming)
+            factor = factors[np.uint64(tensor * each_missed + slot)] if missed.size else np.float32(1)
+            store(caught_up, tensor * TILE, load(rows, at) * splat(factor))
+        addresses[0] = starts[0] + 4 * compact_at
+        for i in range(1 + tensors, len(operands)):
+            addresses[np.uint64(i)] = starts[np.uint64(i)] + 4 * (at if i >= first_stored else compact_at)
+        call(rule, (TILE, address_of(addresses, 0), work.settings, setting_columns.address))
+        if lanes < TILE:
+            result = array_at(addresses[first_result], TILE, np.float32)
+            store(result, 0, keep_lanes(load(result, 0), lanes, 0.0))
     return DONE
 
 

@@ -16,13 +16,23 @@ SPINS_BEFORE_YIELDING = 200
 
 
 class Loop:
-    """Goes through part `part` of `parts` of some rows, a block at a time, making the same calls on each."""
+    """Goes through one part of some rows, a sweep at a time, taking the same turns on each."""
 
     extent: int  # the address of the number of rows, or 0 for the batch's
     part: int
-    parts: int
+    since: int  # the part begins and ends after so many of `shares` equal shares of the rows
+    until: int
+    shares: int
     alignment: int
     block_rows: int
+    sweep_rows: int
+    first_turn: int
+    end_turn: int
+
+
+class Turn:
+    """Goes through a sweep a block at a time, making the same calls on each."""
+
     first_call: int
     end_call: int
     streams: int  # as in `Work`
@@ -42,7 +52,7 @@ class Burst:
     tickets: int  # the address of a count of the steps begun, if other teams take some of them
 
 
-LOOP, WORK = dtype_of(Loop), dtype_of(Work)
+LOOP, TURN, WORK = dtype_of(Loop), dtype_of(Turn), dtype_of(Work)
 CALL_WORDS = 13  # the kernel's address, the tile, and MAX_ARGUMENTS arguments
 
 
@@ -52,6 +62,7 @@ def take_part(
     stage_ends: Span,
     task_ends: Span,
     loops: Span,
+    turns: Span,
     calls: Span,
     counters: Span,
     at: int,
@@ -81,7 +92,7 @@ def take_part(
                 task = stages[stage] + place
                 if _claim(shared, task, step):
                     for loop in range(tasks[task], tasks[task + 1]):
-                        if not _run(own, at, loop_list[loop], items(calls, np.int64)):
+                        if not _run(own, at, loop_list[loop], items(turns, TURN), items(calls, np.int64)):
                             machine.atomic_add(shared, FAILED, 1)
                     machine.atomic_add(shared, FINISHED, 1)
             _wait(shared, due, burst.yield_function)
@@ -117,19 +128,26 @@ def _wait(shared: np.ndarray, due: int, yield_function: int) -> None:
 
 
 @inlined
-def _run(work: Work, at: int, loop: Loop, calls: np.ndarray) -> bool:
+def _run(work: Work, at: int, loop: Loop, turns: np.ndarray, calls: np.ndarray) -> bool:
     rows = machine.array_at(loop.extent, 1, np.int64)[0] if loop.extent else work.batch_rows
     groups = (rows + loop.alignment - 1) // loop.alignment
-    end = min(rows, groups * (loop.part + 1) // loop.parts * loop.alignment)
-    work.part, work.streams, work.stream_count = loop.part, loop.streams, loop.stream_count
-    work.start = groups * loop.part // loop.parts * loop.alignment
-    while work.start < end:
-        work.stop = min(work.start + loop.block_rows, end)
-        for position in range(loop.first_call, loop.end_call):
-            c = machine.array_at(machine.address_of(calls, position * CALL_WORDS), CALL_WORDS, np.int64)
-            work.tile = c[1]
-            arguments = (at, c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12])
-            if machine.call(c[0], arguments) != DONE:
-                return False
-        work.start = work.stop
+    end = min(rows, groups * loop.until // loop.shares * loop.alignment)
+    work.part, work.sweep_start = loop.part, groups * loop.since // loop.shares * loop.alignment
+    while work.sweep_start < end:
+        sweep_end = min(work.sweep_start + loop.sweep_rows, end)
+        for turn in range(loop.first_turn, loop.end_turn):
+            work.streams, work.stream_count = turns[turn].streams, turns[turn].stream_count
+            work.start = work.sweep_start
+            while work.start < sweep_end:
+                work.stop = min(work.start + loop.block_rows, sweep_end)
+                for position in range(turns[turn].first_call, turns[turn].end_call):
+                    c = machine.array_at(
+                        machine.address_of(calls, position * CALL_WORDS), CALL_WORDS, np.int64
+                    )
+                    work.tile = c[1]
+                    arguments = (at, c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12])
+                    if machine.call(c[0], arguments) != DONE:
+                        return False
+                work.start = work.stop
+        work.sweep_start = sweep_end
     return True

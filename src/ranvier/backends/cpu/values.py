@@ -1,0 +1,95 @@
+"""The values of a step's batch while it is translated: their buffers, and the work that rearranges them."""
+
+from collections.abc import Callable, Sequence
+
+from ranvier.backends.cpu import formulas
+from ranvier.backends.cpu.calls import Argument, Buffer, Call, Extent, Split, reads_all, writes
+from ranvier.backends.cpu.kernels import elementwise
+from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS
+from ranvier.backends.cpu.kernels.simd import ROWS, TILE
+from ranvier.backends.cpu.parameters import Calls
+from ranvier.plan import operations as ops
+from ranvier.plan.operands import Features, Value
+
+BLOCK_ROWS = 64
+# A large layer's weights are fetched anew for each block, so they are worth more rows.
+LONG_BLOCK_ROWS, LARGE_LAYER = 128, 2**15
+# A tile of a sweep's sums and a tile of a small table fit in L2 together.
+SWEEP_ROWS = 1024
+
+
+class Values(dict[Value, Buffer]):
+    def __init__(self, plan: ops.Plan, partials: int) -> None:
+        self.plan, self.partials, self.work = plan, partials, Calls()
+        self._joined: dict[Value, formulas.Joined] = {}
+        sizes = [op.weights.rows * op.weights.units for op in plan.operations if isinstance(op, ops.Product)]
+        block_rows = LONG_BLOCK_ROWS if max(sizes, default=0) >= LARGE_LAYER else BLOCK_ROWS
+        self.batch = Extent(plan.batch_size, block_rows, ROWS, None)
+        features = plan.inputs if isinstance(plan.inputs, Features) else None
+        self.has_tables_by_rows = bool(features and self.worth_summing(features.count, features.views))
+        tables = [op.weights for op in plan.operations if isinstance(op, ops.SparseProduct)]
+        with_gradients = sum(each.rows * each.units for each in tables) * (2 if plan.updates else 1)
+        if self.has_tables_by_rows and with_gradients > CACHED_FLOATS:
+            self.batch.sweep_blocks = SWEEP_ROWS // block_rows
+
+    def worth_summing(self, gradient_size: int, factors_size: int) -> bool:
+        """Whether a gradient for each part is clearly smaller than its factors for the whole batch."""
+        return max(self.partials, 4) * gradient_size <= self.batch.limit * factors_size
+
+    def call(
+        self,
+        kernel: Callable[..., int],
+        arguments: Sequence[Argument],
+        tiles: int = 1,
+        split: Split | None = None,
+    ) -> None:
+        self.work.append(Call(kernel, list(arguments), self.batch, tiles, split))
+
+    def cells(self, value: Value) -> formulas.Operand:
+        """For a formula, which can read whole tiles of a join where they lie."""
+        return formulas.Operand(self._joined.get(value) or self[value])
+
+    def map(self, op: ops.Map, out: Buffer) -> None:
+        inputs = [self.cells(value) for value in op.inputs]
+        self.work.append(formulas.Formula(op.rule, inputs, [formulas.Operand(out)], out.width, op.settings))
+
+    def join(self, op: ops.Join) -> None:
+        if any(piece.start % TILE or piece.width % TILE for piece in op.pieces):
+            pieces = [
+                (self[each.source] if each.source else None, each.start, each.width) for each in op.pieces
+            ]
+            self.copy_pieces(self[op.out], pieces)
+        else:
+            self._joined[op.out] = tuple(tile for piece in op.pieces for tile in self._tiles_of(piece))
+            self.work.append(formulas.copied(self[op.out], self.cells(op.out)))
+
+    def copy_pieces(self, out: Buffer, pieces: Sequence[tuple[Buffer | None, int, int]]) -> None:
+        """Each piece is a source or None for zeros, the first column to take, and a width."""
+        if out.width % TILE or not all(source for source, _, _ in pieces):
+            self.call(elementwise.clear, [writes(out)], out.tiles)
+        column = 0
+        for source, start, width in pieces:
+            if source:
+                self.call(
+                    elementwise.copy_columns,
+                    [writes(out), column, reads_all(source), start, width],
+                    out.tiles,
+                )
+            column += width
+
+    def views_apart(self, value: Value, units: int) -> Buffer:
+        """The value with each view starting on a tile, as the sparse kernels need it."""
+        if value.width == units or units % TILE == 0:
+            return self[value]
+        gap, starts = -units % TILE, range(0, value.width, units)
+        apart = Buffer(self.batch, len(starts) * (units + gap) - gap)
+        self.copy_pieces(
+            apart, [each for start in starts for each in ((self[value], start, units), (None, 0, gap))]
+        )
+        return apart
+
+    def _tiles_of(self, piece: ops.Piece) -> formulas.Joined:
+        tiles = range(piece.start // TILE, (piece.start + piece.width) // TILE)
+        if piece.source in self._joined:
+            return self._joined[piece.source][tiles.start : tiles.stop]
+        return tuple((self[piece.source], tile) if piece.source else None for tile in tiles)
