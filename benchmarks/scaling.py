@@ -18,7 +18,9 @@ from benchmarks.trainers import ranvier_api
 from benchmarks.workloads import Job
 from ranvier.backends import cpu
 from ranvier.backends.cpu.executor import CpuExecutor
+from ranvier.backends.cpu.ordering import LEAST_ROWS_A_THREAD, Ordering
 from ranvier.backends.cpu.program import Program
+from ranvier.training.loop import BURST_SECONDS
 
 CORES = (2, 16, 32, 64)
 TIMED_STEPS = 5
@@ -26,30 +28,26 @@ TIMED_STEPS = 5
 
 @dataclass(frozen=True)
 class Step:
-    """Seconds of one step on one thread."""
+    """The seconds of each task of each stage, and the share of the time that Python takes between bursts."""
 
-    stages: list[np.ndarray]  # for each task
+    stages: list[np.ndarray]
     python: float
 
     @property
-    def work(self) -> float:
-        """All of it."""
-        return self.python + float(sum(tasks.sum() for tasks in self.stages))
-
-    @property
     def serial(self) -> float:
-        """Python, and the stages of one task."""
-        return self.python + float(sum(tasks[0] for tasks in self.stages if len(tasks) == 1))
+        """The share of Python, and of the stages that have one task."""
+        alone = sum(tasks[0] for tasks in self.stages if len(tasks) == 1)
+        return self.python + float(alone / self.on(1))
 
     def on(self, cores: int) -> float:
-        """If each task goes to the core that is free first, longest first."""
-        seconds = self.python
+        """Seconds, if each task goes to the core that is free first, longest first."""
+        seconds = 0.0
         for tasks in self.stages:
             ends = [0.0] * cores
             for task in np.sort(tasks)[::-1]:
                 heapq.heapreplace(ends, ends[0] + task)
             seconds += max(ends)
-        return seconds
+        return seconds / (1 - self.python)
 
 
 def _timed_tasks(program: Program, samples: int, settings: np.ndarray, run: Any) -> list[np.ndarray]:
@@ -70,25 +68,38 @@ def _timed_tasks(program: Program, samples: int, settings: np.ndarray, run: Any)
 
 
 def step_for(job: Job, cores: int) -> Step:
-    """Trains with the work divided as it is on so many cores. The last epoch gives Python's share."""
-    run, timed, compiled = Program.run, list[list[np.ndarray]](), list[tuple[int, float]]()
+    """Trains on one thread with the work divided as on so many cores. The last epoch gives Python's share."""
+    run, order_rows = Program.run, Ordering.rows
+    timed, bursts, ordering = list[list[np.ndarray]](), list[tuple[int, float]](), list[float]()
 
-    def watched(program: Program, samples: int, settings: np.ndarray, workers: int) -> bool:
+    def watched_run(program: Program, samples: int, settings: np.ndarray, workers: int) -> bool:
         start = time.perf_counter()
         done = run(program, samples, settings, workers)
-        compiled.append((len(settings), time.perf_counter() - start))
-        if not timed and sum(steps for steps, _ in compiled) > job.steps:
+        bursts.append((len(settings), time.perf_counter() - start))
+        if not timed and sum(steps for steps, _ in bursts) > job.steps:
             timed.extend(_timed_tasks(program, samples, settings, run) for _ in range(TIMED_STEPS))
         return done
 
+    def watched_ordering(*arguments: Any) -> np.ndarray:
+        start = time.perf_counter()
+        rows = order_rows(*arguments)
+        ordering.append(time.perf_counter() - start)
+        return rows
+
     with (
-        mock.patch.object(Program, "run", watched),
+        mock.patch.object(Program, "run", watched_run),
+        mock.patch.object(Ordering, "rows", watched_ordering),
         mock.patch.object(cpu, "open_executor", lambda plan, _: CpuExecutor(plan, 1, cores)),
     ):
         last_epoch = ranvier_api.train(job, threads=1).epochs[-1]
-    steps, seconds = np.cumsum(compiled[::-1], axis=0).T
-    python = (last_epoch.seconds - seconds[steps == job.steps][0]) / job.steps
-    return Step([np.median(tries, axis=0) for tries in zip(*timed, strict=True)], python)
+    steps, seconds = np.cumsum(bursts[::-1], axis=0).T
+    count = int(np.searchsorted(steps, job.steps)) + 1
+    ordered = sum(ordering[-count:])
+    python = (last_epoch.seconds - seconds[count - 1] - ordered) / count / BURST_SECONDS
+    stages = [np.median(tries, axis=0) for tries in zip(*timed, strict=True)]
+    burst_rows = job.workload.batch_size * BURST_SECONDS / Step(stages, 0).on(cores)
+    shares = int(np.clip(burst_rows // LEAST_ROWS_A_THREAD, 1, cores))
+    return Step([np.full(shares, ordered / job.steps / shares), *stages], python)
 
 
 def main() -> None:
@@ -101,12 +112,12 @@ def main() -> None:
         steps = [step_for(replace(job, threads=1), cores) for cores in CORES]
         cells = [
             f"`{job.workload.name}`",
-            f"{steps[0].serial / steps[0].work:.1%}",
-            str(len(steps[0].stages)),
+            f"{steps[0].serial:.1%}",
+            str(len(steps[0].stages) - 1),
         ]
         for cores, step in zip(CORES, steps, strict=True):
             tasks = len(max(step.stages, key=np.sum))
-            cells.append(f"{steps[0].work / step.on(cores):.1f} ({tasks})")
+            cells.append(f"{steps[0].on(1) / step.on(cores):.1f} ({tasks})")
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

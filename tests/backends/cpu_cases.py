@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from ranvier.backends.cpu import executor, schedule, values
+from ranvier.backends.cpu import ordering, schedule, values
 from ranvier.recipe import (
     Bucket,
     Chess768,
@@ -53,6 +53,6 @@ def on_a_tiny_machine():
         mock.patch.multiple(values, CACHED_FLOATS=0, BLOCK_ROWS=16, LONG_BLOCK_ROWS=16, SWEEP_ROWS=48),
         mock.patch.object(values.Values, "worth_summing", lambda self, gradient, _: gradient < 10_000),
         mock.patch.multiple(schedule, LEAST_SPARE_ROWS=1, SUMMED_PART_ROWS=8),
-        mock.patch.object(executor, "LEAST_GROUPED_ROWS", 1),
+        mock.patch.multiple(ordering, LEAST_GROUPED_ROWS=1, LEAST_ROWS_A_THREAD=1),
     ):
         yield

@@ -11,33 +11,20 @@ from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.few_rows import MOST_ROWS, FewRows
 from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.independent import IndependentWorkers
-from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS
-from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import TiledTensor
+from ranvier.backends.cpu.ordering import Ordering
 from ranvier.backends.cpu.products import is_narrow
 from ranvier.backends.cpu.program import Program
 from ranvier.backends.cpu.schedule import TAPER
 from ranvier.backends.cpu.translation import Translation
 from ranvier.backends.executor import most_entries
 from ranvier.errors import TrainingError
-from ranvier.plan.operands import Features, Value
-from ranvier.plan.operations import HostStage, Noise, Plan, Product, values_read
+from ranvier.plan.operands import Value
+from ranvier.plan.operations import Plan, Product
 from ranvier.samples import Order, Samples
 
 # Waking a thread takes about as long as this many multiplications.
 WORTH_WAKING = 2**21
-LEAST_GROUPED_ROWS = 1024
-
-
-def _grouping_bytes(plan: Plan) -> tuple[int, int] | None:
-    """None if it would not pay, or if something depends on a row's place in its batch."""
-    features = plan.inputs.feature_set if isinstance(plan.inputs, Features) else None
-    by_place = any(
-        isinstance(op, Noise) or (isinstance(op, HostStage) and (op.out or values_read(op)))
-        for op in plan.operations
-    )
-    pays = features and features.features * TILE > CACHED_FLOATS and plan.batch_size >= LEAST_GROUPED_ROWS
-    return features.grouping_bytes if features and pays and not by_place else None
 
 
 class CpuExecutor:
@@ -57,7 +44,7 @@ class CpuExecutor:
                     (parameter.rows, len(update.catch_up.before))
                 )
         self._weight_count = sum(each.rows * each.units for each in plan.parameters)
-        self._doubts, self._grouping_bytes = np.zeros(1, np.uint8), _grouping_bytes(plan)
+        self._doubts, self._ordering = np.zeros(1, np.uint8), Ordering(plan, threads)
         self._feed, self._host = Feed(self._doubts), Host()
         self._few: FewRows | None = None
         self._takes_few = isinstance(plan.inputs, Value) and not plan.host_stages
@@ -79,7 +66,7 @@ class CpuExecutor:
 
     def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         losses = np.zeros((len(settings), self._partials * len(TAPER)))
-        self._run(samples, self._grouped(samples, order[:]), settings, losses)
+        self._run(samples, self._ordering.rows(samples, order), settings, losses)
         return np.asarray(losses.cumsum(axis=1)[:, -1])
 
     def predict(self, samples: Samples) -> np.ndarray:
@@ -99,6 +86,7 @@ class CpuExecutor:
         if self._few:
             self._few.close()
         self._few = None
+        self._ordering.close()
         self._close_program()
 
     def _open_few(self) -> FewRows:
@@ -114,17 +102,6 @@ class CpuExecutor:
             self._program.close()
         self._program = None
         self._host.forget_calls()
-
-    def _grouped(self, samples: Samples, order: np.ndarray) -> np.ndarray:
-        """The same batches, each with the records together that use the same part of a large table."""
-        if not self._grouping_bytes:
-            return order
-        records, size = np.asarray(samples.inputs), self._plan.batch_size
-        keys = np.ascontiguousarray(records.take(order, axis=0)[:, self._grouping_bytes[::-1]]).view("<u2")[
-            :, 0
-        ]
-        batches = (slice(first, first + size) for first in range(0, len(order), size))
-        return np.concatenate([order[rows][keys[rows].argsort(kind="stable")] for rows in batches])
 
     def _run(self, samples: Samples, order: np.ndarray, settings: np.ndarray, results: np.ndarray) -> None:
         program = self._program_for(most_entries(self._plan, samples, order))

@@ -102,7 +102,7 @@ class ParameterCalls:
             self._calls.append(self._touched.catch_up_call(seen[catch_up.seen]))
         self._calls.append(self._touched.fetch_call(compact, self.stored))
         if self._parameter.virtual_rows:
-            self._calls.append(lists.sharing_call(compact, backward=False))
+            self._calls.append(lists.folding_call(compact))
         return compact
 
     def summed_term(self) -> Buffer:
@@ -194,7 +194,7 @@ class ParameterCalls:
             self._by_columns(dense.batch_gradient, out, writes(out), reads_all(term.left), reads(term.right))
         else:
             if self._parameter.virtual_rows:
-                self._calls.append(self._lists.sharing_call(term.sums, backward=True))
+                self._calls.append(self._lists.virtual_gradient_call(term.sums))
             self._by_columns(elementwise.drain_gradient, out, writes(out), writes(term.sums))
         return out
 

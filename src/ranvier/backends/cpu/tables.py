@@ -40,8 +40,8 @@ _SPREADING: dict[int, Callable[..., int]] = {1: sparse.spread_rows, 2: sparse.sp
 class FeatureLists:
     """A batch's features, at most `entries` of them. In training they are renumbered as slots."""
 
-    def __init__(self, plan: Plan, features: Features, batch: Extent, entries: int) -> None:
-        self._features, self._batch = features, batch
+    def __init__(self, plan: Plan, features: Features, batch: Extent, entries: int, partials: int) -> None:
+        self._features, self._batch, self._partials = features, batch, partials
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
         self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.feature_set else np.zeros(entries, np.float32))
@@ -149,10 +149,19 @@ class FeatureLists:
             reads_all(self.values) if views == 1 else views,
         ]
 
-    def sharing_call(self, compact: Buffer, backward: bool) -> Call:
-        arguments: list[Argument] = [sums_into(compact), reads_all(self.touched), reads_all(self.slots)]
-        arguments += [self.virtual, self.virtual_per_feature, int(backward)]
-        return Call(sparse.share_virtual_rows, arguments, self._real, compact.tiles, Split.COLUMNS)
+    def folding_call(self, compact: Buffer) -> Call:
+        return Call(
+            sparse.fold_virtual_rows, self._virtual_lists(compact), self._real, compact.tiles, Split.COLUMNS
+        )
+
+    def virtual_gradient_call(self, gradient: Buffer) -> Call:
+        shares = Extent(self._partials, 1, 1, np.array([self._partials], np.int64))
+        arguments = [*self._virtual_lists(gradient), reads_all(self._counts), shares.limit]
+        return Call(sparse.sum_virtual_rows, arguments, shares, gradient.tiles, Split.COLUMNS)
+
+    def _virtual_lists(self, compact: Buffer) -> list[Argument]:
+        lists = reads_all(self.touched), reads_all(self.slots), self.virtual
+        return [writes(compact), *lists, self.virtual_per_feature]
 
 
 class TouchedRows:

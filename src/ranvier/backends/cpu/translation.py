@@ -58,7 +58,7 @@ class Translation:
             for each in plan.parameters
         }
         if isinstance(plan.inputs, Features):
-            self._lists = FeatureLists(plan, plan.inputs, self._batch, entries)
+            self._lists = FeatureLists(plan, plan.inputs, self._batch, entries, partials)
         self._products = Products(values, self._parameters)
         self._plain_values: dict[Value, Array] = {}
         for operation in plan.operations:

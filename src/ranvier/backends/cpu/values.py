@@ -26,7 +26,7 @@ class Values(dict[Value, Buffer]):
         block_rows = LONG_BLOCK_ROWS if max(sizes, default=0) >= LARGE_LAYER else BLOCK_ROWS
         self.batch = Extent(plan.batch_size, block_rows, ROWS, None)
         features = plan.inputs if isinstance(plan.inputs, Features) else None
-        self.has_tables_by_rows = bool(features and self.worth_summing(features.count, features.views))
+        self.has_tables_by_rows = bool(features and self._table_worth_summing(features))
         tables = [op.weights for op in plan.operations if isinstance(op, ops.SparseProduct)]
         with_gradients = sum(each.rows * each.units for each in tables) * (2 if plan.updates else 1)
         if self.has_tables_by_rows and with_gradients > CACHED_FLOATS:
@@ -35,6 +35,10 @@ class Values(dict[Value, Buffer]):
     def worth_summing(self, gradient_size: int, factors_size: int) -> bool:
         """Whether a gradient for each part is clearly smaller than its factors for the whole batch."""
         return max(self.partials, 4) * gradient_size <= self.batch.limit * factors_size
+
+    def _table_worth_summing(self, features: Features) -> bool:
+        """A row has many entries, so many cores can afford more copies than of a dense layer's gradient."""
+        return self.worth_summing(features.count, features.views * min(max(self.partials // 8, 1), 4))
 
     def call(
         self,

@@ -262,19 +262,34 @@ def update_rows(
     return DONE
 
 
-def share_virtual_rows(
-    work: Work, compact: Matrix, touched: Span, slots: Span, virtual: Span, per_feature: int, backward: int
+def fold_virtual_rows(
+    work: Work, compact: Matrix, touched: Span, slots: Span, virtual: Span, each: int
 ) -> int:
-    """Add each virtual row to the rows of its features or, going `backward`, theirs to it."""
+    """Add to each of the block's rows its feature's virtual rows, of which it has `each`."""
     rows, row_of = whole(compact, work, work.tile), items(touched, np.uint32)
     slot_of, shared_rows = items(slots, np.uint32), items(virtual, np.uint32)
-    for part in range(compact.parts):
-        base = part * compact.part_stride
-        for slot in range(work.start, work.stop):
-            for i in range(per_feature):
-                real, shared = (
-                    base + slot * TILE,
-                    base + slot_of[shared_rows[row_of[slot] * per_feature + i]] * TILE,
-                )
-                store(rows, shared if backward else real, load(rows, real) + load(rows, shared))
+    for slot in range(work.start, work.stop):
+        for i in range(each):
+            add_to(rows, slot * TILE, load(rows, slot_of[shared_rows[row_of[slot] * each + i]] * TILE))
+    return DONE
+
+
+def sum_virtual_rows(
+    work: Work,
+    gradient: Matrix,
+    touched: Span,
+    slots: Span,
+    virtual: Span,
+    each: int,
+    counts: Span,
+    shares: int,
+) -> int:
+    """Add each feature's row to its virtual rows. The work's rows are `shares` of the gradient's parts."""
+    rows, row_of = whole(gradient, work, work.tile), items(touched, np.uint32)
+    slot_of, shared_rows = items(slots, np.uint32), items(virtual, np.uint32)
+    for part in range(work.start * gradient.parts // shares, work.stop * gradient.parts // shares):
+        own = rest_of(rows, part * gradient.part_stride)
+        for slot in range(items(counts, np.int64)[0]):
+            for i in range(each):
+                add_to(own, slot_of[shared_rows[row_of[slot] * each + i]] * TILE, load(own, slot * TILE))
     return DONE
