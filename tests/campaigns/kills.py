@@ -30,8 +30,8 @@ OPTIMIZERS = [
 ]
 
 
-def run(arguments: list, log: Path, killed_after: float | None = None) -> tuple[int, float]:
-    """The command's status and processor time. It is forked, which saves a second of imports."""
+def started(arguments: list, log: Path) -> int:
+    """The command's process. It is forked, which saves a second of imports."""
     if not (child := os.fork()):
         status = 1
         try:
@@ -44,11 +44,20 @@ def run(arguments: list, log: Path, killed_after: float | None = None) -> tuple[
             sys.excepthook(*sys.exc_info())
         finally:
             os._exit(status)
-    if killed_after is not None:
-        time.sleep(killed_after)
-        os.kill(child, signal.SIGKILL)
-    _, status, usage = os.wait4(child, 0)
-    return os.waitstatus_to_exitcode(status), usage.ru_utime + usage.ru_stime
+    return child
+
+
+def ended(child: int) -> int:
+    return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+
+def stepping(arguments: list, log: Path, out: Path) -> int:
+    """Setting up takes longer than these runs do, so wait for the records that the first steps begin."""
+    (records := out / "recipe.toml").unlink(missing_ok=True)
+    child = started(arguments, log)
+    while not (records.exists() or os.waitid(os.P_PID, child, os.WEXITED | os.WNOHANG | os.WNOWAIT)):
+        time.sleep(0.002)
+    return child
 
 
 def results(out: Path) -> dict:
@@ -77,16 +86,21 @@ def kill_and_resume(problem: Problem, optimizer: dict, folder: Path, chance: ran
     train = ["train", problem.data, "--recipe", folder / "recipe.toml", "--resume"]
     train += ["--target", problem.target] if problem.target else []
     log, out, moments = folder / "log", folder / "killed", Counter()
-    status, seconds = run([*train, "--out", folder / "whole", "--threads", 1], log)
-    assert status == 0, log.read_text()
+    child = stepping([*train, "--out", folder / "whole", "--threads", 1], log, folder / "whole")
+    began = time.monotonic()
+    assert ended(child) == 0, log.read_text()
+    seconds = min(time.monotonic() - began, 1)  # which a busy machine must not stretch
     for _ in range(KILLS_A_RUN):
-        threads = ["--threads", chance.randint(1, 3)]
-        status, _ = run([*train, "--out", out, *threads], log, killed_after=chance.uniform(0, 0.7 * seconds))
+        arguments, is_early = [*train, "--out", out, "--threads", chance.randint(1, 3)], chance.random() < 0.1
+        child = started(arguments, log) if is_early else stepping(arguments, log, out)
+        time.sleep(chance.uniform(0, 0.3 if is_early else 0.4 * seconds))
+        os.kill(child, signal.SIGKILL)
+        status = ended(child)
         assert status in (0, -signal.SIGKILL) and "the one before" not in log.read_text(), log.read_text()
         if not status:
             break
         moments[moment(out)] += 1
-    assert run([*train, "--out", out], log)[0] == 0, log.read_text()
+    assert ended(started([*train, "--out", out], log)) == 0, log.read_text()
     assert results(out) == results(folder / "whole"), "the resumed run differs"
     return moments
 
