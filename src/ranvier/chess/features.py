@@ -58,12 +58,14 @@ def _decode_chess768(record: Any, indices: Any) -> int:
     It fills all 32 entries, because that is quicker than mispredicting where the pieces end.
     """
     occupancy = squares = word_at(record, 0)
-    for half in range(2):
-        codes = word_at(record, PIECES + 8 * half)
-        for place in range(16):
+    for quarter in range(4):
+        codes = word_at(record, PIECES + 4 * quarter)
+        for place in range(8):
             pair = _CHESS768_ON_A1[codes >> 4 * place & 15] ^ lowest_bit(squares) * (1 << 32 | 1)
-            put_word(indices, 2 * (16 * half + place), pair)
+            put_word(indices, 2 * (8 * quarter + place), pair)
             squares &= squares - 1
+        if not squares:
+            break
     return min(count_bits(occupancy), MAX_PIECES)
 
 

@@ -32,11 +32,13 @@ from ranvier.backends.cpu.kernels.simd import (
     fma,
     list_nonzero_rows,
     load,
+    load_register,
     load_rows,
     nonzero_lanes,
     splat,
     stack,
     store,
+    sum_of_lanes,
     transpose,
 )
 from ranvier.jit import inlined
@@ -160,16 +162,13 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
 def finish_narrow(work: Work, out: Matrix, sums: Matrix, bias: Matrix) -> int:
     """out = bias + the sums of the lanes of `sums`, which has a register for each unit and is left zero."""
     result, end = block(out, work, 0), (work.stop - work.start) * TILE
-    start = load(whole(bias, work, 0), 0) if bias.size else splat(0.0)
-    for at in range(0, end, TILE):
-        store(result, at, start)
     for unit in range(out.width):
         own = block(sums, work, unit * LANES // TILE)[unit * LANES % TILE :]
+        start = whole(bias, work, 0)[unit] if bias.size else np.float32(0)
         for at in range(0, end, TILE):
-            add_row_sums(result, at + unit, 1, first_register(load(own, at)))
-    for tile in range((sums.width + TILE - 1) // TILE):
-        for at in range(0, end, TILE):
-            store(block(sums, work, tile), at, splat(0.0))
+            result[np.uint64(at + unit)] = start + sum_of_lanes(load_register(own, at))
+            for lane in range(LANES):
+                own[np.uint64(at + lane)] = 0
     return DONE
 
 

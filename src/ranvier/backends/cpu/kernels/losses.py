@@ -76,16 +76,15 @@ def rule_loss(
             machine.call(rule, arguments)
             for row in range(rows):
                 weight = _weight(weights, own[row])
-                store(
-                    result,
-                    row * TILE,
-                    keep_lanes(load(packed, PLANE + row * lanes) * splat(weight * scale), lanes, 0.0),
-                )
-                total += weight * (
-                    packed[row]
-                    if lanes == 1
-                    else sum_of_lanes(keep_lanes(load(packed, row * lanes), lanes, 0.0))
-                )
+                if lanes == 1:  # the padding is zero already, and would be three more cache lines
+                    result[np.uint64(row * TILE)] = packed[np.uint64(PLANE + row)] * np.float32(
+                        weight * scale
+                    )
+                    total += weight * packed[np.uint64(row)]
+                    continue
+                slopes = load(packed, PLANE + row * lanes) * splat(weight * scale)
+                store(result, row * TILE, keep_lanes(slopes, lanes, 0.0))
+                total += weight * sum_of_lanes(keep_lanes(load(packed, row * lanes), lanes, 0.0))
     items(losses, np.float64)[work.step * parts + work.part] += total
     return DONE
 
