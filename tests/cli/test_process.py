@@ -118,4 +118,4 @@ def test_help_loads_no_heavy_library():
     with running("train", "--help", program=("-X", "importtime", "-m", "ranvier")) as process:
         usage, imports = process.communicate()
     assert "--resume" in usage
-    assert not {line.split()[-1] for line in imports.splitlines()} & {"numba", "scipy", "h5py"}
+    assert not {line.split()[-1] for line in imports.splitlines()} & {"numpy", "numba", "scipy", "h5py"}

@@ -12,7 +12,6 @@ import ranvier
 from ranvier.cli import display, stopping
 from ranvier.cli.plugins import run_plugins
 from ranvier.errors import InputError
-from ranvier.recipe import builtin, text
 from ranvier.training.callbacks import Callback, Progress
 
 app = typer.Typer(
@@ -227,6 +226,8 @@ def recipes(
     name: Annotated[str | None, Argument(metavar="NAME", help="A recipe to print.")] = None,
 ) -> None:
     """List the built-in recipes, or print one to edit."""
+    from ranvier.recipe import builtin
+
     if name is not None:
         display.output(builtin.toml(name))
         return
@@ -236,6 +237,8 @@ def recipes(
 
 def _changes(assignments: list[str] | None) -> dict[str, Any]:
     """In the order of each key's last assignment, since a later one may reach into an earlier table."""
+    from ranvier.recipe import text
+
     changes: dict[str, Any] = {}
     for key, value in map(text.parse_assignment, assignments or []):
         changes.pop(key, None)

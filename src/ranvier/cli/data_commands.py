@@ -12,12 +12,12 @@ from typing import Annotated, Any, TypeVar
 import typer
 from typer import Argument, Option
 
+import ranvier
 from ranvier.cli import display
 from ranvier.cli.commands import DataPaths, Reading, SampleWeight, Target
 from ranvier.cores import available_cores
 from ranvier.errors import InputError
 from ranvier.files import writable
-from ranvier.recipe import Filter, TableInput, text
 
 Piece = TypeVar("Piece", bound=Sized)
 
@@ -49,7 +49,7 @@ def info(
     from ranvier.tables.opening import holds_a_table, opened
 
     if assignments or holds_a_table(data, FORMATS):
-        settings = reading(TableInput(), assignments)
+        settings = reading(ranvier.TableInput(), assignments)
         with opened(data, settings) as table:
             facts = facts_of(table, settings)
         display.output(json.dumps(facts) + "\n" if as_json else _table(facts | {"columns": lines_of(facts)}))
@@ -103,6 +103,7 @@ def convert(
         raise InputError("--target and --sample-weight are for --to hdf5; a position holds its own targets")
     from ranvier.chess import converting
     from ranvier.chess.formats.writing import Writer
+    from ranvier.recipe import Filter, text
 
     rules: dict[str, Any] = {"defaults": filtering}
     rules |= {

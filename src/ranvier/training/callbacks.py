@@ -1,17 +1,13 @@
 """What a run tells its caller while it trains, and what the caller may tell it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 import msgspec
-import numpy as np
-from numpy.typing import ArrayLike
 
-from ranvier.plan.operands import Clock
-from ranvier.recipe import Recipe
-
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # `ranvier --help` loads this file, and should not wait for NumPy
+    from ranvier.recipe import Recipe
     from ranvier.training.model import Model
 
 
@@ -81,7 +77,7 @@ class Callback:
 
     run: Run
 
-    def on_start(self, recipe: Recipe, history: list[Epoch]) -> None:
+    def on_start(self, recipe: "Recipe", history: list[Epoch]) -> None:
         """Before the first step, with the resolved recipe and the epochs of a run that is resumed."""
 
     def on_epoch_start(self, number: int) -> None:
@@ -95,14 +91,3 @@ class Callback:
 
     def on_end(self, model: "Model") -> None:
         """After the last save, also of a run that was stopped."""
-
-
-def clock_at(recipe: Recipe, history: Sequence[Epoch], steps: ArrayLike, epochs: ArrayLike) -> Clock:
-    """The time that schedules had at some steps of a run, given the fractional epochs before each."""
-    done = np.cumsum([0, *(epoch.samples for epoch in history)])
-    samples, losses = np.interp(np.atleast_1d(epochs), np.arange(len(done)), done), watched_losses(history)
-    return Clock(np.atleast_1d(steps), np.atleast_1d(epochs), recipe.epochs, samples=samples, losses=losses)
-
-
-def watched_losses(history: Sequence[Epoch]) -> tuple[float, ...]:
-    return tuple(epoch.watched_loss for epoch in history)

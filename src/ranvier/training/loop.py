@@ -20,11 +20,12 @@ from ranvier.errors import InputError, TrainingError
 from ranvier.fitted import Fitted
 from ranvier.jit.watching import seconds_compiling
 from ranvier.recipe import Recipe, text
-from ranvier.training.callbacks import Callback, Epoch, Progress, clock_at, watched_losses
+from ranvier.training.callbacks import Callback, Epoch, Progress
 from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
 from ranvier.training.early_stopping import best_epoch, reason_to_end
 from ranvier.training.epochs import Epochs
 from ranvier.training.folder import RunFolder
+from ranvier.training.history import clock_at, watched_losses
 from ranvier.training.inference import Validation
 from ranvier.training.model import Model
 from ranvier.training.signals import deferring_stop_signals

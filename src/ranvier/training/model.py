@@ -26,10 +26,11 @@ from ranvier.plan.operations import Plan
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
 from ranvier.training import tensor_file
-from ranvier.training.callbacks import Epoch, clock_at
+from ranvier.training.callbacks import Epoch
 from ranvier.training.checkpoint import Checkpoint
 from ranvier.training.feeding import check_fitted, examples_for, inputs_for
 from ranvier.training.folder import MODEL_FILE
+from ranvier.training.history import clock_at
 from ranvier.training.inference import Inference, predictions, probabilities
 from ranvier.training.metrics import Metrics
 from ranvier.training.overwriting import place_for_export, place_for_model
