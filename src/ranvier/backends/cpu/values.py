@@ -16,12 +16,14 @@ BLOCK_ROWS = 64
 LONG_BLOCK_ROWS, LARGE_LAYER = 128, 2**15
 # A tile of a sweep's sums and a tile of a small table fit in L2 together.
 SWEEP_ROWS = 1024
+MOST_SUMMED_FEATURES = CACHED_FLOATS // (2 * TILE)
 
 
 class Values(dict[Value, Buffer]):
     def __init__(self, plan: ops.Plan, partials: int) -> None:
         self.plan, self.partials, self.work = plan, partials, Calls()
         self._joined: dict[Value, formulas.Joined] = {}
+        self._apart: dict[tuple[Value, int], Buffer] = {}
         sizes = [op.weights.rows * op.weights.units for op in plan.operations if isinstance(op, ops.Product)]
         block_rows = LONG_BLOCK_ROWS if max(sizes, default=0) >= LARGE_LAYER else BLOCK_ROWS
         self.batch = Extent(plan.batch_size, block_rows, ROWS, None)
@@ -38,7 +40,8 @@ class Values(dict[Value, Buffer]):
 
     def _table_worth_summing(self, features: Features) -> bool:
         """A row has many entries, so many cores can afford more copies than of a dense layer's gradient."""
-        return self.worth_summing(features.count, features.views * min(max(self.partials // 8, 1), 4))
+        entries = features.views * min(max(self.partials // 8, 1), 4)
+        return features.count <= MOST_SUMMED_FEATURES and self.worth_summing(features.count, entries)
 
     def call(
         self,
@@ -85,12 +88,12 @@ class Values(dict[Value, Buffer]):
         """The value with each view starting on a tile, as the sparse kernels need it."""
         if value.width == units or units % TILE == 0:
             return self[value]
-        gap, starts = -units % TILE, range(0, value.width, units)
-        apart = Buffer(self.batch, len(starts) * (units + gap) - gap)
-        self.copy_pieces(
-            apart, [each for start in starts for each in ((self[value], start, units), (None, 0, gap))]
-        )
-        return apart
+        if (value, units) not in self._apart:
+            gap, starts = -units % TILE, range(0, value.width, units)
+            self._apart[value, units] = apart = Buffer(self.batch, len(starts) * (units + gap) - gap)
+            pieces = [each for start in starts for each in ((self[value], start, units), (None, 0, gap))]
+            self.copy_pieces(apart, pieces)
+        return self._apart[value, units]
 
     def _tiles_of(self, piece: ops.Piece) -> formulas.Joined:
         tiles = range(piece.start // TILE, (piece.start + piece.width) // TILE)
