@@ -23,6 +23,7 @@ import platformdirs
 from numba.core import config, serialize
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
+from numba.core.runtime import rtsys
 
 from ranvier.files import replacing
 
@@ -43,7 +44,7 @@ class DiskCache(NullCache):
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """None if the file is missing or damaged."""
-        context.refresh()
+        rtsys.initialize(context)  # Numba's own cache also loads the compiler, which takes 0.4 s
         path = self._path(signature, context.codegen())
         try:
             content = path.read_bytes()
