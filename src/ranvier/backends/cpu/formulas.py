@@ -4,7 +4,7 @@ Every pass over a value costs its trip from L2 and back, which is more than its 
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
@@ -157,14 +157,7 @@ def _merged(run: list[Formula], needed: set[Buffer | Array]) -> Formula:
         return tuple(values[each] for each in outputs)
 
     rule = Rule(function, 1 + len(inputs), len(columns))
-    return replace(
-        run[0],
-        rule=rule,
-        inputs=inputs,
-        outputs=outputs,
-        settings=columns,
-        views=max(each.views for each in run),
-    )
+    return Formula(rule, inputs, outputs, run[0].width, columns, max(each.views for each in run))
 
 
 def _call(formula: Formula, batch: Extent, settings: Use) -> Call:
@@ -193,10 +186,8 @@ def _call(formula: Formula, batch: Extent, settings: Use) -> Call:
         integers(*formula.settings),
     ]
     accesses = [each.access for each in formula.outputs]
-    joined, turns = (
-        [each.source for each in operands if not isinstance(each.source, Buffer)],
-        tiles // formula.views,
-    )
+    joined = [each.source for each in operands if not isinstance(each.source, Buffer)]
+    turns = tiles // formula.views
     return Call(
         elementwise.apply_formula,
         arguments,
