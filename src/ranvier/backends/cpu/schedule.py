@@ -18,6 +18,7 @@ from ranvier.backends.cpu.calls import Call, Extent, Split, Use
 MAX_VIEWS = 2
 # Fewer rows are not worth a copy of a large table's gradient.
 SUMMED_PART_ROWS = 2048
+LEAST_PART_ROWS = 32
 # Cores differ in speed, so a thread's rows end in small parts that a faster thread can take over.
 TAPER, LEAST_SPARE_ROWS = (6, 1, 1), 512
 
@@ -81,7 +82,9 @@ class Job:
             return 1
         if sums:
             return max(1, min(-(-partials // period), extent.limit // SUMMED_PART_ROWS))
-        return max(1, min(-(-2 * partials // period), extent.limit // extent.block_rows))
+        return max(
+            1, min(-(-2 * partials // period), extent.limit // min(extent.block_rows, LEAST_PART_ROWS))
+        )
 
 
 def schedule(calls: Sequence[Call], partials: int) -> list[list[Job]]:
