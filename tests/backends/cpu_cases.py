@@ -5,11 +5,14 @@ from unittest import mock
 
 from ranvier.backends.cpu import ordering, schedule, values
 from ranvier.recipe import (
+    Add,
     Bucket,
     Chess768,
     Dense,
+    DenseInput,
     MirroredHalfKP,
     Pairwise,
+    Scale,
     SoftmaxCrossEntropy,
     Sparse,
     SparseInput,
@@ -31,6 +34,27 @@ CPU_CASES = {
     "uncached-rows": sparse_network(SparseInput(features=9001), 67, optimizer=OPTIMIZERS["adamw-dense"]),
     "uncached-pairs": sparse_network(MirroredHalfKP(), 128, batch_size=1100),
     "sweeps": sparse_network(Chess768(), 192, activation="square", batch_size=1543),
+    # The shortcut reads the trunk in the stage in which the activation could overwrite it.
+    "frozen-shortcut": network(
+        DenseInput(features=20),
+        Dense(name="trunk", units=256),
+        Dense(name="shortcut", units=512, frozen=True),
+        Scale(inputs=("trunk",), activation="tanh"),
+        Dense(name="branch", units=512),
+        Add(inputs=("shortcut", "branch")),
+        Dense(units=1),
+        batch_size=32,
+    ),
+    "bucket-of-two-views": network(
+        Chess768(),
+        Sparse(units=32, activation="tanh", initial_range=0.2),
+        Dense(name="dense", units=256),
+        Sparse(name="views", inputs=("input",), units=128),
+        Add(inputs=("views", "dense")),
+        Bucket(),
+        Dense(units=1),
+        batch_size=600,
+    ),
     **{
         f"picked-{units}": network(
             Chess768(),

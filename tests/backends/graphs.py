@@ -13,6 +13,7 @@ from ranvier.recipe import (
     MirroredHalfKP,
     Multiply,
     Pairwise,
+    Scale,
     ScoreResult,
     Slice,
     SoftmaxCrossEntropy,
@@ -70,12 +71,17 @@ def random_network(choose):
             units, factorize = choose(WIDTHS[:9] if large else WIDTHS), large and choose([False, True])
             weighted(Sparse, "input", units, views, factorize=factorize, initial_range=0.1)
     for _ in range(choose(range(8))):
-        kind, source = choose([Dense, Dense, Dropout, Slice, Concat, Add, Multiply, Pairwise]), earlier()
+        kind, source = (
+            choose([Dense, Dense, Dropout, Slice, Concat, Add, Multiply, Pairwise, Scale]),
+            earlier(),
+        )
         width = widths[source]
         if kind is Dense:
             weighted(Dense, source, choose(WIDTHS))
         elif kind is Dropout:
             add(Dropout, [source], width, rate=0.25)
+        elif kind is Scale:
+            add(Scale, [source], width, factor=0.5, activation=choose(SMOOTH))
         elif kind is Pairwise:
             if width % 4 == 0:
                 add(Pairwise, [source], width // 2)

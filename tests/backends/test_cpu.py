@@ -237,7 +237,7 @@ def test_a_prediction_does_not_depend_on_the_rest_of_its_batch():
     assert predict(Samples(samples.inputs[:0])).shape == (0, 1)
 
 
-@pytest.mark.parametrize("name", ["wide", "zeros-uncached"])
+@pytest.mark.parametrize("name", ["wide", "zeros-uncached", "frozen-shortcut"])
 @pytest.mark.parametrize("rows", [1, 3, 8, 9])
 def test_few_rows_give_the_bytes_of_many_and_are_checked(name, rows):
     recipe, samples = CPU_CASES[name], seven_batches(CPU_CASES[name])

@@ -78,6 +78,7 @@ class _Shape:
 
 @dataclass(frozen=True)
 class _Visit:
+    stage: int
     job: Job
     chain: Chain
     call: Call
@@ -87,14 +88,14 @@ class _Visit:
 class Placement:
     """Gives every buffer of a schedule its memory, and the `Matrix` record that kernels know it by."""
 
-    def __init__(self, jobs: list[Job], workers: int, partials: int) -> None:
+    def __init__(self, stages: list[list[Job]], workers: int, partials: int) -> None:
         visits: dict[Buffer, list[_Visit]] = defaultdict(list)
-        for job in jobs:
+        for stage, job in ((number, job) for number, jobs in enumerate(stages) for job in jobs):
             for chain in job.chains:
                 for call in chain.calls:
                     for use in call.uses:
                         if isinstance(use.target, Buffer):
-                            visits[use.target].append(_Visit(job, chain, call, use))
+                            visits[use.target].append(_Visit(stage, job, chain, call, use))
         shapes = {
             each: _shape(each, visits[each], workers, partials) for each in visits if each.storage is None
         }
@@ -173,6 +174,8 @@ def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[
         if birth.call.in_place
         and visits[buffer][-1].call is birth.call
         and all(visit.use.own_tile for visit in visits[buffer] if in_flight(visit))
+        # No barrier parts the jobs of a stage, so another may still be reading.
+        and all(visit.job is birth.job for visit in visits[buffer] if visit.stage == birth.stage)
     ]
 
 

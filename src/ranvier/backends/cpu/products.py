@@ -27,9 +27,9 @@ def _is_fusible(weights: Parameter) -> bool:
     return is_narrow(weights) and weights.units <= formulas.MOST_UNITS
 
 
-def _is_worth_picking(weights: Parameter, run: Value) -> bool:
+def _is_worth_picking(weights: Parameter, run: Value, views: int) -> bool:
     """Whether to multiply by one bucket's columns alone, which goes a register at a time."""
-    suits = run.views == 1 and run.width % LANES == 0 and run.width <= TILE and not is_narrow(weights)
+    suits = views == 1 and run.width % LANES == 0 and run.width <= TILE and not is_narrow(weights)
     return suits and weights.units >= 4 * run.width and weights.rows >= TILE
 
 
@@ -43,7 +43,9 @@ class Products:
         for pick in self._operations:
             if isinstance(pick, ops.Pick) and readers[pick.inputs] == 1:
                 origin = self._origins[pick.inputs]
-                if isinstance(origin, ops.Product) and _is_worth_picking(origin.weights, pick.out):
+                if isinstance(origin, ops.Product) and _is_worth_picking(
+                    origin.weights, pick.out, pick.out.views
+                ):
                     self.picked[pick.inputs] = origin
 
     def forward(self, op: ops.Product) -> None:
@@ -89,7 +91,7 @@ class Products:
             values.work.append(
                 formulas.narrow_weight_gradient(own.summed_term(), self._inputs_again(op), deltas)
             )
-        elif isinstance(spread, ops.Spread) and _is_worth_picking(weights, spread.inputs):
+        elif isinstance(spread, ops.Spread) and _is_worth_picking(weights, spread.inputs, spread.out.views):
             gradient = Use(own.summed_term(), writes=True, own_tile=False, sums=True)
             factors = map(reads_all, (inputs, values[spread.inputs], values[spread.buckets]))
             values.call(buckets.add_picked_gradient, [gradient, *factors], 1, Split.ROWS)

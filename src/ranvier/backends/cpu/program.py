@@ -38,7 +38,7 @@ class _Loop(NamedTuple):
 class Program:
     def __init__(self, calls: Sequence[Call], batch_size: int, threads: int, partials: int) -> None:
         self.stages = schedule(calls, partials)
-        self._placement = Placement([job for stage in self.stages for job in stage], threads, partials)
+        self._placement = Placement(self.stages, threads, partials)
         self._kept: list[np.ndarray] = []  # the tables hold only addresses
         self._encoded = {call: self._encode(call) for call in calls}
         self._lines: list[tuple[int, ...]] = []
