@@ -89,14 +89,18 @@ def missing_data(job: Job) -> str:
     return next((f"there is no file {file}" for file in job.files if not file.is_file()), "")
 
 
-def main() -> int:
-    """Run the benchmark. The exit status is 1 if a contender failed; a skip is no failure."""
-    args = parse_arguments()
+def hold_to_hardware(args: argparse.Namespace) -> None:
+    """For the processes that this one starts."""
     if args.device == "cpu" and hasattr(os, "sched_setaffinity"):
         # Children inherit the mask, so no contender's helper threads get a core that the others lack.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     if args.avx2:
         os.environ.update(HELD_TO_AVX2)
+
+
+def main() -> int:
+    """Run the benchmark. The exit status is 1 if a contender failed; a skip is no failure."""
+    hold_to_hardware(args := parse_arguments())
     commands = {"bullet": args.bullet, "NNTrainer": args.nntrainer}
     entries: dict[str, list[Entry]] = {}
     rates_at_limit: dict[str, float] = {}

@@ -1,7 +1,7 @@
 """Predict a workload's speed on many cores, from how long each of its tasks takes on one.
 
-It takes the flags of `python -m benchmarks`. Memory bandwidth and the cost of barriers are left out, so a
-prediction is what the division of the work allows, and an upper limit.
+It takes the data, workloads and length as `python -m benchmarks` does. Memory bandwidth and the cost of
+barriers are left out, so a prediction is what the division of the work allows.
 """
 
 import heapq
@@ -28,16 +28,15 @@ TIMED_STEPS = 5
 
 @dataclass(frozen=True)
 class Step:
-    """The seconds of each task of each stage, and the share of the time that Python takes between bursts."""
+    """The seconds of each task of each stage. Python between bursts is a stage of one task."""
 
     stages: list[np.ndarray]
-    python: float
 
     @property
     def serial(self) -> float:
-        """The share of Python, and of the stages that have one task."""
+        """The share of the stages that have one task."""
         alone = sum(tasks[0] for tasks in self.stages if len(tasks) == 1)
-        return self.python + float(alone / self.on(1))
+        return float(alone / self.on(1))
 
     def on(self, cores: int) -> float:
         """Seconds, if each task goes to the core that is free first, longest first."""
@@ -47,7 +46,7 @@ class Step:
             for task in np.sort(tasks)[::-1]:
                 heapq.heapreplace(ends, ends[0] + task)
             seconds += max(ends)
-        return seconds / (1 - self.python)
+        return seconds
 
 
 def _timed_tasks(program: Program, samples: int, settings: np.ndarray, run: Any) -> list[np.ndarray]:
@@ -95,11 +94,11 @@ def step_for(job: Job, cores: int) -> Step:
     steps, seconds = np.cumsum(bursts[::-1], axis=0).T
     count = int(np.searchsorted(steps, job.steps)) + 1
     ordered = sum(ordering[-count:])
-    python = (last_epoch.seconds - seconds[count - 1] - ordered) / count / BURST_SECONDS
+    python = (last_epoch.seconds - seconds[count - 1] - ordered) / job.steps
     stages = [np.median(tries, axis=0) for tries in zip(*timed, strict=True)]
-    burst_rows = job.workload.batch_size * BURST_SECONDS / Step(stages, 0).on(cores)
+    burst_rows = job.workload.batch_size * BURST_SECONDS / Step(stages).on(cores)
     shares = int(np.clip(burst_rows // LEAST_ROWS_A_THREAD, 1, cores))
-    return Step([np.full(shares, ordered / job.steps / shares), *stages], python)
+    return Step([np.array([python]), np.full(shares, ordered / job.steps / shares), *stages])
 
 
 def main() -> None:
@@ -113,7 +112,7 @@ def main() -> None:
         cells = [
             f"`{job.workload.name}`",
             f"{steps[0].serial:.1%}",
-            str(len(steps[0].stages) - 1),
+            str(len(steps[0].stages) - 2),
         ]
         for cores, step in zip(CORES, steps, strict=True):
             tasks = len(max(step.stages, key=np.sum))

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from statistics import median
 
-from benchmarks.__main__ import DEMO_POSITIONS, jobs_of, missing_data, parse_arguments
+from benchmarks.__main__ import DEMO_POSITIONS, hold_to_hardware, jobs_of, missing_data, parse_arguments
 from benchmarks.contenders import RANVIER, Contender
 from benchmarks.measure import Processes
 from benchmarks.workloads import Job, Result
@@ -65,7 +65,7 @@ def row_for(job: Job, rounds: int) -> list[str]:
         short = processes.train(_RANVIER, job)
 
     def seconds(result: Result) -> float:
-        return job.samples * len(result.epochs) / result.rate
+        return sum(epoch.seconds for epoch in result.epochs)
 
     return [
         f"`{job.workload.name}`",
@@ -78,7 +78,7 @@ def row_for(job: Job, rounds: int) -> list[str]:
 
 def main() -> None:
     """Print Markdown tables."""
-    args = parse_arguments()
+    hold_to_hardware(args := parse_arguments())
     print("| Command | Seconds |\n| --- | --: |")
     for name, seconds in start_up().items():
         print(f"| {name} | {seconds:.2f} |")

@@ -55,7 +55,7 @@ _CHESS768_ON_A1 = np.array(
 def _decode_chess768(record: Any, indices: Any) -> int:
     """bullet's 384 × side + 64 × type + square, with the viewer's own pieces first.
 
-    It fills all 32 entries, because that is quicker than mispredicting where the pieces end.
+    It fills eight entries at a time, which is quicker than mispredicting where the pieces end.
     """
     occupancy = squares = word_at(record, 0)
     for quarter in range(4):

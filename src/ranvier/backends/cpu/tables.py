@@ -197,7 +197,7 @@ class TouchedRows:
         """`given` is the gradient, the table's tensors and any factors. A result is a tensor, or compact."""
         operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
         assert len(operands) <= MAX_RULE_ARRAYS
-        shape = integers(len(given), len(results), results[0].extent is self.slots)
+        shape = integers(len(given), len(results), len(given) + (results[0].extent is self.slots))
         rows = reads_all(self.rows), reads_all(self.missed)
         arguments: list[Argument] = [rule_address(rule.trace), operands, shape, integers(*settings), *rows]
         return Call(sparse.update_rows, arguments, self.slots, given[0].tiles, Split.COLUMNS, also=[also])

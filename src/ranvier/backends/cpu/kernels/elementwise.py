@@ -124,7 +124,7 @@ def apply_formula(
         machine.call(
             loop, ((work.stop - work.start) * TILE, table, work.settings, setting_columns.address, lanes)
         )
-        tile += width // TILE >> 1
+        tile += width // (2 * TILE)  # the same tile of the second view
     return DONE
 
 

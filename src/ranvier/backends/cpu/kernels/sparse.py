@@ -231,13 +231,13 @@ def update_rows(
     """Run an update's rule on the touched rows, one at a time, so that fetching them overlaps the arithmetic.
 
     The matrices are the gradient, the table's tensors, any factors, and a result for each tensor.
-    `shape` is the first result's place, the number of tensors, and whether that result is compact.
+    `shape` is the first result's place, the number of tensors, and the first result that is a tensor.
     """
     operands, sizes, row_of = items(matrices, MATRIX), items(shape, np.int64), items(touched, np.uint32)
     first_result, tensors, factors = sizes[0], sizes[1], items(missed, np.float32)
     starts, addresses = on_stack(MAX_RULE_ARRAYS, np.int64), on_stack(MAX_RULE_ARRAYS, np.int64)
     caught_up, lanes = on_stack(CAUGHT_UP_FLOATS, np.float32), lanes_used(operands[0], work.tile)
-    each_missed, first_stored = missed.size // tensors, first_result + sizes[2]
+    each_missed, first_stored = missed.size // tensors, sizes[2]
     for i in range(len(operands)):
         stored = 1 <= i <= tensors or i >= first_stored
         own = whole(operands[i], work, work.tile) if stored else block(operands[i], work, work.tile)
