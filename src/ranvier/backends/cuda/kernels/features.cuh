@@ -187,8 +187,16 @@ INLINE void sort_segments(
     for (Index place = thread_number(); place < tallies[LISTED_ENTRIES]; place += thread_count()) {
         unsigned start = segments[segment_of[place]], stop = segments[segment_of[place] + 1], rank = start;
         Entry own = unsorted[place];
-    UNROLL_BY(8) for (unsigned i = start; i < stop; i++)
-            rank += unsorted[i].key() < own.key() + (i < (unsigned)place);
+        auto precedes = [&](Entry other, unsigned i) {
+            return other.key() < own.key() + (i < (unsigned)place);
+        };
+        unsigned i = start;
+        for (; i % 4 && i < stop; i++) rank += precedes(unsorted[i], i);
+        UNROLL_BY(2) for (; i + 4 <= stop; i += 4) {
+            Several<Entry, 4> four = *(const Several<Entry, 4>*)(unsorted + i);
+            UNROLL for (int j = 0; j < 4; j++) rank += precedes(four.at[j], i + j);
+        }
+        for (; i < stop; i++) rank += precedes(unsorted[i], i);
         sorted[rank] = own;
     }
 }
