@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from ranvier.recipe import builtin, text
+from ranvier.recipe import builtin, registry, text
 from tests.cli.conftest import command  # noqa: F401
 from tests.surface.listing import commands
 
@@ -64,6 +64,8 @@ OUTCOMES = {
 @pytest.mark.parametrize("page", pages_with("sh", "python"))
 def test_examples_run(page, command, monkeypatch):  # noqa: F811
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    # What a page registers must not replace what other tests in this process know by the same name.
+    monkeypatch.setattr(registry, "_REGISTERED", dict(registry._REGISTERED))
     for folder in ("demo", "examples"):
         shutil.copytree(ROOT / folder, folder)
     names, output, missing = {}, "", []
