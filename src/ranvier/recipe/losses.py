@@ -102,7 +102,7 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
     """The cross-entropy between `softmax(outputs)` and a class number from 0, or a row of probabilities."""
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        # In this order NumPy finds the peaks of many short rows ten times as fast.
+        # In this order NumPy finds the peaks of many short rows sooner.
         shares = np.exp(outputs - np.maximum.reduce(np.asfortranarray(outputs), 1, keepdims=True))
         shares /= np.add.reduce(shares, 1, keepdims=True)
         return np.asarray(shares)

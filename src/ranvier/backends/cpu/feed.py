@@ -13,30 +13,23 @@ class Feed:
         self.target_columns = Array(np.zeros(1, np.int64))
         self.doubts = Array(doubts)  # one byte, set by a dense input that is not finite
         self.results = Array()  # the losses of each step and part, or the outputs of a prediction
-        self._pointed: list[Array] = []
 
     def point_at(self, samples: Samples, order: np.ndarray, results: np.ndarray) -> None:
-        pointed: list[tuple[Array, np.ndarray | None]] = [(self.order, order), (self.results, results)]
-        if isinstance(rows := samples.inputs, SparseRows):
-            pointed += (
-                (self.inputs, rows.indices),
-                (self.row_starts, rows.starts),
-                (self.row_values, rows.values),
-            )
+        self.order.point_at(order)
+        self.results.point_at(results)
+        if isinstance(samples.inputs, SparseRows):
+            self.inputs.point_at(samples.inputs.indices)
+            self.row_starts.point_at(samples.inputs.starts)
+            self.row_values.point_at(samples.inputs.values)
         else:
-            pointed.append((self.inputs, rows))
+            self.inputs.point_at(samples.inputs)
         if samples.targets is not None:
-            columns = np.array([samples.targets.shape[1]], np.int64)
-            pointed += (
-                (self.targets, samples.targets),
-                (self.weights, samples.weights),
-                (self.target_columns, columns),
-            )
-        for array, data in pointed:
-            array.point_at(data)
-        self._pointed = [array for array, _ in pointed]
+            self.targets.point_at(samples.targets)
+            self.weights.point_at(samples.weights)
+            self.target_columns.point_at(np.array([samples.targets.shape[1]], np.int64))
 
     def release(self) -> None:
         """Let go of the samples, so that a window of data is freed as soon as its owner drops it."""
-        for array in self._pointed:
-            array.point_at(None)
+        for array in vars(self).values():
+            if array.data is not None and array is not self.doubts:
+                array.point_at(None)

@@ -6,6 +6,7 @@ import numpy as np
 
 from ranvier.backends.cpu.kernels.frames import CACHED_FLOATS
 from ranvier.backends.cpu.kernels.simd import TILE
+from ranvier.backends.cpu.memory import round_up
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import Features
 from ranvier.samples import Order, Samples
@@ -16,21 +17,16 @@ LEAST_ROWS_A_THREAD = 2**16
 
 class Ordering:
     def __init__(self, plan: ops.Plan, threads: int) -> None:
-        self._batch_size, self._threads, self._grouping_bytes = (
-            plan.batch_size,
-            threads,
-            _grouping_bytes(plan),
-        )
+        self._batch_size, self._threads = plan.batch_size, threads
+        self._grouping_bytes = _grouping_bytes(plan)
         self._pool = ThreadPoolExecutor(max(1, threads - 1), "ranvier")
 
     def rows(self, samples: Samples, order: Order) -> np.ndarray:
         shares = min(self._threads, len(order) // LEAST_ROWS_A_THREAD)
         if shares < 2:
             return self._between(samples, order, 0, len(order))
-        rows, each = (
-            np.empty(len(order), np.int64),
-            -(-len(order) // (shares * self._batch_size)) * self._batch_size,
-        )
+        each = round_up(-(-len(order) // shares), self._batch_size)
+        rows = np.empty(len(order), np.int64)
 
         def fill(start: int) -> None:
             rows[start : start + each] = self._between(samples, order, start, start + each)
