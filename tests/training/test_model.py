@@ -1,6 +1,7 @@
 """Prediction, evaluation and model files."""
 
 import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -31,6 +32,23 @@ def test_predictions_follow_from_the_weights(model):
     assert_array_equal(model.predict(X), expected.argmax(axis=1))
     assert_array_equal(model.predict(sparse.csr_array(X)), model.predict(X))
     assert_array_equal(model.predict(np.tile(X, (60, 1))), np.tile(model.predict(X), 60))
+
+
+@pytest.mark.parametrize("rows", [3, 300, 9000])
+def test_an_output_that_overflows_is_refused(model, rows):
+    inputs = np.resize(X, (rows, X.shape[1])).astype(np.float32)
+    inputs[-1] = np.nan_to_num(np.float32(np.inf)) * np.sign(model.weights["layer0.weights"][:, 0])
+    for use in (model.predict, model.predict_proba, lambda data: model.evaluate(data, np.zeros(rows))):
+        with pytest.raises(InputError, match=rf"\b{rows - 1}\b.*overflows"):
+            use(inputs)
+
+
+def test_a_missing_gpu_is_reported_before_any_file_is_read(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    with pytest.raises(InputError, match="needs CuPy"):
+        ranvier.load("absent", device="cuda")
+    with pytest.raises(InputError, match="needs CuPy"):
+        ranvier.train(DENSE, "absent", device="cuda")
 
 
 def test_metrics_are_weighted_means(model):

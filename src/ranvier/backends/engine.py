@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache
+from types import ModuleType
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -42,10 +43,18 @@ class Hardware:
             if count is not None and not 1 <= count <= MAX_THREADS:
                 raise InputError(f"{name} must be from 1 to {MAX_THREADS}, not {count}")
 
+    def present(self) -> "Hardware":
+        """Refuses a device that is missing now, and not after the data has been read."""
+        if check := getattr(self._backend(), "check_present", None):
+            check(self)
+        return self
+
     def executor(self, plan: Plan) -> Executor:
-        backend = importlib.import_module(f"ranvier.backends.{self.device}")
-        executor: Executor = backend.open_executor(plan, self)
+        executor: Executor = self._backend().open_executor(plan, self)
         return executor
+
+    def _backend(self) -> ModuleType:
+        return importlib.import_module(f"ranvier.backends.{self.device}")
 
 
 class Predictor:
@@ -66,10 +75,10 @@ class Predictor:
         _check_inputs(self.plan, samples)
         return self._executor.predict(samples)
 
-    def outputs_if_finite(self, samples: Samples) -> np.ndarray | None:
-        """For dense inputs that nobody has checked. The CPU checks them as it loads them, at no cost."""
-        outputs = self.outputs(samples)
-        return outputs if self._executor.were_finite(samples) else None
+    def outputs_if_finite(self, rows: np.ndarray) -> np.ndarray | None:
+        """For dense rows that nobody has checked. The CPU checks them and the outputs at no cost."""
+        outputs = self.outputs(Samples(rows))
+        return outputs if self._executor.were_finite(rows, outputs) else None
 
     def close(self) -> None:
         self._executor.close()

@@ -33,8 +33,8 @@ class Executor(Protocol):
     def predict(self, samples: Samples) -> np.ndarray:
         """The plan's outputs for every row."""
 
-    def were_finite(self, samples: Samples) -> bool:
-        """Whether the dense inputs that were just predicted are all finite. It may doubt huge ones."""
+    def were_finite(self, *arrays: np.ndarray) -> bool:
+        """Given the last prediction's dense inputs and its outputs. It may doubt huge values."""
 
     def close(self) -> None:
         """Release threads and device memory."""

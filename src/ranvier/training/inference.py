@@ -42,6 +42,16 @@ class Inference:
 
     def blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
         """Successive samples, each with the last layer's raw outputs."""
+        done = 0
+        for samples, outputs in self.unchecked_blocks(source):
+            if not (finite := np.isfinite(outputs)).all():
+                place = source.place(done + int(finite.all(axis=1).argmin()))
+                raise InputError(f"{place}: the network's output overflows; is an input far too large?")
+            done += len(samples)
+            yield samples, outputs
+
+    def unchecked_blocks(self, source: Source) -> Iterator[tuple[Samples, np.ndarray]]:
+        """For weights that may have diverged."""
         self._scheme.check_same_data(source)
         rows, piece = self.predictor.plan.batch_size, None
         for piece in read_in_order(source):
@@ -71,7 +81,7 @@ class Inference:
                 with np.errstate(over="ignore"):
                     rows = rows.astype(np.float32, "C")
             with self._lock:
-                outputs = self.predictor.outputs_if_finite(Samples(rows))
+                outputs = self.predictor.outputs_if_finite(rows)
             if outputs is None:
                 return None
             blocks.append(outputs)
@@ -135,7 +145,7 @@ class Validation:
         """The loss, and the arguments of `own_metrics`. None if it was stopped."""
         self._inference.predictor.set_weights(weights)
         metrics, pairs = Metrics(self.recipe.loss, clock, loss_only=True), []
-        for samples, outputs in self._inference.blocks(self._source):
+        for samples, outputs in self._inference.unchecked_blocks(self._source):
             if stopping():
                 return None
             metrics.add(samples, outputs)

@@ -195,6 +195,8 @@ class Loop:
 
     def _report_progress(self) -> None:
         totals, epoch = self._run.totals, len(self._run.history) + 1
+        if not totals.samples:  # a filter may have left none so far, and there is no speed to report
+            return
         progress = Progress(
             epoch, self._recipe.epochs, totals.samples, self._epochs.length, totals.seconds, totals.mean_loss
         )

@@ -164,7 +164,7 @@ def load(path: PathLike, *, threads: int | None = None, device: str = "cpu", spl
     """
     ranks = world() if split else ALONE
     with ranks.together():
-        hardware = shared(Hardware(device, threads), ranks)
+        hardware = shared(Hardware(device, threads), ranks).present()
         saved = ranks.on_leader(lambda: Saved.at(Path(path), lazily=ranks.size > 1))
         return saved.opened(hardware, split_model(saved.plan, ranks, hardware))[0]
 

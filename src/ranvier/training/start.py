@@ -38,8 +38,8 @@ log = logging.getLogger("ranvier")
 def train(
     recipe: Recipe | PathLike | None,
     data: Data,
-    *,
     target: Data | None = None,
+    *,
     sample_weight: Data | None = None,
     valid: Data | float | None = None,
     valid_target: Data | None = None,
@@ -71,7 +71,7 @@ def train(
         _check_hooks(callbacks, metrics)
         asked = None if recipe is None else builtin.find(recipe)
         ranks.timeout_seconds = _early_timeout(asked, changes or {})
-        hardware, lazily = shared(Hardware(device, threads), ranks), ranks.size > 1
+        hardware, lazily = shared(Hardware(device, threads), ranks).present(), ranks.size > 1
         folder = (
             None if out is None or ranks.rank else RunFolder(Path(out), resume=resume, overwrite=overwrite)
         )

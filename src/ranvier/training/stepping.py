@@ -32,7 +32,7 @@ class Trainer:
     """
 
     def __init__(self, recipe: Recipe | PathLike, *, threads: int | None = None, device: str = "cpu") -> None:
-        self._recipe, self._hardware = builtin.find(recipe), Hardware(device, threads)
+        self._recipe, self._hardware = builtin.find(recipe), Hardware(device, threads).present()
         self._learner: Learner | None = None
         if isinstance(self._recipe.input, TableInput):
             raise InputError("a table's columns are fitted to all of its rows, so it needs `train`")

@@ -6,6 +6,7 @@ from enum import Enum, auto
 
 import numpy as np
 
+from ranvier.backends.cpu.kernels.elementwise import MAX_RULE_ARRAYS
 from ranvier.backends.cpu.kernels.simd import TILE
 
 
@@ -95,6 +96,11 @@ def sums_into(target: Buffer) -> Use:
     return Use(target, writes=True, own_tile=True, sums=True)
 
 
+def rule_operands(given: Sequence[Buffer], results: Sequence[Buffer]) -> list[Use]:
+    assert len(given) + len(results) <= MAX_RULE_ARRAYS
+    return [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
+
+
 class Split(Enum):
     """How a call's work is dealt to threads."""
 
@@ -117,6 +123,7 @@ class Call:
     also: Sequence[Use] = ()  # what it touches by other ways than its arguments
     gathers: Sequence[Sequence[tuple[Buffer, int]]] = ()  # for each tile, the others' tiles that it reads
     sweeps: bool = False  # it reads a tile of a table again for each block, so should stay on that tile
+    runs_python: bool = False
     uses: list[Use] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -79,7 +79,7 @@ class CpuExecutor:
             self._run(samples, np.arange(len(samples), dtype=np.int64), no_settings, outputs)
         return outputs
 
-    def were_finite(self, samples: Samples) -> bool:
+    def were_finite(self, *arrays: np.ndarray) -> bool:
         return not self._doubts[0]
 
     def close(self) -> None:

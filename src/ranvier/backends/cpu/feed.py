@@ -11,7 +11,7 @@ class Feed:
         self.order, self.inputs, self.row_starts, self.row_values = Array(), Array(), Array(), Array()
         self.targets, self.weights = Array(), Array()
         self.target_columns = Array(np.zeros(1, np.int64))
-        self.doubts = Array(doubts)  # one byte, set by a dense input that is not finite
+        self.doubts = Array(doubts)  # one byte, set by a dense input or an output that is not finite
         self.results = Array()  # the losses of each step and part, or the outputs of a prediction
 
     def point_at(self, samples: Samples, order: np.ndarray, results: np.ndarray) -> None:

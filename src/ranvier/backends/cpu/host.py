@@ -43,4 +43,5 @@ class Host:
 
         self._callbacks.append(native := _CALLBACK(callback))
         address = ctypes.cast(native, ctypes.c_void_p).value
-        return Call(call_host, [address, when], Extent.fixed(1, 1), also=[*uses, writes_all(self._turn)])
+        also = [*uses, writes_all(self._turn)]
+        return Call(call_host, [address, when], Extent.fixed(1, 1), also=also, runs_python=True)

@@ -13,10 +13,10 @@ from ranvier.backends.cpu.calls import (
     Call,
     Extent,
     Split,
-    Use,
     integers,
     reads,
     reads_all,
+    rule_operands,
     writes,
     writes_all,
 )
@@ -49,8 +49,7 @@ class Calls(list[Call | Formula]):
         results: list[Buffer],
     ) -> None:
         """A rule over a parameter's tensors."""
-        operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
-        assert len(operands) <= elementwise.MAX_RULE_ARRAYS
+        operands = rule_operands(given, results)
         arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
         first, in_place = results[0], len(results) == 1
         also = [reads_all(self.settings)] if settings else []

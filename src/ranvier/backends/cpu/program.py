@@ -12,7 +12,6 @@ import numpy as np
 
 from ranvier.backends.cpu.calls import Argument, Array, Buffer, Call, Extent, Use
 from ranvier.backends.cpu.kernels import team
-from ranvier.backends.cpu.kernels.exchange import call_host
 from ranvier.backends.cpu.kernels.frames import DONE, MATRIX, dtype_of, kernel_address
 from ranvier.backends.cpu.memory import Placement
 from ranvier.backends.cpu.schedule import Chain, Job, schedule
@@ -133,7 +132,7 @@ def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
     placed = []
     for job in stage:
         tasks = list(_job_tasks(job, [0, *accumulate(job.parts(partials))]))
-        middle = float(job is not stage[0]) if job.calls[0].kernel is call_host else 0.5
+        middle = float(job is not stage[0]) if job.calls[0].runs_python else 0.5
         placed += [((position + middle) / len(tasks), task) for position, task in enumerate(tasks)]
     return [task for _, task in sorted(placed, key=lambda pair: pair[0])]
 

@@ -15,6 +15,7 @@ from ranvier.backends.cpu.calls import (
     integers,
     reads,
     reads_all,
+    rule_operands,
     sums_into,
     writes,
     writes_all,
@@ -23,7 +24,6 @@ from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.host import Host
 from ranvier.backends.cpu.kernels import features as listing
 from ranvier.backends.cpu.kernels import sparse
-from ranvier.backends.cpu.kernels.elementwise import MAX_RULE_ARRAYS
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import round_up
 from ranvier.backends.cpu.rules import exponential_address, rule_address
@@ -195,9 +195,9 @@ class TouchedRows:
         self, rule: Rule, settings: Sequence[int], given: list[Buffer], results: list[Buffer], also: Use
     ) -> Call:
         """`given` is the gradient, the table's tensors and any factors. A result is a tensor, or compact."""
-        operands = [*(Use(each, writes=False, own_tile=True) for each in given), *map(writes, results)]
-        assert len(operands) <= MAX_RULE_ARRAYS
-        shape = integers(len(given), len(results), len(given) + (results[0].extent is self.slots))
+        operands = rule_operands(given, results)
+        first_stored = len(given) + (results[0].extent is self.slots)  # a delayed change is compact
+        shape = integers(len(given), len(results), first_stored)
         rows = reads_all(self.rows), reads_all(self.missed)
         arguments: list[Argument] = [rule_address(rule.trace), operands, shape, integers(*settings), *rows]
         return Call(sparse.update_rows, arguments, self.slots, given[0].tiles, Split.COLUMNS, also=[also])

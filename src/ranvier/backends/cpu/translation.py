@@ -65,7 +65,8 @@ class Translation:
             self._translate(operation)
         if not plan.updates:
             outputs = self._values[plan.outputs]
-            self._values.call(elementwise.store_outputs, [feed.results, reads(outputs)], outputs.tiles)
+            storing = feed.results, reads(outputs), feed.doubts
+            self._values.call(elementwise.store_outputs, storing, outputs.tiles)
         self.calls = formulas.fused(self._work, self._batch, reads_all(self._work.settings))
 
     def _translate(self, op: ops.Operation) -> None:

@@ -8,3 +8,7 @@ from ranvier.plan.operations import Plan
 
 def open_executor(plan: Plan, hardware: Hardware) -> CudaExecutor:
     return CudaExecutor(plan, device.open_device(hardware.place))
+
+
+def check_present(hardware: Hardware) -> None:
+    device.open_device(hardware.place).close()

@@ -89,8 +89,8 @@ class CudaExecutor:
         self._check_features()
         return outputs
 
-    def were_finite(self, samples: Samples) -> bool:
-        return bool(np.isfinite(np.asarray(samples.inputs)).all())
+    def were_finite(self, *arrays: np.ndarray) -> bool:
+        return all(np.isfinite(array).all() for array in arrays)
 
     def close(self) -> None:
         self._device.close()

@@ -50,8 +50,8 @@ class ReferenceExecutor:
     def predict(self, samples: Samples) -> np.ndarray:
         return np.asarray(self._run(samples, np.arange(len(samples)), np.empty(0)).values[self._plan.outputs])
 
-    def were_finite(self, samples: Samples) -> bool:
-        return bool(np.isfinite(np.asarray(samples.inputs)).all())
+    def were_finite(self, *arrays: np.ndarray) -> bool:
+        return all(np.isfinite(array).all() for array in arrays)
 
     def close(self) -> None:
         self._tensors.clear()

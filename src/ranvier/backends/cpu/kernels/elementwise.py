@@ -72,13 +72,16 @@ def load_targets(work: Work, out: Matrix, targets: Span, order: Span, target_col
     return DONE
 
 
-def store_outputs(work: Work, outputs: Span, source: Matrix) -> int:
-    """Copy a tile into plain rows."""
-    result, values = items(outputs, np.float32), block(source, work, work.tile)
+def store_outputs(work: Work, outputs: Span, source: Matrix, doubts: Span) -> int:
+    """Copy a tile into plain rows. Set `doubts` unless all are finite."""
+    result, values, zeros = items(outputs, np.float32), block(source, work, work.tile), splat(0.0)
     for row in range(work.stop - work.start):
+        zeros = fma(load(values, row * TILE), splat(0.0), zeros)
         at = (work.first + work.start + row) * source.width + work.tile * TILE
         for lane in range(lanes_used(source, work.tile)):
             result[np.uint64(at + lane)] = values[np.uint64(row * TILE + lane)]
+    if sum_of_lanes(zeros) != 0:
+        items(doubts, np.uint8)[0] = 1
     return DONE
 
 
