@@ -231,7 +231,7 @@ def test_an_engine_that_fails(command, engine, monkeypatch, options, message):
 
 def test_generate_names_its_extra(command, monkeypatch):
     monkeypatch.setattr(data_commands, "find_spec", lambda name: None)
-    assert "ranvier[generate]" in command("data", "generate", "out", "--engine", "x", "--samples", 1).stderr
+    assert "pip install chess" in command("data", "generate", "out", "--engine", "x", "--samples", 1).stderr
 
 
 def test_generate_with_stockfish(command):

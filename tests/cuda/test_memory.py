@@ -95,7 +95,7 @@ def test_features_without_sound_cuda_source_are_refused(source, message, cuda):
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(
-        InputError, match=r"CuPy, which is not installed; run `pip install 'ranvier\[cuda\]'`"
+        InputError, match=r"CuPy, which is not installed; run `pip install 'cupy-cuda13x\[ctk\]'`"
     ):
         device.open_device()
 
@@ -104,7 +104,7 @@ def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     ("status", "driver", "message"),
     [
         (35, 0, r"no NVIDIA GPU was found \(there is no NVIDIA driver\).*--device cpu"),
-        (35, 12040, "supports CUDA 12.4.*update the driver, or install cupy-cuda12x"),
+        (35, 12040, "supports CUDA 12.4.*update the driver, or .*cupy-cuda12x"),
         (100, 13000, r"no NVIDIA GPU was found \(no device is detected\).*CUDA_VISIBLE_DEVICES"),
     ],
 )

@@ -26,7 +26,8 @@ def call(tmp_path, monkeypatch):
     monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path))
     (source := tmp_path / "kernel.py").write_text(KERNEL)
 
-    def call(expected=6) -> bool:
+    def call(expected=6, started=None) -> bool:
+        monkeypatch.setattr(disk_cache, "_STARTED", started or time.time())
         for function in vars(disk_cache).values():
             if getattr(function, "__module__", None) == disk_cache.__name__:
                 getattr(function, "cache_clear", bool)()
@@ -61,6 +62,14 @@ def test_an_upgrade_does_not_run_old_kernels(call, tmp_path, monkeypatch):
     assert call(8), "a constant from another folder has changed"
     monkeypatch.setattr(disk_cache.numba, "__version__", "99")
     assert call(8)
+
+
+def test_an_upgrade_under_a_running_process_leaves_the_cache_alone(call, tmp_path):
+    """Its modules may be the old ones, whose kernels must not be kept under the new sources' name."""
+    started, before = time.time() - 1, kernels(tmp_path)
+    assert call(started=started), "nor may it take a new kernel for its own"
+    (tmp_path / "kernel.py").write_text(KERNEL + "# upgraded")
+    assert call(started=started) and kernels(tmp_path) == before
 
 
 def test_kernels_that_are_not_used_go(call, tmp_path):

@@ -141,9 +141,7 @@ def generate(
 ) -> None:
     """Write the quiet positions of an engine's games against itself."""
     if find_spec("chess") is None:
-        raise InputError(
-            "`data generate` needs python-chess; install it with pip install 'ranvier[generate]'"
-        )
+        raise InputError("`data generate` needs python-chess; run `pip install chess`")
     from ranvier.chess import generating
     from ranvier.chess.formats.writing import Writer
 

@@ -97,7 +97,7 @@ def world() -> Ranks:
         is_missing = isinstance(error, ImportError) and error.name == "mpi4py"
         reason = "is not installed" if is_missing else f"does not load ({str(error).splitlines()[0]})"
         raise InputError(
-            f"{started}, but mpi4py {reason}; run `pip install 'ranvier[mpi]'` on every "
+            f"{started}, but mpi4py {reason}; run `pip install mpi4py` on every "
             "machine, and `pip install mpich` where the system has no MPI"
         ) from None
     finally:

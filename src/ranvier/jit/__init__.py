@@ -9,7 +9,7 @@ from numba.core.ccallback import CFunc
 from numba.core.sigutils import normalize_signature
 
 from ranvier.jit import watching  # noqa: F401 (it listens from the first compile on)
-from ranvier.jit.disk_cache import DiskCache
+from ranvier.jit.disk_cache import cache_for
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,7 +20,7 @@ _OPTIONS = {"error_model": "numpy", "nogil": True}
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
     dispatcher = numba.njit(**_OPTIONS)(function)
-    dispatcher._cache = DiskCache(function)
+    dispatcher._cache = cache_for(function)
     return cast(Function, dispatcher)
 
 
@@ -37,6 +37,6 @@ def native(function: Callable[..., Any], signature: Any) -> Any:
     An exception inside it is printed and makes it return 0.
     """
     callback: Any = CFunc(function, normalize_signature(signature), {}, {"_nrt": False, **_OPTIONS})
-    callback._cache = DiskCache(function)
+    callback._cache = cache_for(function)
     callback.compile()
     return callback

@@ -19,6 +19,7 @@ from typing import Any
 
 import llvmlite
 import numba
+import numpy as np
 import platformdirs
 from numba.core import config, serialize
 from numba.core.caching import NullCache
@@ -33,14 +34,21 @@ _OPTIONS_FILE = Path(__file__).with_name("__init__.py")
 _IMPORT = re.compile(r"^from ranvier((?:\.\w+)*) import (\([^)]*\)|.*)", re.MULTILINE)
 _COMPILES = re.compile(r"^(from|import) (numba|ranvier\.jit)\b", re.MULTILINE)
 _CHECKSUM_BYTES = 32
+_STARTED = time.time()
+
+
+def cache_for(function: Callable[..., Any]) -> NullCache:
+    """After an upgrade under a running process, the files no longer tell which code it holds."""
+    files = _sources_of(Path(function.__code__.co_filename))
+    fingerprint = hashlib.sha256("".join(sorted(map(_source, files))).encode()).hexdigest()
+    return NullCache() if any(map(_is_newer_than_process, files)) else DiskCache(function, fingerprint)
 
 
 class DiskCache(NullCache):
     """What a Numba function asks before it compiles, and tells afterwards."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._sources = _fingerprint(Path(function.__code__.co_filename))
+    def __init__(self, function: Callable[..., Any], fingerprint: str) -> None:
+        self._function, self._sources = function, fingerprint
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         """None if the file is missing or damaged."""
@@ -72,7 +80,7 @@ class DiskCache(NullCache):
     def _path(self, signature: Any, codegen: Any) -> Path:
         function = self._function
         captured = serialize.dumps(tuple(cell.cell_contents for cell in function.__closure__ or ()))
-        tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
+        tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
         target = codegen.magic_tuple(), config.BOUNDSCHECK
         place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
         key = repr((place, self._sources, captured, str(signature), tools, target))
@@ -106,14 +114,20 @@ def _warn_once(folder: Path, cause: str) -> None:
 
 
 @cache
-def _fingerprint(file: Path) -> str:
-    """A hash of a source and the modules that it imports, and so on through those that hold compiled code."""
+def _sources_of(file: Path) -> set[Path]:
+    """A source and the modules that it imports, and so on through those that hold compiled code."""
     found, waiting = {file, _OPTIONS_FILE}, [file]
     while waiting:
         fresh = set(_imported_by(waiting.pop())) - found
         found |= fresh
         waiting += [each for each in fresh if _COMPILES.search(_source(each))]
-    return hashlib.sha256("".join(sorted(map(_source, found))).encode()).hexdigest()
+    return found
+
+
+@cache
+def _is_newer_than_process(file: Path) -> bool:
+    status = file.stat()  # some installers keep a file's old mtime
+    return any(_STARTED < moment <= time.time() for moment in (status.st_mtime, status.st_ctime))
 
 
 @cache

@@ -7,6 +7,8 @@ from ctypes import byref, c_float, c_size_t, c_void_p
 from ranvier.backends.cuda.launches import Buffer, MatrixProduct
 from ranvier.errors import InputError, TrainingError
 
+# What the `cuda` extra holds. Without `ctk`, CuPy comes with neither the compiler nor cuBLAS.
+INSTALL_CUPY = "run `pip install 'cupy-cuda13x[ctk]'`"
 _DATA_TYPES = {"float": 0, "Bfloat16": 14}
 _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77
 _DEFAULT_ALGORITHM = -1
@@ -18,7 +20,7 @@ def load_library() -> ctypes.CDLL:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
     except pathfinder.DynamicLibNotFoundError:
-        raise InputError("cuBLAS was not found; run `pip install 'ranvier[cuda]'`") from None
+        raise InputError(f"cuBLAS was not found; {INSTALL_CUPY}") from None
 
 
 class Cublas:

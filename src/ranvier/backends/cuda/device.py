@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.backends.cuda.cublas import Cublas
+from ranvier.backends.cuda.cublas import INSTALL_CUPY, Cublas
 from ranvier.backends.cuda.launches import THREADS, Buffer, Kernel, Launch, MatrixProduct, prerequisites
 from ranvier.errors import InputError, TrainingError
 
@@ -26,7 +26,7 @@ def open_device(place: int = 0) -> "Device":
     except ImportError as error:
         reason = "is not installed" if error.name == "cupy" else f"does not load ({_first_line(error)})"
         raise InputError(
-            f"the cuda device needs CuPy, which {reason}; run `pip install 'ranvier[cuda]'`, {_OR_THE_CPU}"
+            f"the cuda device needs CuPy, which {reason}; {INSTALL_CUPY}, {_OR_THE_CPU}"
         ) from None
     runtime = cupy.cuda.runtime
     try:
@@ -35,7 +35,8 @@ def open_device(place: int = 0) -> "Device":
         if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion()):
             raise InputError(
                 f"the NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, which is too old "
-                f"for this CuPy; update the driver, or install cupy-cuda{driver // 1000}x in its place"
+                "for this CuPy; update the driver, or with CUDA 12 install 'cupy-cuda12x[ctk]' "
+                "in a new environment"
             ) from None
         cause = "there is no NVIDIA driver" if error.status == _OLD_DRIVER else _first_line(error)
         raise InputError(

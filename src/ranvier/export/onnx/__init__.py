@@ -16,7 +16,7 @@ class Settings(Table, frozen=True, kw_only=True):
 
 def write(path: Path, subject: Subject, settings: Settings) -> ExportReport:
     if not (find_spec("onnx") and find_spec("onnxruntime")):
-        raise InputError("--format onnx needs onnx and onnxruntime; pip install 'ranvier[onnx]' has both")
+        raise InputError("--format onnx needs onnx and onnxruntime; run `pip install onnx onnxruntime`")
     from ranvier.export.onnx.checking import compared
     from ranvier.export.onnx.network import graph_of
 
