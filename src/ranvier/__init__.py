@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from ranvier.data.batching import batches
     from ranvier.data.custom import DataSource
     from ranvier.estimators import MLPClassifier, MLPRegressor
+    from ranvier.models.importing import import_model
+    from ranvier.models.model import Model, load
     from ranvier.recipe import *
     from ranvier.records.registry import feature_function
-    from ranvier.training.callbacks import Callback, Epoch, Progress
-    from ranvier.training.importing import import_model
-    from ranvier.training.model import Model, load
+    from ranvier.storage.epoch import Epoch
+    from ranvier.training.callbacks import Callback, Progress
     from ranvier.training.start import train
     from ranvier.training.stepping import Trainer, Updater
 
@@ -96,17 +97,17 @@ __all__ = [
 _MODULES = {
     "Callback": "training.callbacks",
     "DataSource": "data.custom",
-    "Epoch": "training.callbacks",
+    "Epoch": "storage.epoch",
     "MLPClassifier": "estimators",
     "MLPRegressor": "estimators",
-    "Model": "training.model",
+    "Model": "models.model",
     "Progress": "training.callbacks",
     "Trainer": "training.stepping",
     "Updater": "training.stepping",
     "batches": "data.batching",
     "feature_function": "records.registry",
-    "import_model": "training.importing",
-    "load": "training.model",
+    "import_model": "models.importing",
+    "load": "models.model",
     "train": "training.start",
 }
 

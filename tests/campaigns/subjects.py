@@ -17,7 +17,7 @@ from ranvier.chess.formats import FORMATS
 from ranvier.data import open_inputs
 from ranvier.recipe import builtin, text
 from ranvier.report.runs import read_runs
-from ranvier.training import checkpoint, tensor_file
+from ranvier.storage import checkpoint, tensor_file
 from tests.campaigns import damage
 from tests.campaigns.problems import Problem, narrow, problems
 from tests.chess import games

@@ -12,7 +12,7 @@ import ranvier
 from ranvier import InputError
 from ranvier.backends.reference.executor import decode
 from ranvier.chess.features import feature_set
-from ranvier.training.suiting import open_data
+from ranvier.preparation.suiting import open_data
 from tests.data.matrices import everything
 
 MOVERS_KING, OPPONENTS_KING = 5, 13

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ranvier import InputError
 from ranvier.chess.formats.binpack import Binpack
-from ranvier.training.suiting import open_data
+from ranvier.preparation.suiting import open_data
 from tests.chess import games as g
 from tests.data.matrices import everything
 

@@ -14,9 +14,9 @@ from ranvier import Filter, InputError
 from ranvier.backends.engine import Learner
 from ranvier.chess.formats.binpack import Binpack
 from ranvier.data import split
+from ranvier.preparation.suiting import open_data
 from ranvier.recipe import text
 from ranvier.training import loop
-from ranvier.training.suiting import open_data
 from tests.chess import games as g
 from tests.data.matrices import everything
 from tests.training.problems import STREAMED_CHESS, losses, model_bytes

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ranvier.chess.formats import FORMATS
 from ranvier.chess.formats.binpack import Binpack
 from ranvier.data import format_name
-from ranvier.training.suiting import open_data
+from ranvier.preparation.suiting import open_data
 from tests.chess import games as g
 from tests.data.matrices import everything
 
@@ -92,7 +92,7 @@ def test_a_long_file_is_estimated_and_then_read_whole(path, format):
 def test_only_the_decoder_of_the_file_is_imported(positions):
     script = f"""
 import sys
-from ranvier.training.suiting import open_data
+from ranvier.preparation.suiting import open_data
 open_data({str(positions)!r}).read(0, 1)
 print(*sys.modules)
 """

@@ -16,8 +16,8 @@ from ranvier.cluster import mpi
 from ranvier.cluster.exchanges import share_of
 from ranvier.cluster.ranks import world
 from ranvier.data.passes import Pass
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import builtin, text
-from ranvier.training.suiting import plan_of
 from tests.backends.cases import assert_close
 from tests.cluster.in_ranks import alone
 from tests.tables.reading import as_text, houses

@@ -4,8 +4,8 @@ import numpy as np
 
 import ranvier
 from ranvier.backends.engine import Hardware
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import builtin, text
-from ranvier.training.suiting import plan_of
 from tests.chess.test_features import pieces_of
 
 

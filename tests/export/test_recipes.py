@@ -10,8 +10,8 @@ import ranvier
 from ranvier import InputError
 from ranvier.export.custom import packing_for
 from ranvier.plan.operands import Clock
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import builtin, text
-from ranvier.training.suiting import plan_of
 from tests.export.networks import random_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples/bullet"

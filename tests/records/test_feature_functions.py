@@ -12,8 +12,8 @@ import ranvier
 from ranvier import InputError, RecordField, RecordsInput
 from ranvier.backends.reference.executor import decode
 from ranvier.chess.features import feature_set
+from ranvier.preparation.suiting import open_data
 from ranvier.recipe import text
-from ranvier.training.suiting import open_data
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 CUDA = """

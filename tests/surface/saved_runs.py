@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import ranvier
-from ranvier.training.tensor_file import FORMAT_VERSION
+from ranvier.storage.tensor_file import FORMAT_VERSION
 from tests.tables.reading import as_text, houses
 
 KEPT = Path(__file__).with_name("formats")

@@ -7,8 +7,8 @@ import io
 import numpy as np
 
 from ranvier.fitted import NOTHING_FITTED
-from ranvier.training.preparing import Request
-from ranvier.training.preparing_tables import is_for_a_table, prepare_table
+from ranvier.preparation.preparing import Request
+from ranvier.preparation.preparing_tables import is_for_a_table, prepare_table
 
 CITIES = {"Köln": 0, "Lyon": 80_000, "New York": 200_000}
 

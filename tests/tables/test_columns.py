@@ -6,9 +6,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Standardized
+from ranvier.preparation.feeding import inputs_for
 from ranvier.tables.cells import Cells
 from ranvier.tables.spilling import Spill, reshuffled
-from ranvier.training.feeding import inputs_for
 from tests.tables.reading import houses, kinds, prepared, samples
 
 NO_BINS = {"input.bins": 0}

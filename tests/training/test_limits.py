@@ -17,8 +17,8 @@ from ranvier.chess.formats import binpack, positions, text
 from ranvier.data import matrices, open_source, svmlight
 from ranvier.recipe import text as recipes
 from ranvier.records import corpus
+from ranvier.storage import tensor_file
 from ranvier.tables import fitting, table
-from ranvier.training import tensor_file
 from tests.data.matrices import csr_parts, save_hdf5
 from tests.training.problems import DENSE, SPARSE, dense_classes
 

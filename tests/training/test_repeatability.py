@@ -8,7 +8,7 @@ import pytest
 import ranvier
 from ranvier.data import Stream
 from ranvier.training import loop
-from ranvier.training.inference import Validation
+from ranvier.training.validation import Validation
 from tests.training import problems
 from tests.training.problems import losses, model_bytes
 

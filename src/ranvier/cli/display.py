@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TextIO
 
-from ranvier.training.callbacks import Callback, Epoch, Progress
+from ranvier.storage.epoch import Epoch
+from ranvier.training.callbacks import Callback, Progress
 
 _SECONDS_BETWEEN_LINES = 10
 

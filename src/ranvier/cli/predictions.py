@@ -11,14 +11,14 @@ import numpy as np
 
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns
+from ranvier.models.inference import predictions, probabilities
+from ranvier.models.model import Model
+from ranvier.preparation.feeding import inputs_for
+from ranvier.preparation.suiting import as_inputs
 from ranvier.recipe import SoftmaxCrossEntropy, TableInput
 from ranvier.tables.opening import opened
 from ranvier.tables.source import inputs_in
 from ranvier.tables.table import Table, find
-from ranvier.training.feeding import inputs_for
-from ranvier.training.inference import predictions, probabilities
-from ranvier.training.model import Model
-from ranvier.training.suiting import as_inputs
 
 # What a spreadsheet would compute: not a lone sign, nor a signed number.
 _FORMULA = re.compile(r"\s*(?![-+][\d.,]*([eE][-+]?\d+)?\s*\Z)[-+=@]")

@@ -5,8 +5,8 @@ from pathlib import Path
 from msgspec import structs
 
 from ranvier.errors import InputError
+from ranvier.models.model import Model, load
 from ranvier.recipe import TableInput, text
-from ranvier.training.model import Model, load
 
 _KEYS = [f"input.{key}" for key in ("separator", "header", "skip_rows", "decimal", "day_first", "missing")]
 

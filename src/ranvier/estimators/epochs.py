@@ -9,8 +9,8 @@ from ranvier.backends.engine import Hardware, Learner
 from ranvier.backends.executor import Tensors
 from ranvier.estimators.problem import Problem, squared_norm
 from ranvier.plan.operands import Clock
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe.schedules import BaseSchedule, highest
-from ranvier.training.suiting import plan_of
 
 # Ctrl-C waits for a burst, so one makes at most about this many multiplications in its forward passes.
 _BURST_PRODUCTS = 2**33

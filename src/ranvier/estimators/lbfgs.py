@@ -14,9 +14,9 @@ from ranvier.backends.executor import Tensors
 from ranvier.estimators.arguments import Arguments
 from ranvier.estimators.problem import Problem
 from ranvier.plan.rules import Number
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe.optimizers.base import BaseOptimizer, Method
 from ranvier.recipe.schedules import setting
-from ranvier.training.suiting import plan_of
 
 BATCH_SIZE = 4096
 

@@ -19,12 +19,12 @@ from ranvier.estimators.examples import as_samples, canonical
 from ranvier.estimators.problem import Problem
 from ranvier.estimators.stochastic import SolverState, fit_stochastic
 from ranvier.fitted import Fitted
+from ranvier.models.model import Model, PathLike
 from ranvier.plan.rules import Number, Rule
 from ranvier.recipe import BinaryCrossEntropy, Poisson, SoftmaxCrossEntropy, SquaredError, text
 from ranvier.recipe.activations import activated
 from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples, selected
-from ranvier.training.model import Model, PathLike
 
 
 class _HalfSquaredError(SquaredError, frozen=True, kw_only=True):

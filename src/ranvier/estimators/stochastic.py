@@ -14,7 +14,7 @@ from ranvier.backends.executor import Tensors
 from ranvier.estimators.epochs import Epochs
 from ranvier.estimators.problem import Problem
 from ranvier.plan.operands import Clock
-from ranvier.training.suiting import plan_of
+from ranvier.preparation.suiting import plan_of
 
 if TYPE_CHECKING:
     from ranvier.estimators.perceptron import Perceptron

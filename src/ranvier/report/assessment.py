@@ -7,12 +7,12 @@ import numpy as np
 
 from ranvier.data import Data
 from ranvier.fitted import Standardized
+from ranvier.models.inference import predictions, probabilities
+from ranvier.models.model import Model
 from ranvier.recipe import BinaryCrossEntropy, Ranking, SoftmaxCrossEntropy
 from ranvier.report import charts
 from ranvier.report.markup import Html, joined, number, table, tag
 from ranvier.samples import Samples
-from ranvier.training.inference import predictions, probabilities
-from ranvier.training.model import Model
 
 MOST_CLASSES = 25
 MOST_DOTS = 5000

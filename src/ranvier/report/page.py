@@ -7,12 +7,12 @@ from importlib import resources
 from typing import Any
 
 from ranvier.backends.engine import Hardware
+from ranvier.models.model import Model, blaming, read_model
 from ranvier.recipe import text
 from ranvier.report import charts
 from ranvier.report.markup import Html, joined, number, table, tag
 from ranvier.report.runs import Run, differences
 from ranvier.report.weights import weight_ranges
-from ranvier.training.model import Model, blaming, read_model
 
 _POLICY = {"http-equiv": "Content-Security-Policy"}
 _NOTHING_FROM_OUTSIDE = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"

@@ -13,9 +13,9 @@ from ranvier.data.stored import blaming
 from ranvier.errors import InputError
 from ranvier.recipe import Recipe, text
 from ranvier.recipe.schedules import setting
-from ranvier.training.callbacks import Epoch
-from ranvier.training.folder import MODEL_FILE
-from ranvier.training.history import clock_at
+from ranvier.storage.epoch import Epoch
+from ranvier.storage.folder import MODEL_FILE
+from ranvier.storage.history import clock_at
 
 MOST_RUNS = 100
 _RATE_POINTS = 2000

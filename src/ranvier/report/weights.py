@@ -4,9 +4,9 @@ import numpy as np
 
 from ranvier.export.architecture import without_factorisers
 from ranvier.export.limits import Limit, quantisation_limits
+from ranvier.models.model import Model
+from ranvier.preparation.suiting import plan_of
 from ranvier.report.markup import Html, joined, number, table, tag
-from ranvier.training.model import Model
-from ranvier.training.suiting import plan_of
 
 _BINS = 80
 

@@ -1,1 +1,1 @@
-"""The training loop, the files of a run, and trained models."""
+"""The training loop, and training a step at a time."""

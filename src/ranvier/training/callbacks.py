@@ -4,33 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
-import msgspec
+from ranvier.storage.epoch import Epoch
 
 if TYPE_CHECKING:  # `ranvier --help` loads this file, and should not wait for NumPy
+    from ranvier.models.model import Model
     from ranvier.recipe import Recipe
-    from ranvier.training.model import Model
-
-
-class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A line of a run's history. `seconds` covers training and its data loading, and not validation.
-
-    `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`,
-    and under MPI those that the first rank spent `waiting` for the others, which `steps` leaves out.
-    `changes` has the values that callbacks had set in the recipe by its last step.
-    """
-
-    epoch: int
-    samples: int
-    seconds: float
-    loss: float
-    valid_loss: float | None = None
-    metrics: dict[str, float] = {}
-    phases: dict[str, float] = {}
-    changes: dict[str, Any] = {}
-
-    @property
-    def watched_loss(self) -> float:
-        return self.loss if self.valid_loss is None else self.valid_loss
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,12 @@ import numpy as np
 
 from ranvier.backends.engine import Learner, folded
 from ranvier.errors import InputError
+from ranvier.models.model import Model
+from ranvier.preparation.suiting import plan_of_tensors
 from ranvier.recipe import Recipe, text
 from ranvier.recipe.lowering import layer_optimizer
 from ranvier.recipe.schedules import highest
-from ranvier.training.checkpoint import Checkpoint, RunState
-from ranvier.training.model import Model
-from ranvier.training.suiting import plan_of_tensors
+from ranvier.storage.checkpoint import Checkpoint, RunState
 
 _LIMITS = ("target_loss", "max_samples", "max_minutes")
 

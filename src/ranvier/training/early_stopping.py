@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ranvier.recipe import Recipe
-from ranvier.training.callbacks import Epoch
-from ranvier.training.checkpoint import RunState
+from ranvier.storage.checkpoint import RunState
+from ranvier.storage.epoch import Epoch
 
 
 def best_epoch(recipe: Recipe, history: Sequence[Epoch]) -> Epoch | None:

@@ -9,7 +9,7 @@ from ranvier.cluster.scheme import Scheme
 from ranvier.data import Source, Stream
 from ranvier.recipe import Recipe
 from ranvier.samples import Order, Samples
-from ranvier.training.checkpoint import RunState
+from ranvier.storage.checkpoint import RunState
 
 
 class Epochs:

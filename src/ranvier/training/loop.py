@@ -19,17 +19,18 @@ from ranvier.cluster.scheme import Scheme
 from ranvier.errors import InputError, TrainingError
 from ranvier.fitted import Fitted
 from ranvier.jit.watching import seconds_compiling
+from ranvier.models.model import Model
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import Recipe, text
-from ranvier.training.callbacks import Callback, Epoch, Progress
-from ranvier.training.checkpoint import Checkpoint, EpochTotals, RunState
+from ranvier.storage.checkpoint import Checkpoint, EpochTotals, RunState
+from ranvier.storage.epoch import Epoch
+from ranvier.storage.folder import RunFolder
+from ranvier.storage.history import clock_at, watched_losses
+from ranvier.training.callbacks import Callback, Progress
 from ranvier.training.early_stopping import best_epoch, reason_to_end
 from ranvier.training.epochs import Epochs
-from ranvier.training.folder import RunFolder
-from ranvier.training.history import clock_at, watched_losses
-from ranvier.training.inference import Validation
-from ranvier.training.model import Model
 from ranvier.training.signals import deferring_stop_signals
-from ranvier.training.suiting import plan_of
+from ranvier.training.validation import Validation
 
 T = TypeVar("T")
 

@@ -16,21 +16,21 @@ from ranvier.data import Data, Source, cached, thinned
 from ranvier.errors import InputError
 from ranvier.export.custom import packing_for
 from ranvier.fitted import NOTHING_FITTED
+from ranvier.models.memory import check_buffer, check_memory
+from ranvier.models.model import Model, PathLike, Saved, blaming
+from ranvier.preparation.preparing import Prepared, Request, prepare_numbers
+from ranvier.preparation.preparing_tables import is_for_a_table, prepare_table
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import Cluster, Recipe, builtin, text
+from ranvier.storage.checkpoint import RunState
+from ranvier.storage.folder import RunFolder
 from ranvier.training.callbacks import Callback
-from ranvier.training.checkpoint import RunState
 from ranvier.training.continuing import check_resumable, start_from
 from ranvier.training.early_stopping import reason_to_end
 from ranvier.training.epochs import Epochs
-from ranvier.training.folder import RunFolder
-from ranvier.training.inference import Metric, Validation
 from ranvier.training.loop import Loop
-from ranvier.training.memory import check_buffer, check_memory
-from ranvier.training.model import Model, PathLike, Saved, blaming
 from ranvier.training.own_code import hashes_of_own_code
-from ranvier.training.preparing import Prepared, Request, prepare_numbers
-from ranvier.training.preparing_tables import is_for_a_table, prepare_table
-from ranvier.training.suiting import plan_of
+from ranvier.training.validation import Metric, Validation
 
 log = logging.getLogger("ranvier")
 

@@ -11,18 +11,18 @@ from ranvier.backends.engine import Hardware, Learner
 from ranvier.backends.reference.executor import ReferenceExecutor
 from ranvier.data import Data
 from ranvier.errors import InputError, TrainingError
+from ranvier.models.memory import check_memory
+from ranvier.models.model import Model, PathLike
 from ranvier.plan.builder import Builder
 from ranvier.plan.initial import Given
 from ranvier.plan.operands import GradientOf, Operand, Parameter, Value
 from ranvier.plan.operations import HostStage, Plan
+from ranvier.preparation.suiting import as_examples, open_data, plan_of, resolved
 from ranvier.recipe import Recipe, TableInput, builtin, text
 from ranvier.recipe.optimizers import Optimizer
 from ranvier.recipe.optimizers.updating import lower_updates
 from ranvier.recipe.table import MAX_BATCH_SIZE
 from ranvier.samples import Order, Samples
-from ranvier.training.memory import check_memory
-from ranvier.training.model import Model, PathLike
-from ranvier.training.suiting import as_examples, open_data, plan_of, resolved
 
 
 class Trainer:

@@ -5,13 +5,13 @@ from msgspec import structs
 from ranvier.data import Data, Source, open_inputs, paths_in
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns, Fitted, Vocabulary
+from ranvier.preparation.labels import open_labelled
+from ranvier.preparation.suiting import as_examples, as_inputs, filtered, formats
 from ranvier.recipe import BinaryCrossEntropy, Recipe, TableInput, WordsInput
 from ranvier.records.corpus import Corpus
 from ranvier.records.source import checked_for
 from ranvier.tables import source as tables
 from ranvier.tables.opening import opened, with_labels
-from ranvier.training.labels import open_labelled
-from ranvier.training.suiting import as_examples, as_inputs, filtered, formats
 
 
 def inputs_for(recipe: Recipe, fitted: Fitted, data: Data) -> Source:

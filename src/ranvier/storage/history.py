@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from ranvier.plan.operands import Clock
 from ranvier.recipe import Recipe
-from ranvier.training.callbacks import Epoch
+from ranvier.storage.epoch import Epoch
 
 
 def clock_at(recipe: Recipe, history: Sequence[Epoch], steps: ArrayLike, epochs: ArrayLike) -> Clock:

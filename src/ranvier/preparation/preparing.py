@@ -9,12 +9,12 @@ from typing import Any
 from ranvier.data import Data, Source, paths_in, split
 from ranvier.errors import InputError
 from ranvier.fitted import NOTHING_FITTED, Fitted, Vocabulary
+from ranvier.preparation.feeding import examples_for, refuse_labels_of_text
+from ranvier.preparation.holding_out import split_off_last
+from ranvier.preparation.labels import open_labelled, with_signs_as_classes
+from ranvier.preparation.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
 from ranvier.recipe import Recipe, WordsInput, text
 from ranvier.records.corpus import Corpus
-from ranvier.training.feeding import examples_for, refuse_labels_of_text
-from ranvier.training.holding_out import split_off_last
-from ranvier.training.labels import open_labelled, with_signs_as_classes
-from ranvier.training.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
 
 log = logging.getLogger("ranvier")
 

@@ -14,10 +14,10 @@ from ranvier.errors import InputError, TrainingError
 from ranvier.files import replacing, writing
 from ranvier.fitted import Fitted
 from ranvier.recipe import Recipe, text
-from ranvier.training import tensor_file
-from ranvier.training.callbacks import Epoch
-from ranvier.training.checkpoint import Checkpoint
-from ranvier.training.tensor_file import DamagedFileError
+from ranvier.storage import tensor_file
+from ranvier.storage.checkpoint import Checkpoint
+from ranvier.storage.epoch import Epoch
+from ranvier.storage.tensor_file import DamagedFileError
 
 MODEL_FILE = "model.safetensors"
 _CHECKPOINT_NAME = re.compile(r"step-\d{12}\.safetensors")

@@ -6,8 +6,8 @@ from scipy import sparse
 
 import ranvier
 from ranvier import InputError
+from ranvier.preparation.suiting import open_data, picked_recipe, resolved
 from ranvier.recipe import builtin, text
-from ranvier.training.suiting import open_data, picked_recipe, resolved
 from tests.training.problems import DENSE, dense_classes
 
 X, Y = dense_classes()

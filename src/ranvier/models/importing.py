@@ -11,12 +11,12 @@ from ranvier.backends.engine import Hardware
 from ranvier.backends.executor import Tensors
 from ranvier.errors import InputError
 from ranvier.export import format_named
+from ranvier.models.model import Model, PathLike
+from ranvier.preparation.suiting import plan_of
 from ranvier.recipe import Recipe, ScoreResult, Sparse, builtin, text
 from ranvier.recipe.layers import WeightedLayer
 from ranvier.recipe.lowering import layer_optimizer
 from ranvier.recipe.schedules import highest
-from ranvier.training.model import Model, PathLike
-from ranvier.training.suiting import plan_of
 
 _LARGEST_WEIGHT = 1e20
 

@@ -22,19 +22,19 @@ from ranvier.data import Data, thinned
 from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, format_named
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Label, Standardized
+from ranvier.models.inference import Inference, predictions, probabilities
+from ranvier.models.metrics import Metrics
 from ranvier.plan.operations import Plan
+from ranvier.preparation.feeding import check_fitted, examples_for, inputs_for
+from ranvier.preparation.suiting import plan_of_tensors
 from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy, text
 from ranvier.samples import Samples
-from ranvier.training import tensor_file
-from ranvier.training.callbacks import Epoch
-from ranvier.training.checkpoint import Checkpoint
-from ranvier.training.feeding import check_fitted, examples_for, inputs_for
-from ranvier.training.folder import MODEL_FILE
-from ranvier.training.history import clock_at
-from ranvier.training.inference import Inference, predictions, probabilities
-from ranvier.training.metrics import Metrics
-from ranvier.training.overwriting import place_for_export, place_for_model
-from ranvier.training.suiting import plan_of_tensors
+from ranvier.storage import tensor_file
+from ranvier.storage.checkpoint import Checkpoint
+from ranvier.storage.epoch import Epoch
+from ranvier.storage.folder import MODEL_FILE
+from ranvier.storage.history import clock_at
+from ranvier.storage.overwriting import place_for_export, place_for_model
 
 PathLike = str | os.PathLike[str]
 

@@ -10,7 +10,7 @@ from ranvier.data import Data, format_name, paths_in
 from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.files import writable
-from ranvier.training import tensor_file
+from ranvier.storage import tensor_file
 
 # Parquet, or text that does not begin as word2vec's files do. Every other export has control bytes.
 _TABLE_OR_TEXT = re.compile(rb"PAR1|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")

@@ -6,11 +6,11 @@ from collections import defaultdict
 import numpy as np
 
 from ranvier.errors import InputError
+from ranvier.models.ranking_metrics import MOST_COLUMNS, Ranking
 from ranvier.plan.operands import Clock
 from ranvier.recipe import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, losses
 from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples
-from ranvier.training.ranking_metrics import MOST_COLUMNS, Ranking
 
 
 class Metrics:

@@ -14,9 +14,9 @@ from ranvier.data import Cursor
 from ranvier.fitted import NOTHING_FITTED, Fitted
 from ranvier.plan.operations import Plan
 from ranvier.recipe import Recipe, text
-from ranvier.training import tensor_file
-from ranvier.training.callbacks import Epoch
-from ranvier.training.tensor_file import DamagedFileError, Header
+from ranvier.storage import tensor_file
+from ranvier.storage.epoch import Epoch
+from ranvier.storage.tensor_file import DamagedFileError, Header
 
 _BEST = "best/"  # no layer's name has a slash
 

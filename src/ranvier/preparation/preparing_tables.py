@@ -11,6 +11,10 @@ from ranvier.data import Source
 from ranvier.data.permutation import key_for, random_bits
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns, Fitted, Standardized
+from ranvier.preparation.feeding import examples_for
+from ranvier.preparation.holding_out import held_out_rows
+from ranvier.preparation.preparing import Prepared, Request
+from ranvier.preparation.suiting import announced, as_examples, filtered, fitting_batch_size, plan_of
 from ranvier.recipe import (
     BinaryCrossEntropy,
     DenseInput,
@@ -27,10 +31,6 @@ from ranvier.tables.describing import description
 from ranvier.tables.fitting import Study
 from ranvier.tables.opening import holds_a_table, opened, with_labels
 from ranvier.tables.source import examples_in
-from ranvier.training.feeding import examples_for
-from ranvier.training.holding_out import held_out_rows
-from ranvier.training.preparing import Prepared, Request
-from ranvier.training.suiting import announced, as_examples, filtered, fitting_batch_size, plan_of
 
 # A picked recipe takes larger batches and fewer epochs of a large table, to keep within these.
 _MOST_STEPS_AN_EPOCH, _MOST_PICKED_BATCH = 2048, 4096

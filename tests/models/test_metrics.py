@@ -6,10 +6,10 @@ from scipy import special
 from sklearn import metrics as oracle
 
 from ranvier import BinaryCrossEntropy, InputError, SoftmaxCrossEntropy, SquaredError
+from ranvier.models.metrics import Metrics
+from ranvier.models.ranking_metrics import MOST_COLUMNS, MOST_SCORES
 from ranvier.plan.operands import Clock
 from ranvier.samples import Samples
-from ranvier.training.metrics import Metrics
-from ranvier.training.ranking_metrics import MOST_COLUMNS, MOST_SCORES
 
 CLOCK = Clock(np.ones(1), np.zeros(1), 1)
 
@@ -89,7 +89,7 @@ def test_numbers(columns, mean):
 
 @pytest.mark.parametrize(("classes", "tolerance"), [(2, 1e-5), (10, 1e-3)])
 def test_bins_stay_near_the_exact_ranking(classes, tolerance, monkeypatch):
-    monkeypatch.setattr("ranvier.training.ranking_metrics.MOST_SCORES", 2**16)
+    monkeypatch.setattr("ranvier.models.ranking_metrics.MOST_SCORES", 2**16)
     ranked = 1 if classes == 2 else slice(None)
     outputs, labels, weights = problem(2**16 // (1 if classes == 2 else classes) + 999, classes)
     order = labels.argsort()  # what comes first must not decide the bins

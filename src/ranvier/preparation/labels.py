@@ -11,11 +11,11 @@ from ranvier.data.reading import targets_in_pieces
 from ranvier.data.source import DerivedSource
 from ranvier.errors import InputError
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted
+from ranvier.preparation.suiting import open_data
 from ranvier.recipe import BinaryCrossEntropy, SoftmaxCrossEntropy
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples
-from ranvier.training.suiting import open_data
 
 
 def open_labelled(

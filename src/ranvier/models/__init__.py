@@ -1,0 +1,1 @@
+"""Trained networks: loading, predicting, evaluating and importing them."""
