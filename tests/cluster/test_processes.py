@@ -111,7 +111,7 @@ def test_a_missing_mpi4py_is_named(monkeypatch):
     monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "2")
     monkeypatch.setitem(sys.modules, "mpi4py", None)
     with pytest.raises(
-        ranvier.InputError, match=r"started 2 processes, but mpi4py is not installed; .*\[mpi\]"
+        ranvier.InputError, match=r"started 2 processes, but mpi4py is not installed; .*pip install mpi4py"
     ):
         world.__wrapped__()
 
