@@ -170,6 +170,23 @@ def cores_are_divided():
         )
 
 
+def long_messages_travel_in_pieces():
+    """An MPI older than version 4 refuses one of 2 GiB."""
+    ranks, own = world(), np.arange(10_000) + cluster.rank()
+    with (
+        mock.patch("ranvier.cluster.mpi._PIECE_BYTES", 2**14),
+        mock.patch.object(ranks, "_comm", wraps=ranks._comm) as comm,
+    ):
+        for rank, theirs in enumerate(ranks.gather(own)):
+            np.testing.assert_array_equal(theirs, np.arange(10_000) + rank)
+        assert max(len(call.args[0]) for call in comm.Isend.call_args_list) == 2**14
+        with pytest.raises(InputError, match="on purpose"), ranks.together():
+            if is_last():
+                raise InputError("on purpose")
+            ranks.gather(own)
+        assert ranks.gather(cluster.rank()) == list(range(cluster.size()))
+
+
 CHECKS = {
     check.__name__: check
     for check in (
@@ -183,5 +200,6 @@ CHECKS = {
         a_split_model_needs_the_same_data_everywhere,
         the_time_limit_covers_the_reading_of_a_checkpoint,
         cores_are_divided,
+        long_messages_travel_in_pieces,
     )
 }

@@ -34,6 +34,7 @@ _LONG_WAIT_SECONDS = 0.1
 _NAP_SECONDS = 0.00005
 _LEADERS_HEAD_START_SECONDS = 2  # so that one rank reports a timeout, and its end ends the others
 _FIRST_MESSAGE_BYTES = 2**13
+_PIECE_BYTES = 2**30  # before MPI 4, a message's length has 31 bits
 # Tags 0 and 1 say that a block has failed. They take turns, for a rank may be in the next block already.
 _FIRST_TAG, _TAGS = 2, 2**14
 
@@ -57,8 +58,8 @@ class _Exchange:
     rounds: Rounds[Any]
     tag: int
     in_background: bool
-    sends: dict[int, MPI.Request] = field(default_factory=dict)
-    receives: dict[int, MPI.Request] = field(default_factory=dict)
+    sends: list[tuple[int, MPI.Request]] = field(default_factory=list)  # each with the other rank
+    receives: list[tuple[int, MPI.Request]] = field(default_factory=list)
     requests: list[MPI.Request] = field(default_factory=list)
     outcome: Exception | None = None  # a `StopIteration` holds the result
 
@@ -153,9 +154,9 @@ class MpiRanks(Ranks):
 
     def _post(self, exchange: _Exchange, round: Round) -> None:
         comm, tag = self._comm, exchange.tag
-        exchange.receives = {at: comm.Irecv([room, MPI.BYTE], at, tag) for at, room in round.receives.items()}
-        exchange.sends = {to: comm.Isend([data, MPI.BYTE], to, tag) for to, data in round.sends.items()}
-        exchange.requests = [*exchange.receives.values(), *exchange.sends.values()]
+        exchange.receives = [(at, comm.Irecv(room, at, tag)) for at, room in _pieces(round.receives)]
+        exchange.sends = [(to, comm.Isend(data, to, tag)) for to, data in _pieces(round.sends)]
+        exchange.requests = [request for _, request in exchange.receives + exchange.sends]
 
     def _keep_moving(self) -> None:
         while self._in_flight.wait():
@@ -222,8 +223,9 @@ class MpiRanks(Ranks):
         tag, words, status = self._blocks % 2, pickle.dumps(own), MPI.Status()
         requests = [self._comm.Isend(words, rank, tag) for rank in self.others]
         for exchange in self._exchanges:
-            for request in filter(None, exchange.receives.values()):
-                request.Cancel()
+            for _, request in reversed(exchange.receives):  # or a piece could meet a later one's room
+                if request:
+                    request.Cancel()
             requests += exchange.requests
         found: dict[int, bytearray] = {}
         for _ in self._waiting(lambda: sorted({*self.others} - {*found})):
@@ -262,9 +264,15 @@ def memory_at(address: int, nbytes: int) -> MPI.buffer:
     return MPI.buffer.fromaddress(address, nbytes)
 
 
+def _pieces(messages: Mapping[int, Any]) -> Iterator[tuple[int, MPI.buffer]]:
+    for rank, message in messages.items():
+        whole = MPI.buffer(message)
+        for start in range(0, len(whole) or 1, _PIECE_BYTES):
+            yield rank, whole[start : start + _PIECE_BYTES]
+
+
 def _awaited(exchange: _Exchange) -> list[int]:
-    requests = [*exchange.receives.items(), *exchange.sends.items()]
-    return sorted({rank for rank, request in requests if not request.Test()})
+    return sorted({rank for rank, request in exchange.receives + exchange.sends if not request.Test()})
 
 
 def _swapping(outgoing: Mapping[int, T], sources: list[int]) -> Rounds[dict[int, T]]:

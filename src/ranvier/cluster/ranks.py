@@ -18,7 +18,7 @@ _STDERR = 2
 
 @dataclass(frozen=True)
 class Round:
-    """Buffers to send and to fill, by rank. A message may be shorter than its room."""
+    """Buffers to send and to fill, by rank. A message may be shorter than a room of up to 1 GiB."""
 
     sends: Mapping[int, Any] = field(default_factory=dict)
     receives: Mapping[int, Any] = field(default_factory=dict)
