@@ -165,3 +165,23 @@ def test_a_rank_that_leaves_the_script_ends_the_others(positions):
     status, _, messages = run(mpiexec(), "-n", 3, sys.executable, "-c", script, positions)
     assert status
     assert len(re.findall(r"rank 1 on \S+ has exited", messages)) == 1
+
+
+def test_ranks_that_lost_contact_refuse_to_try_again():
+    """MPI would put the late message into memory that has been freed, or into the next exchange."""
+    script = (
+        "import time, ranvier.cluster.ranks\n"
+        "ranks = ranvier.cluster.ranks.world()\n"
+        "for attempt in range(2):\n"
+        "    try:\n"
+        "        with ranks.together():\n"
+        "            ranks.timeout_seconds = 0.2\n"
+        "            time.sleep(60 * ranks.rank)\n"
+        "            ranks.gather(attempt)\n"
+        "    except ranvier.TrainingError as error:\n"
+        "        print(error, flush=True)\n"
+        "time.sleep(0.3)"  # the launcher drops what it has not passed on when the job is aborted
+    )
+    status, output, _ = run(mpiexec(), "-n", 2, sys.executable, "-c", script)
+    first, second = output.splitlines()[:2]
+    assert status and "has waited 0.2 s" in first and "start the job anew" in second

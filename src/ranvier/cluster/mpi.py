@@ -76,13 +76,16 @@ class MpiRanks(Ranks):
         self._lock, self._in_flight = threading.RLock(), threading.Event()
         self._exchanges: list[_Exchange] = []
         self._started = self._blocks = 0
-        self._inside = False
+        self._inside = self._is_lost = False
+        self._abandoned: list[object] = []  # MPI may use an unfinished request's memory at any time
         if self.size > 1:
             threading.Thread(target=self._keep_moving, name="ranvier-mpi", daemon=True).start()
             self._usual_hook, sys.excepthook = sys.excepthook, self._on_uncaught
             atexit.register(self._on_exit)
 
     def start(self, rounds: Rounds[T], in_background: bool = False) -> Callable[[], T]:
+        if self._is_lost:  # messages from before could be taken for new ones
+            raise _LostError(f"{self._name()} has lost contact with the other ranks; start the job anew")
         exchange = _Exchange(rounds, _FIRST_TAG + self._started % _TAGS, in_background)
         with self._lock:
             self._started += 1
@@ -206,11 +209,13 @@ class MpiRanks(Ranks):
         """Tell the others of a failure, and give the error of the first rank that has one."""
         with self._lock:
             try:
-                if isinstance(error, _LostError):
+                if self._is_lost or isinstance(error, _LostError):
                     raise error
                 own = None if isinstance(error, _FailedElsewhereError) else self._for_others(error)
                 errors = self._last_words(own) | {self.rank: own and error}
             except BaseException:
+                self._is_lost = True
+                self._abandoned += self._exchanges
                 self._abort_at_exit()
                 raise
             finally:
