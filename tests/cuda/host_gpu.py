@@ -140,6 +140,7 @@ class HostGpu:
             runtime=runtime,
             driver=SimpleNamespace(CUDADriverError=CudaError),
             compiler=SimpleNamespace(CompileException=CompileError),
+            nvrtc=SimpleNamespace(getVersion=lambda: (13, 0)),
             Memory=self._allocate,
             Stream=partial(Stream, self),
             alloc_pinned_memory=bytearray,

@@ -116,3 +116,12 @@ def test_without_a_usable_gpu_the_message_names_the_cause(status, driver, messag
     runtime.getDeviceCount, runtime.driverGetVersion = fail, lambda: driver
     with pytest.raises(InputError, match=message):
         device.open_device()
+
+
+def test_cupy_without_its_compiler_is_refused_at_once(host_gpu):
+    def fail():
+        raise RuntimeError("Failure finding libnvrtc.so")
+
+    host_gpu.cupy.cuda.nvrtc.getVersion = fail
+    with pytest.raises(InputError, match=r"NVRTC.* was not found; .*cupy-cuda13x\[ctk\]"):
+        Hardware("cuda").present()

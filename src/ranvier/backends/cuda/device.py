@@ -42,6 +42,10 @@ def open_device(place: int = 0) -> "Device":
         raise InputError(
             f"no NVIDIA GPU was found ({cause}); check `nvidia-smi` and CUDA_VISIBLE_DEVICES, {_OR_THE_CPU}"
         ) from None
+    try:
+        cupy.cuda.nvrtc.getVersion()  # CuPy would look for it only at the first step
+    except RuntimeError:
+        raise InputError(f"NVRTC, the CUDA compiler, was not found; {INSTALL_CUPY}") from None
     return Device(cupy, place % count)
 
 
