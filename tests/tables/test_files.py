@@ -31,6 +31,10 @@ SAME = {
     "title": "Houses sold\n\n" + CLEAN,
     "padded title": "Houses sold,,,,,\n,,,,,\n" + CLEAN,
     "empty rows": CLEAN.replace("\nh7,", "\n\n,,,,,\nh7,") + ",,,,,\n\n",
+    "wrapped title": '"Houses\nsold",,,,,\n' + CLEAN,
+    "wrapped name": CLEAN.replace("rooms", '"rooms\nin all"'),
+    "wrapped first name": "\ufeff" + CLEAN.replace("id", '"house\nnumber"', 1),
+    "long cell": CLEAN.replace("h7,", "h" * 140_000 + ","),
     "capitals": CLEAN.upper(),
     "spaces": CLEAN.replace(",", ", "),
     "gzip": gzip.compress(CLEAN.encode()),
@@ -64,6 +68,23 @@ def test_same_as_the_clean_file(name, clean, tmp_path):
 @pytest.mark.parametrize("target", [None, "6", "column6"])
 def test_no_header(target, clean, tmp_path):
     assert_same(prepared(saved(tmp_path / "houses.csv", BODY), target), clean)
+
+
+@pytest.mark.parametrize("text", [CLEAN, BODY])
+def test_a_cell_that_holds_the_targets_number_is_no_header(text, tmp_path):
+    path = saved(tmp_path / "houses.csv", text)
+    for number, name in enumerate(HEADER.split(",")[1:3], 2):
+        preparation = prepared(path, str(number), valid=path)
+        assert preparation.recipe.input.target == (name if text == CLEAN else f"column{number}")
+
+
+def test_columns_that_pandas_numbered(tmp_path):
+    text = ",0,1,2\n" + "".join(f"{row},{row % 7},{row % 5},{row}.5\n" for row in range(30))
+    assert kinds(prepared(saved(tmp_path / "frame.csv", text), "2")) == {"0": "number", "1": "number"}
+
+
+def test_an_empty_last_column_is_not_the_target(clean, tmp_path):
+    assert_same(prepared(saved(tmp_path / "houses.csv", CLEAN.replace("\n", ",\n")), None), clean)
 
 
 def test_parquet(clean, tmp_path):

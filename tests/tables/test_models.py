@@ -44,7 +44,8 @@ def test_every_form_of_a_table(model, tmp_path):
     ]:
         assert_array_equal(model.predict(data), expected)
     for at in (0, 3):  # the first has a missing value
-        for row in (NEW[at], frame.iloc[at]):
+        alone = saved(tmp_path / "row.csv", as_text([without_prices[at]], header=False))
+        for row in (NEW[at], frame.iloc[at], alone):
             assert_allclose(model.predict(row), expected[at : at + 1], rtol=1e-6)
 
 

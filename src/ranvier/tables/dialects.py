@@ -7,9 +7,9 @@ import csv
 import gzip
 import io
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, takewhile
 
 from ranvier.data.idx import GZIP_MAGIC
 from ranvier.data.stored import DataFile, blaming
@@ -17,6 +17,7 @@ from ranvier.errors import InputError
 from ranvier.recipe import TableInput
 from ranvier.tables.spellings import MISSING, looks_like_a_date, looks_like_a_number
 
+BOM = "\ufeff"
 # A tie goes to the earlier one, since a comma may be a decimal mark.
 _SEPARATORS = ("\t", ";", "|", ",")
 _HEAD_BYTES = 2**20
@@ -29,7 +30,7 @@ _LEAST_REGULARITY = 0.5
 class Dialect:
     separator: str
     quoted: bool
-    lines_above_data: int
+    rows_above_data: int
     title_rows: int
     header: tuple[str, ...] | None
     width: int
@@ -44,6 +45,7 @@ class _Row:
 
 @dataclass(frozen=True)
 class _Head:
+    text: str
     separator: str
     quoted: bool
     rows: list[_Row]  # those that are not empty
@@ -80,7 +82,7 @@ def first_lines(file: DataFile) -> str:
     if len(head) == _HEAD_BYTES:
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1]
     try:
-        return head.decode("utf-8-sig")
+        return head.decode()
     except UnicodeDecodeError as error:
         line = head.count(b"\n", 0, error.start) + 1
         raise InputError(
@@ -98,9 +100,7 @@ def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[
     heads.sort(key=lambda head: -head.regularity)
     for head in heads if wanted else ():
         for position, row in enumerate(head.rows[: _MOST_TITLE_ROWS + 1]):
-            if 2 * len(wanted.intersection(map(folded, row.cells))) > len(wanted) and (
-                len(row.cells) > 1 or not heads[0].regularity
-            ):
+            if _has_names(row, wanted) and (len(row.cells) > 1 or not heads[0].regularity):
                 return _dialect(head, position, has_header=True)
     head = asked if settings.separator else heads[0]
     if head.regularity < _LEAST_REGULARITY and not (wanted or settings.separator or settings.skip_rows):
@@ -113,16 +113,26 @@ def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[
     return _dialect(head, titles, has_header=has_header)
 
 
+def _has_names(row: _Row, wanted: set[str]) -> bool:
+    """A target may be given by its column's number, which any row of data may hold."""
+    if len(wanted) == 1 and not wanted.isdisjoint(map(str, range(len(row.cells) + 1))):
+        return False
+    return 2 * len(wanted.intersection(map(folded, row.cells))) > len(wanted)
+
+
+def _rows(text: str, separator: str, quoted: bool, strict: bool = False) -> Iterator[_Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), _HEAD_BYTES))
+    lines, quote, line = io.StringIO(text, newline=""), '"' if quoted else None, 0
+    reader = csv.reader(lines, delimiter=separator, quotechar=quote, strict=strict)
+    for cells in reader:
+        yield _Row(line, reader.line_num, cells)
+        line = reader.line_num
+
+
 def _head(text: str, separator: str) -> _Head:
     def rows(quoted: bool, strict: bool) -> _Head:
-        lines, quote = io.StringIO(text, newline=""), '"' if quoted else None
-        reader = csv.reader(lines, delimiter=separator, quotechar=quote, strict=strict)
-        found, line = [], 0
-        for cells in islice(reader, _HEAD_ROWS):
-            if any(map(str.strip, cells)):
-                found.append(_Row(line, reader.line_num, cells))
-            line = reader.line_num
-        return _Head(separator, quoted, found)
+        first = islice(_rows(text.removeprefix(BOM), separator, quoted, strict), _HEAD_ROWS)
+        return _Head(text, separator, quoted, [row for row in first if any(map(str.strip, row.cells))])
 
     try:
         return rows(quoted=True, strict=separator == "\t")
@@ -152,8 +162,11 @@ def _is_value(cell: str) -> bool:
 def _begins_with_names(rows: Sequence[_Row]) -> bool:
     """Names stand out above numbers and dates. Above words, they are what does not come again."""
     first, *others = (row.cells for row in rows)
-    if not others or (len(first) > 2 and first[:-1] == list(map(str, range(len(first) - 1)))):
-        return not all(map(_is_value, first)) or bool(others)
+    if not others:
+        return not any(map(_is_value, first))
+    numbered = first[0 if first[0] else 1 : -1]  # as pandas does, after the empty name of its index
+    if len(numbered) > 1 and numbered == list(map(str, range(len(numbered)))):
+        return True
     above_values, repeats = [], False
     for position, cell in enumerate(first):
         below = [
@@ -169,5 +182,7 @@ def _begins_with_names(rows: Sequence[_Row]) -> bool:
 def _dialect(head: _Head, titles: int, *, has_header: bool) -> Dialect:
     row = head.rows[titles]
     header = tuple(cell.strip() for cell in row.cells) if has_header else None
-    above = row.end_line if has_header else row.first_line
+    # DuckDB skips rows, which may span lines. As here, a quote after a byte-order mark then opens no cell.
+    line, rows = row.end_line if has_header else row.first_line, _rows(head.text, head.separator, head.quoted)
+    above = len(list(takewhile(lambda each: each.first_line < line, rows)))
     return Dialect(head.separator, head.quoted, above, titles, header, len(row.cells))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from msgspec import structs
@@ -26,7 +26,7 @@ from ranvier.recipe.inputs import Role
 from ranvier.tables import parsing
 from ranvier.tables.cells import days_in, numbers_in, role_option
 from ranvier.tables.parsing import Notation
-from ranvier.tables.roles import distinct_values, guessed_role, surveys
+from ranvier.tables.roles import Survey, distinct_values, guessed_role, surveys
 from ranvier.tables.spellings import NO_CLASS, TOTALS
 from ranvier.tables.table import Table, find, literals
 
@@ -43,7 +43,7 @@ class Study:
 
     def __init__(self, table: Table, settings: TableInput) -> None:
         self.table, self.surveys = table, surveys(table, settings)
-        self.target = _target(table, settings.target)
+        self.target = _target(table, settings.target, self.surveys)
         _refuse_totals(table)
         self.settings = structs.replace(settings, target=table.names[self.target])
         asked = {table.position(name, " for input.roles"): role for name, role in settings.roles.items()}
@@ -205,10 +205,11 @@ class Study:
         )
 
 
-def _target(table: Table, name: str | None) -> int:
+def _target(table: Table, name: str | None, columns: Sequence[Survey]) -> int:
     if name is None:
         usual = (find(table.names, each) for each in _USUAL_TARGETS)
-        return next((at for at in usual if at is not None), len(table.names) - 1)
+        last = max((at for at, survey in enumerate(columns) if survey.present), default=0)
+        return next((at for at in usual if at is not None), last)
     if find(table.names, name) is None and name.isdecimal() and 0 < int(name) <= len(table.names):
         return int(name) - 1
     return table.position(name, " to be the target")

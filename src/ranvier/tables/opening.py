@@ -16,7 +16,7 @@ from ranvier.errors import InputError
 from ranvier.fitted import Columns
 from ranvier.recipe import TableInput
 from ranvier.tables import frames
-from ranvier.tables.dialects import dialect_of, first_bytes, first_lines, is_gzipped
+from ranvier.tables.dialects import BOM, dialect_of, first_bytes, first_lines, is_gzipped
 from ranvier.tables.table import MAX_LINE_BYTES, Part, Table, database, find, literal
 
 _PARQUET_MAGIC = b"PAR1"
@@ -109,9 +109,9 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
         f"max_line_size = {MAX_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}'"
     )
     text = first_lines(file)
-    if text.lstrip().startswith(_LABEL) or (fitted and fitted.lines):
+    if text.removeprefix(BOM).lstrip().startswith(_LABEL) or (fitted and fitted.lines):
         return _lines(file, options)
-    if _JSON.match(text):
+    if _JSON.match(text.removeprefix(BOM)):
         raise InputError(f"{file.name} is JSON; save the table as CSV or Parquet")
     needed = [column.name for column in fitted.columns] if fitted else []
     told = settings.header is not None or settings.skip_rows is not None or settings.separator
@@ -124,7 +124,7 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
     types = ", ".join(f"{column}: 'VARCHAR'" for column in columns)
     query = (
         f"FROM read_csv({options}, delim = {literal(dialect.separator)}, quote = {quote}, escape = {quote}, "
-        f"skip = {dialect.lines_above_data}, columns = {{{types}}}) "
+        f"skip = {dialect.rows_above_data}, columns = {{{types}}}) "
         f"WHERE coalesce({', '.join(columns)}) IS NOT NULL"
     )
     remarks = [f"separated by {_SEPARATOR_NAMES.get(dialect.separator, repr(dialect.separator))}"]
