@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from ranvier.storage import tensor_file
 from tests.export.networks import random_model
 
 
@@ -40,11 +41,15 @@ def test_bad_usage(command, format, message):
     [
         ("export model positions.bf", "holds data"),
         ("export model model", "holds a model"),
+        ("export model later", "holds a model"),
+        ("export model cut", "holds a model"),
+        ("import net.bin later", "format version is 9"),
+        ("import net.bin checkpoint", "is a checkpoint"),
         ("export model table.csv --data ./table.csv", "holds data"),
         ("export model table.csv", "holds data"),
         ("export model vectors.txt", None),
-        ("import net.bin net.bin", "is not a model"),
-        ("import net.bin positions.bf", "is not a model"),
+        ("import net.bin net.bin", "not a model"),
+        ("import net.bin positions.bf", "not a model"),
         ("export model net.bin", None),
         ("import net.bin model", None),
     ],
@@ -53,6 +58,9 @@ def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refu
     model = random_model("chess768", {})
     model.save("model")
     model.export("net.bin", "bullet", changes={"qa": 181})
+    Path("later").write_bytes(Path("model").read_bytes().replace(rb"version\":1", rb"version\":9"))
+    Path("cut").write_bytes(Path("model").read_bytes()[:-1])
+    tensor_file.write(Path("checkpoint"), tensor_file.Header(1, {}, run={}), {})
     Path("positions.bf").write_bytes(positions.read_bytes())
     Path("table.csv").write_text("a,b\n1,2\n")
     Path("vectors.txt").write_text("1 2\ncat 0.5 0.25\n")

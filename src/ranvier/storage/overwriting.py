@@ -12,34 +12,38 @@ from ranvier.errors import InputError
 from ranvier.files import writable
 from ranvier.storage import tensor_file
 
+# By its start alone, so that a damaged model or one of a later format is kept too.
+_SAFETENSORS = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
 # Parquet, or text that does not begin as word2vec's files do. Every other export has control bytes.
 _TABLE_OR_TEXT = re.compile(rb"PAR1|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")
 
 
 def place_for_export(path: str | os.PathLike[str], data: Data | None) -> Path:
     """`export MODEL DATA` is an easy slip, since `predict` and `evaluate` read so."""
-    if not (file := writable(path)).exists():
+    if not ((file := writable(path)).exists() and file.stat().st_size):
         return file
-    if _holds_a_model(file):
+    head = DataFile(file).head(2**16)
+    if _SAFETENSORS.match(head):
         raise InputError(f"{file} holds a model, which the export would replace; name another file to write")
-    if _holds_data(file) or file.resolve() in map(Path.resolve, paths_in(data)):
+    is_input = file.resolve() in map(Path.resolve, paths_in(data))
+    if is_input or _TABLE_OR_TEXT.match(head) or _is_data_file(file):
         raise InputError(f"{file} holds data, which the export would replace; name another file to write")
     return file
 
 
 def place_for_model(path: str | os.PathLike[str]) -> Path:
-    if (file := writable(path)).exists() and file.stat().st_size and not _holds_a_model(file):
-        raise InputError(f"{file} exists and is not a model; name another file to write")
+    if not ((file := writable(path)).exists() and file.stat().st_size):
+        return file
+    try:
+        header, _ = tensor_file.read(file, lazily=True)
+    except InputError as error:
+        raise InputError(f"{error}; it is not replaced, so name another file to write") from None
+    if header.run is not None:
+        raise InputError(f"{file} is a checkpoint, which a run resumes from; name another file to write")
     return file
 
 
-def _holds_a_model(path: Path) -> bool:
+def _is_data_file(path: Path) -> bool:
     with suppress(InputError):
-        return bool(tensor_file.read(path, lazily=True))
-    return False
-
-
-def _holds_data(path: Path) -> bool:
-    with suppress(InputError):
-        return bool(_TABLE_OR_TEXT.match(DataFile(path).head(2**16)) or format_name(path, FORMATS))
+        return bool(format_name(path, FORMATS))
     return False
