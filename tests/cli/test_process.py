@@ -29,16 +29,50 @@ def wait_for_epoch(process) -> bool:
     return any(line.startswith("epoch") and "%" not in line for line in process.stderr)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-def test_a_signal_saves_and_stops(tmp_path, positions, number, status):
+def training(positions, out, name, **streams):
+    """A run that neither ends nor saves by itself. It starts with the signal's default handler."""
+    script = f"import signal, ranvier.cli; signal.signal(signal.{name}, signal.SIG_DFL); ranvier.cli.main()"
     never = ["--epochs", 10**9, "--set", f"checkpoints.every_epochs={10**9}"]
-    with running("train", positions, *never, "--out", tmp_path) as process:
+    return running("train", positions, *never, "--out", out, program=("-c", script), **streams)
+
+
+def assert_saved(out):
+    (checkpoint,) = (out / "checkpoints").iterdir()
+    assert ranvier.load(checkpoint).history
+
+
+@pytest.mark.parametrize(("name", "status"), [("SIGINT", 130), ("SIGTERM", 143)])
+def test_a_signal_saves_and_stops(tmp_path, positions, name, status):
+    with training(positions, tmp_path, name) as process:
         assert wait_for_epoch(process)
-        process.send_signal(number)
+        process.send_signal(signal.Signals[name])
         assert "--resume goes on" in process.stderr.read()
         assert process.wait() == status
-    (checkpoint,) = (tmp_path / "checkpoints").iterdir()
-    assert ranvier.load(checkpoint).history
+    assert_saved(tmp_path)
+
+
+def test_a_terminal_that_closes_saves_the_run(tmp_path, positions, monkeypatch):
+    monkeypatch.setenv("TERM", "xterm")
+    screen, terminal = os.openpty()
+    with training(positions, tmp_path, "SIGHUP", stderr=terminal) as process:
+        os.close(terminal)
+        with os.fdopen(screen, "rb") as lines:
+            assert any(b"epoch 3/" in line for line in lines)
+        process.send_signal(signal.SIGHUP)
+        assert process.wait() == 129
+    assert_saved(tmp_path)
+
+
+def test_nohup_is_obeyed():
+    script = """
+import signal
+from ranvier.cli.stopping import exit_on_signals
+signal.signal(signal.SIGHUP, signal.SIG_IGN)
+exit_on_signals()
+signal.raise_signal(signal.SIGHUP)
+"""
+    with running(program=("-c", script)) as process:
+        assert process.wait() == 0
 
 
 def test_a_signal_ends_a_native_call_that_does_not_return():

@@ -1,4 +1,4 @@
-"""Ends the command with status 130 or 143 on Ctrl-C or SIGTERM, even inside a long native call."""
+"""Ends the command with the usual status on Ctrl-C, SIGTERM or SIGHUP, even inside a long native call."""
 
 import os
 import signal
@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 
-from ranvier.training.signals import STOP_SIGNALS
+from ranvier.training.signals import stop_signals
 
 _GRACE_SECONDS = 1.0
 # Once steps have been taken, a signal must let the run save itself, however long that takes.
@@ -19,8 +19,8 @@ def exit_on_signals() -> None:
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
     signal.set_wakeup_fd(sender.detach(), warn_on_full_buffer=False)
-    threading.Thread(target=_exit_when_overdue, args=[receiver], daemon=True).start()
-    for number in STOP_SIGNALS:
+    threading.Thread(target=_exit_when_overdue, args=[receiver, stop_signals()], daemon=True).start()
+    for number in stop_signals():
         signal.signal(number, _exit)
 
 
@@ -31,10 +31,10 @@ def _exit(number: int, frame: object) -> None:
     sys.exit(128 + number)
 
 
-def _exit_when_overdue(receiver: socket.socket) -> None:
+def _exit_when_overdue(receiver: socket.socket, numbers: list[int]) -> None:
     """Never returns, for Python prints a traceback if a signal finds the socket closed."""
     while True:
-        if (number := receiver.recv(1)[0]) in STOP_SIGNALS:
+        if (number := receiver.recv(1)[0]) in numbers:
             time.sleep(_GRACE_SECONDS)
             if not has_work_to_save.is_set():
                 os._exit(128 + number)

@@ -1,11 +1,17 @@
-"""Holds Ctrl-C and SIGTERM back until a run has saved itself."""
+"""Holds Ctrl-C, SIGTERM and SIGHUP back until a run has saved itself."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP")  # Windows has no SIGHUP
+
+
+def stop_signals() -> list[int]:
+    """Those that this process heeds: `nohup` has it ignore one."""
+    numbers = (int(each) for each in signal.Signals if each.name in _STOP_NAMES)
+    return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 
 
 @contextmanager
@@ -16,9 +22,8 @@ def deferring_stop_signals(
     received: list[int] = []
     handlers = {}
     if threading.current_thread() is threading.main_thread():
-        for number in map(int, STOP_SIGNALS):
-            if signal.getsignal(number) not in (signal.SIG_IGN, None):
-                handlers[number] = signal.signal(number, lambda number, frame: received.append(number))
+        for number in stop_signals():
+            handlers[number] = signal.signal(number, lambda number, frame: received.append(number))
     try:
         yield lambda: bool(received)
     finally:
