@@ -1,6 +1,7 @@
 """All that users may rely on, a line for each thing. Run as a module, it writes `public.txt` anew."""
 
 import inspect
+import tomllib
 from pathlib import Path
 
 import msgspec
@@ -89,7 +90,10 @@ def lines():
     for name, command in commands():
         words = (each.opts[0] if each.opts[0][0] == "-" else each.metavar for each in command.params)
         yield " ".join([name, *words])
-    yield from (f"recipe {name}" for name in builtin.names())
+    for name in builtin.names():
+        yield from (
+            f"recipe {name}: {key} = {value}" for key, value in tomllib.loads(builtin.toml(name)).items()
+        )
     yield from (f"activation {name}" for name in activations.NAMES)
     for name, format in export.FORMATS.items():
         yield f"format {name}"

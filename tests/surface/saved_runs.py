@@ -4,6 +4,7 @@ Each is stopped within its second epoch. Beside it lie its predictions, and thos
 """
 
 import json
+import pickle
 import shutil
 import tempfile
 from pathlib import Path
@@ -58,6 +59,35 @@ def _save(name, folder):
     (folder / "expected.json").write_text(json.dumps(expected) + "\n", encoding="utf-8")
 
 
+def estimator_data():
+    X = np.sin(np.arange(300.0).reshape(60, 5))
+    return X, np.array(["low", "high"])[(X[:, 0] > X[:, 3]).astype(int)]
+
+
+def _save_pickles(folder):
+    """A pipeline has no other way to be stored, so these must keep opening too."""
+    (X, y), settings = estimator_data(), {"hidden_layer_sizes": (4,), "epsilon": 1e-3, "random_state": 0}
+    classifier = ranvier.MLPClassifier(**settings).partial_fit(X, y, classes=np.unique(y))
+    regressor = ranvier.MLPRegressor(**settings).partial_fit(X, X[:, 0])
+    model = ranvier.train("classifier", X, y == "high", changes={"layers.0.units": 4, "epochs": 2})
+    folder.mkdir()
+    (folder / "kept.pickle").write_bytes(pickle.dumps((model, classifier, regressor)))
+    (folder / "expected.json").write_text(
+        json.dumps(uses(model, classifier, regressor)) + "\n", encoding="utf-8"
+    )
+
+
+def uses(model, classifier, regressor):
+    X, y = estimator_data()
+    return {
+        "model": model.predict_proba(X[:5])[:, 1].tolist(),
+        "history": [epoch.loss for epoch in model.history],
+        "classifier": classifier.partial_fit(X, y).predict_proba(X[:5])[:, 1].tolist(),
+        "regressor": regressor.partial_fit(X, X[:, 0]).predict(X[:5]).tolist(),
+    }
+
+
 if __name__ == "__main__":
     for each in RUNS:
         _save(each, KEPT / f"{FORMAT_VERSION}-{each}")
+    _save_pickles(KEPT / f"{FORMAT_VERSION}-pickles")

@@ -1,6 +1,7 @@
 """The files of every released format version still load, predict and resume."""
 
 import json
+import pickle
 import shutil
 
 import pytest
@@ -11,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import ranvier
 from ranvier.storage import tensor_file
 from ranvier.storage.tensor_file import FORMAT_VERSION
-from tests.surface.saved_runs import KEPT, RUNS, outputs
+from tests.surface.saved_runs import KEPT, RUNS, outputs, uses
 
 
 @pytest.fixture(params=[f"{version}-{name}" for version in range(1, FORMAT_VERSION + 1) for name in RUNS])
@@ -39,6 +40,14 @@ def test_a_checkpoint_resumes(run):
     assert model.history[0] == first, "with its time, so it was not trained anew"
     assert_as_saved([epoch.loss for epoch in model.history], run, "losses")
     assert_as_saved(outputs(model, run / "data"), run, "whole")
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_pickled_models_and_estimators_predict_and_learn_on(version):
+    folder = KEPT / f"{version}-pickles"
+    for key, found in uses(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
+        assert_as_saved(found, folder, key)
 
 
 def test_a_later_version_is_refused_and_left_alone(run):

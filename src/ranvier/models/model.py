@@ -11,6 +11,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from ranvier.backends.engine import Hardware, weights_of
@@ -151,10 +152,20 @@ class Model:
                 weakref.finalize(self, self._opened.close)
             return self._opened
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copy, as for another process, opens an engine of its own."""
+    def __getstate__(self) -> dict[str, Any]:
+        """What a file would hold, as plain data, so that a pickle outlives changes to our classes."""
         self._refuse_if_split("copied")
-        return Model, (self.recipe, dict(self.weights), self.history, self._hardware, self.fitted)
+        described = tensor_file.Header.of(self.recipe, self.fitted), self.history
+        where = {"device": self._hardware.device, "threads": self._hardware.threads}
+        return {"described": msgspec.json.encode(described), "weights": dict(self.weights), **where}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        header, history = msgspec.json.decode(state["described"], type=tuple[tensor_file.Header, list[Epoch]])
+        recipe, hardware = (
+            text.convert(header.recipe, Recipe, "the pickle"),
+            Hardware(state["device"], state["threads"]),
+        )
+        Model.__init__(self, recipe, state["weights"], history, hardware, header.fitted)
 
 
 def load(path: PathLike, *, threads: int | None = None, device: str = "cpu", split: bool = False) -> Model:
