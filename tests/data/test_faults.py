@@ -90,6 +90,9 @@ def test_a_scipy_matrix_with_an_index_out_of_range(kind):
         ((np.ones((3, 0)),), "X has 0 columns"),
         ((3.0,), "X is a single value"),
         (([[1, 2], [3]],), "X cannot be read"),
+        (((np.ones((3, 2)), np.ones(3)),), "X is a pair"),
+        ((np.array([1, "a"], object),), "Number any words"),
+        ((np.array([True, 0.5, None]),), "X, row 2, column 0: the value is NaN"),
         ((np.ones(3, complex),), "only real numbers"),
         ((np.ma.masked_equal([1, 2], 2),), "X has masked values"),
         ((np.ones(3), np.array(["a", "b", "c"])), "y holds values of type <U1"),
@@ -109,7 +112,14 @@ def unwritten_dataset(path):
         file.create_dataset("X", (5, 3), "f4")
 
 
+def only_groups(path):
+    with h5py.File(path, "w") as file:
+        file["train/X"] = np.ones(3)
+
+
 FILES = {
+    "only groups, such as train": only_groups,
+    "line 1, index 2: the value is NaN": lambda path: path.write_text("1 2:nan\n"),
     "No such file": lambda path: None,
     "is a folder": lambda path: path.mkdir(),
     "is empty": lambda path: path.touch(),
@@ -172,6 +182,18 @@ def test_data_that_does_not_suit_the_network():
         adapted(open_source(numbered(3)), "dense", 5)
     with refused("X, row 2: the feature index 2 is out of the range 0 to 1"):
         everything(adapted(open_source(sparse.csr_array(np.eye(3))), "sparse", 2))
+
+
+@pytest.mark.parametrize("kind", [np.array, sparse.coo_array])
+def test_a_single_sample_needs_reshaping(kind):
+    with refused("use reshape"):
+        adapted(open_source(kind(np.ones(5))), "sparse", 5)
+
+
+def test_targets_as_text(tmp_path):
+    (tmp_path / "y.txt").write_text("1\n2\n")
+    with refused("as numpy.save writes them"):
+        open_source(numbered(2), tmp_path / "y.txt")
 
 
 def test_a_fault_behind_a_split_is_placed_in_its_own_file(tmp_path):

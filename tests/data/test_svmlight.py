@@ -115,3 +115,6 @@ def test_files_of_other_widths(saved, caplog):
     assert_allclose(model.predict_proba(saved("0 2:1\n0\n")), expected, rtol=1e-6)
     assert_allclose(model.predict_proba(saved("0 2:1 12:5\n0 40:1\n")), expected, rtol=1e-6)
     assert "indices up to 40; those past the network's last, 11, are ignored" in caplog.text
+    assert "numbered as in training" not in caplog.text
+    model.predict(sparse.csr_array(X[:, 1:]))
+    assert "X has 11 columns, but the network reads 12" in caplog.text

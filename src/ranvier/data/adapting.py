@@ -34,6 +34,11 @@ def adapted(
             f"{source.name} holds {held.get(layout.kind, f'{layout.kind} rows of numbers')}, but the network "
             f"reads {held.get(kind, f'{kind} rows of numbers')}; choose a recipe whose input suits the data"
         )
+    if layout.features == 1 < features and kind != "records" and not layout.open_ended:
+        raise InputError(
+            f"{source.name} has 1 feature a row, but the network reads {features}; "
+            "if it is a single sample, use reshape(1, -1)"
+        )
     if layout.kind != "sparse" and layout.features != features:
         unit = "bytes" if kind == "records" else "features"
         raise InputError(

@@ -22,6 +22,8 @@ def open_hdf5(file: DataFile) -> Bundle:
     # The file closes when the last dataset that is read through h5py is dropped.
     root = h5py.File(file.path, "r")
     names = [name for name in root if root.get(name, getclass=True) is h5py.Dataset]
+    if len(root) and not names:
+        raise InputError(f"{file.name} has only groups, such as {next(iter(root))}; move X and y to its root")
     return bundle_of(file.name, names, lambda name: _array(file, root, name))
 
 

@@ -29,7 +29,12 @@ class _Matrix(Source):
             )
         for array in arrays:
             if array.dtype.kind not in "biuf":
-                raise InputError(f"{name} holds values of type {array.dtype}; only real numbers can be read")
+                hint = ". Number any words, or give named columns and a `table-` recipe" * (
+                    array.dtype.kind in "OSUV"
+                )
+                raise InputError(
+                    f"{name} holds values of type {array.dtype}; only real numbers can be read{hint}"
+                )
         self.name, self.rows, self.layout, self._arrays = name, rows, layout, arrays
         self.in_memory = all(type(array) is np.ndarray for array in arrays)
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -25,6 +26,11 @@ from ranvier.errors import InputError
 Data: TypeAlias = Any
 
 HEAD_BYTES = 2**14
+_FOR_INPUTS = (
+    "A table needs a recipe or model whose input is `table`, and input.separator if spaces part its cells. "
+    "Plain text needs --recipe word-vectors"
+)
+_FOR_LABELS = "Targets and weights in a file of their own are arrays, as numpy.save writes them"
 
 
 @dataclass(frozen=True)
@@ -138,7 +144,7 @@ def _labels(given: Data | None, role: Role, array_name: str, beside_inputs: Bund
 def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
     if _is_path(data):
         file = DataFile(Path(data))
-        return _recognised(file, formats)[1](file)
+        return _recognised(file, formats, _FOR_INPUTS if array_name == "X" else _FOR_LABELS)[1](file)
     if isinstance(data, DataSource):
         return {"inputs": lambda: UsersSource(data, open_source)}
     # Whoever holds a sparse matrix has imported SciPy already, and nobody else should wait for that.
@@ -146,11 +152,18 @@ def _bundle(data: Data, array_name: str, formats: Sequence[Format]) -> Bundle:
         return {"inputs": lambda: from_scipy(array_name, data)}
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise InputError(f"{array_name} has masked values; fill them in or drop their rows")
+    if isinstance(data, tuple) and len(data) == 2 and np.shape(data[0]) != np.shape(data[1]):
+        raise InputError(f"{array_name} is a pair; give the targets apart, as `target` or `valid_target`")
     array = data if isinstance(data, np.memmap) else np.asarray(data)
+    if array.dtype == object and array.ndim:  # as a frame of numbers and truth values gives
+        with suppress(ValueError, TypeError, OverflowError):
+            array = array.astype(np.float64)
     return {"inputs": lambda: DenseMatrix(array_name, array)}
 
 
-def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callable[[DataFile], Bundle]]:
+def _recognised(
+    file: DataFile, formats: Sequence[Format], remedy: str = _FOR_INPUTS
+) -> tuple[str, Callable[[DataFile], Bundle]]:
     """The name of a file's format, and how to open it."""
     head, readers = file.head(HEAD_BYTES), [*_SURE_READERS, *map(_reader_of, formats), *_OTHER_READERS]
     for name, matches, open_file in readers:
@@ -159,6 +172,5 @@ def _recognised(file: DataFile, formats: Sequence[Format]) -> tuple[str, Callabl
     known = ", ".join(dict.fromkeys(name for name, _, _ in readers))
     raise InputError(
         f"{file.name} is corrupt, or in none of the formats that can be read here: {known}. "
-        "Unpack an archive first, and save text as UTF-8. A table needs a recipe or model whose input is "
-        "`table`, and plain text needs --recipe word-vectors"
+        f"Unpack an archive first, and save text as UTF-8. {remedy}"
     )

@@ -23,8 +23,8 @@ from ranvier.recipe.table import MAX_FEATURES
 from ranvier.samples import Samples
 
 MAX_LINE_BYTES = 2**26
-# Commas and a missing label pass here, so that the parser can say what is wrong.
-_NUMBER = r"[-+]?(\d+(\.\d*|(,\d+)+)?|\.\d+)([eE][-+]?\d+)?"
+# Commas, NaN and a missing label pass here, so that the parser can say what is wrong.
+_NUMBER = r"[-+]?(\d+(\.\d*|(,\d+)+)?|\.\d+|(?i:nan|inf))([eE][-+]?\d+)?"
 _PAIR = rf"(\d+|qid):{_NUMBER}"
 _SAMPLE = re.compile(rf"({_NUMBER}|{_PAIR})\s+{_PAIR}(\s+\d+:|$)")
 

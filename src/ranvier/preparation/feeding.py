@@ -1,5 +1,7 @@
 """A user's data as a resolved recipe's network reads it, through what was fitted."""
 
+import logging
+
 from msgspec import structs
 
 from ranvier.data import Data, Source, open_inputs, paths_in
@@ -24,6 +26,7 @@ def inputs_for(recipe: Recipe, fitted: Fitted, data: Data) -> Source:
         source = windows
     else:
         source = checked_for(recipe.input, open_inputs(data, formats(recipe.input)))
+        _warn_of_another_width(source, recipe)
     return as_inputs(source, recipe)
 
 
@@ -51,7 +54,18 @@ def examples_for(
         source = windows
     else:
         source = open_labelled(data, target, sample_weight, recipe.input, fitted)
+        _warn_of_another_width(source, recipe)
     return filtered(as_examples(source, recipe, outputs, option), recipe)
+
+
+def _warn_of_another_width(source: Source, recipe: Recipe) -> None:
+    """A sparse matrix can be read at any width, but one from a refitted vectoriser gives nonsense."""
+    layout, features = source.layout, getattr(recipe.input, "features", None)
+    if layout.kind == "sparse" and not layout.open_ended and features and 1 < layout.features != features:
+        logging.getLogger("ranvier").warning(
+            f"warning: {source.name} has {layout.features} columns, but the network reads {features}; "
+            "check that they are numbered as in training."
+        )
 
 
 def _windows(recipe: Recipe, fitted: Fitted, data: Data) -> Source | None:
