@@ -143,7 +143,7 @@ def test_a_table_with_its_preprocessing(recipe, tmp_path):
     assert len(model.fitted.inputs.columns) == 4
     for data in (None, frame):
         assert model.export(tmp_path / "m.onnx", "onnx", data=data).max_difference < 1e-4
-    towns = [" AYR ", "ayr", "a.b", "axb", "éCIJA", "7.0", "70", "", "N/A", "Perth"]
+    towns = [" AYR ", "éCIJA", "a.b", "axb", "e\u0301CIJA", "7.0", "70", "", "N/A", "Perth"]
     rows = frame[15:25].assign(**{"town (now)": towns})
     days = (rows.sold - pd.Timestamp(0)) / pd.Timedelta(days=1)
     feed = {name: column.to_numpy() for name, column in rows.assign(sold=days).items()}

@@ -65,6 +65,12 @@ def test_vocabulary_and_windows(chunk, tmp_path, monkeypatch):
     assert windows.tolist() == [[2, 1, 3], [1, 3, 1], [3, 1, 3], [2, 1, 0]]
 
 
+def test_marks_belong_to_their_word(tmp_path):
+    (tmp_path / "text.txt").write_text("caf\u00e9 cafe\u0301 हिन्दी", encoding="utf-8")
+    text = corpus.Corpus([tmp_path / "text.txt"], WordsInput(window=3, min_count=1))
+    assert text.vocabulary().words[1:] == ("caf\u00e9", "हिन्दी")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

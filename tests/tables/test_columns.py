@@ -1,6 +1,9 @@
 """Roles, encodings, held-out rows and shuffling."""
 
+from types import SimpleNamespace
+
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -72,6 +75,25 @@ def test_unseen_and_missing_categories():
     assert_array_equal(encoded(preparation, {"x": [" B", "c", "NA"]}), [[0, 0, 1], [0, 0, 0], [1, 0, 0]])
 
 
+def test_accents_match_however_they_are_stored():
+    preparation = prepared({"caf\u00e9": ["\u00e9", "b"] * 10, "price": range(20)})
+    assert_array_equal(encoded(preparation, {"cafe\u0301": ["e\u0301"]}), [[0, 1]])
+
+
+def test_a_column_of_nothing_but_unseen_values_is_named(caplog):
+    preparation = prepared({"x": ["yes", "no"] * 10, "price": range(20)})
+    encoded(preparation, {"x": ["maybe", "no"]})
+    assert not caplog.text
+    encoded(preparation, {"x": [1, 0]})
+    assert "column 'x': training saw neither '1'" in caplog.text
+
+
+@pytest.mark.parametrize("code", ["{}_{}", "{} {}", "{}' {}"])
+def test_codes_of_digits_are_no_numbers(code):
+    table = {"x": [code.format(row % 3, row % 2) for row in range(30)], "price": range(30)}
+    assert kinds(prepared(table)) == {"x": "category"}
+
+
 def test_dates_have_the_cycles_that_they_span():
     days = np.datetime64("2024-01-01") + np.arange(60)
     preparation = prepared({"day": days, "price": range(60)}, changes=NO_BINS)
@@ -132,3 +154,26 @@ def test_a_hashed_column_needs_a_sparse_layer():
     layers = [{"type": "dense"}]
     with pytest.raises(InputError, match="'city' is hashed"):
         prepared(houses(), changes={"input.max_categories": 2, "layers": layers})
+
+
+def test_durations_are_seconds_in_any_unit():
+    hours = np.arange(21).astype("m8[h]")
+    for cells in (hours, hours.astype("m8[ns]")):
+        assert prepared({"x": cells, "price": range(21)}).fitted.inputs.columns[0].center == 36_000
+
+
+def test_a_target_by_number_or_as_a_frame():
+    frame = pd.DataFrame(houses())
+    expected = prepared(frame, "city").fitted.target
+    assert prepared(frame, 4).fitted.target == expected
+    assert prepared(frame.drop(columns="city"), frame[["city"]]).fitted.target == expected
+
+
+def test_a_series_can_be_the_only_column():
+    frame = pd.DataFrame(houses())[["city", "price"]]
+    assert_array_equal(encoded(prepared(frame), frame.city), encoded(prepared(frame), frame))
+
+
+def test_a_frame_that_gives_no_columns():
+    with pytest.raises(InputError, match="the data frame cannot be read"):
+        prepared(SimpleNamespace(columns=["price"]))

@@ -1,6 +1,7 @@
 """Prepares a run on a table: picks the recipe, fits the columns and holds out rows."""
 
 import logging
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -45,7 +46,7 @@ def is_for_a_table(request: Request) -> bool:
     if any(key.partition(".")[2] in ("separator", "header") for key in request.changes):
         return True  # however its cells are parted
     # A frame of numbers may have several targets beside it, which a table cannot.
-    return holds_a_table(request.data, FORMATS) and getattr(request.target, "ndim", 1) < 2
+    return holds_a_table(request.data, FORMATS) and math.prod(getattr(request.target, "shape", ())[1:]) == 1
 
 
 def prepare_table(request: Request) -> Prepared:

@@ -1,10 +1,13 @@
 """Plain text as a vocabulary, and as every window of its words."""
 
 import re
+import sys
 import tempfile
+import unicodedata
 import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +24,6 @@ from ranvier.samples import Samples
 
 MOST_WORD_LETTERS = 2**16
 _CHUNK_LETTERS = 2**20
-_WORD = re.compile(r"\w+(?:'\w+)*")
 
 
 class Corpus:
@@ -62,11 +64,19 @@ class Corpus:
         return chained([_Windows(*text, renumbering, self._input.window) for text in self._texts])
 
 
+@cache
+def _word() -> re.Pattern[str]:
+    """Python's word characters lack the marks, such as the vowels of Hindi."""
+    marks = "".join(each for each in map(chr, range(sys.maxunicode)) if unicodedata.category(each)[0] == "M")
+    # Beyond the first plane a set is searched one by one, so the ends of most words are ruled out first.
+    run = rf"\w+(?:(?=[^\0-\u02ff])[{marks}]\w*)*"
+    return re.compile(f"{run}(?:'{run})*")
+
+
 def _word_lists(path: Path, lowercase: bool) -> Iterator[list[str]]:
     def words(text: str) -> list[str]:
-        return _WORD.findall(
-            (text.lower() if lowercase else text).replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-        )
+        text = unicodedata.normalize("NFC", text.lower() if lowercase else text)
+        return _word().findall(text.replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
 
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -85,7 +95,9 @@ def _word_lists(path: Path, lowercase: bool) -> Iterator[list[str]]:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         near = error.object[max(error.start - 30, 0) : error.end]
-        raise InputError(f"{path}: the last byte of {near!r} is not UTF-8; save the text as UTF-8") from None
+        raise InputError(
+            f"{path}: the last byte of {near!r} is not UTF-8; unpack it, or save it as UTF-8"
+        ) from None
 
 
 class _Windows(Source):

@@ -1,6 +1,7 @@
 """A table's cells as numbers: the compact form that is kept on disk, before it is widened to features."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,8 @@ from ranvier.tables.table import Table, find, literals
 
 _LARGEST = float(np.finfo(np.float32).max)
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
+
+log = logging.getLogger("ranvier")
 
 
 @dataclass(frozen=True, eq=False)
@@ -171,6 +174,13 @@ class Reader:
                 found[at], words[index] = self._text(page, at, column)
         if indices:
             found |= zip(indices, self._table.arrays(list(indices.values()), relation), strict=True)
+        for at in self._positions_of(CategoryColumn):
+            if not page.start and found[at].max() < 0:  # such as 1 and 0, where training had yes and no
+                place, cell = _cell(self._table, at, 0)
+                log.warning(
+                    "%s",
+                    f"warning: {place}: training saw neither {cell[:60]!r} nor the values below it.",
+                )
         columns = [found[at] for at in self._positions]
         if self._target_at is not None and isinstance(self._target, Classes) and self._target.several:
             counts, words[len(columns)] = self._listed_classes(page, self._target_at)

@@ -6,6 +6,7 @@ DuckDB can guess this too, but takes every line above a ragged one for a title, 
 import csv
 import gzip
 import io
+import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -62,8 +63,8 @@ class _Head:
 
 
 def folded(name: str) -> str:
-    """Names that differ only in case or in the spaces around them are one name."""
-    return name.strip().casefold()
+    """Names that differ only in case, in how accents are stored or in outer spaces are one name."""
+    return unicodedata.normalize("NFC", name).strip().casefold()
 
 
 def is_gzipped(file: DataFile) -> bool:

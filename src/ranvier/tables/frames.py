@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ranvier.data.stored import blaming
 from ranvier.errors import InputError
 
 
@@ -20,12 +21,15 @@ def columns_of(data: Any) -> list[tuple[str, np.ndarray]]:
         if not all(isinstance(row, Mapping) for row in data):
             raise InputError("a list of rows must hold nothing but dicts")
         data = {name: [row.get(name) for row in data] for name in dict.fromkeys(n for r in data for n in r)}
-    names = list(data if isinstance(data, Mapping) else data.columns)
-    columns = [(str(name), as_column(str(name), data[name])) for name in names]
+    with blaming("the data frame"):
+        # Arrow's `columns` are the values.
+        names = data.column_names if hasattr(type(data), "column_names") else getattr(data, "columns", data)
+        columns = [(str(name), _as_column(str(name), data[name])) for name in names]
     for name, cells in columns:
         if len(cells) != len(columns[0][1]):
             raise InputError(
-                f"the column {name!r} has {len(cells)} rows, but {columns[0][0]!r} has {len(columns[0][1])}"
+                f"the column {name!r} has {len(cells)} rows, but {columns[0][0]!r} has {len(columns[0][1])}; "
+                "give each column, and a target or weight that is not one column's name, a value for each row"
             )
     return columns
 
@@ -40,10 +44,13 @@ def _are_floats(cells: np.ndarray) -> bool:
     )
 
 
-def as_column(name: str, values: Any) -> np.ndarray:
-    cells = np.atleast_1d(np.asarray(values) if hasattr(values, "dtype") else np.array(values, object))
-    if cells.ndim > 1:
+def _as_column(name: str, values: Any) -> np.ndarray:
+    cells = np.atleast_1d(np.asarray(values, None if hasattr(values, "__array__") else object))
+    if cells.size != len(cells):
         raise InputError(f"the column {name!r} has the shape {cells.shape}; it needs one value a row")
+    cells = cells.ravel()
+    if cells.dtype.kind == "m":
+        cells = cells / np.timedelta64(1, "s")
     if cells.dtype == object and _are_floats(cells):
         cells = cells.astype(np.float64)
     if cells.dtype.kind in "iuf":

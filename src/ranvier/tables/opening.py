@@ -11,13 +11,13 @@ from typing import Any
 from msgspec import structs
 
 from ranvier.data import Data, Format, format_name, paths_in
-from ranvier.data.stored import DataFile, blaming
+from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.fitted import Columns
 from ranvier.recipe import TableInput
 from ranvier.tables import frames
 from ranvier.tables.dialects import BOM, dialect_of, first_bytes, first_lines, is_gzipped
-from ranvier.tables.table import MAX_LINE_BYTES, Part, Table, database, find, literal
+from ranvier.tables.table import MAX_LINE_BYTES, Part, Table, database, explaining, find, literal
 
 _PARQUET_MAGIC = b"PAR1"
 _JSON = re.compile(r'[\s\[]*\{\s*"[^"]*"\s*:')
@@ -36,8 +36,8 @@ def with_labels(
 
     def column(given: Data, default: str) -> str:
         names = given if isinstance(given, list | tuple) else [given]
-        if len(names) == 1 and isinstance(names[0], str | os.PathLike):
-            return os.fspath(names[0])
+        if len(names) == 1 and isinstance(names[0], str | os.PathLike | int):
+            return str(names[0])
         beside[default] = given
         return default
 
@@ -83,7 +83,8 @@ def opened(
             yield Table(connection, [_file(connection, file, settings, fitted) for file in files])
         return
     if getattr(data, "ndim", 0) == 1 and hasattr(data, "to_dict"):
-        data = data.to_dict()  # a Series, as `frame.iloc[row]` gives
+        is_column = fitted and len(fitted.columns) == 1 and data.name == fitted.columns[0].name
+        data = {data.name: data} if is_column else data.to_dict()  # a Series, as `frame.iloc[row]` gives
     if not frames.is_frame(data):
         raise InputError(
             "the model reads named columns; give a table's file, a data frame or a dict, "
@@ -157,7 +158,7 @@ def _lines(file: DataFile, options: str) -> Part:
 
 
 def _parquet(connection: Any, file: DataFile, relation: str) -> Part:
-    with blaming(file.name):
+    with explaining(file.name):
         described = connection.execute(f"DESCRIBE FROM {relation}").fetchall()
     selected = []
     for at, (_, kind, *_) in enumerate(described):

@@ -26,7 +26,7 @@ def is_missing(position: int, settings: TableInput, words: Sequence[str] = spell
 
 def _folded(position: int) -> str:
     """A column of whole numbers turns into floats when a data frame gives it a missing value."""
-    cell = f"lower(trim(c{position}::VARCHAR))"
+    cell = f"lower(trim(nfc_normalize(c{position}::VARCHAR)))"
     whole = rf"regexp_replace({cell}, '^(-?\d+)\.0+$', '\1')"
     return f"CASE WHEN contains(c{position}::VARCHAR, '.0') THEN {whole} ELSE {cell} END"
 
@@ -101,7 +101,9 @@ class Notation:
 
 
 def _bare(position: int) -> str:
-    without = f"regexp_replace(c{position}::VARCHAR, {literal(spellings.ORNAMENTS)}, '', 'g')"
+    cell = f"c{position}::VARCHAR"
+    single = f"if(regexp_matches({cell}, {literal(spellings.SEVERAL_NUMBERS)}), NULL, {cell})"
+    without = f"regexp_replace({single}, {literal(spellings.ORNAMENTS)}, '', 'g')"
     signed = f"replace({without}, '{spellings.MINUS}', '-')"
     return rf"regexp_replace({signed}, {literal(spellings.ACCOUNTING_MINUS)}, '-\1\2')"
 
@@ -114,8 +116,9 @@ def _year_first(position: int) -> str:
     sign, hours, minutes = (f"regexp_extract({cell}, '{_OFFSET}', {group})" for group in (2, 3, 4))
     offset = f"({sign} || '1')::INTEGER * (60 * {hours}::INTEGER + ('0' || {minutes})::INTEGER)"
     in_utc = rf"try_cast(regexp_replace({dashed}, '{_OFFSET}', '\1') AS TIMESTAMP) - to_minutes({offset})"
+    # Some also take PM for the name of a zone, and drop that.
     return (
-        f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') THEN "
+        f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') AND {cell} NOT ILIKE '%m' THEN "
         f"CASE WHEN regexp_matches({cell}, '{_OFFSET}') THEN {in_utc} ELSE {timestamp} END END"
     )
 

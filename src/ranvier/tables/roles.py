@@ -56,6 +56,8 @@ def surveys(table: Table, settings: TableInput) -> list[Survey]:
     facts = []
     for at in range(len(table.names)):
         number = f"nullif(try_cast(c{at} AS DOUBLE), 'nan')"
+        if table.is_text[at]:  # DuckDB would read the code 12_3 as 123
+            number = f"if(contains(c{at}, '_'), NULL, {number})"
         facts.append(
             f"[count(c{at}), count({number}), count(DISTINCT {number}), "
             f"count(*) FILTER ({number} - number NOT IN (0, 1))]"

@@ -94,7 +94,9 @@ def examples_in(
         rows = "the training rows or the validation rows" if held_out else "its rows"
         raise InputError(f"{table.name}: none of {rows} has a value for the target {recipe.input.target!r}")
     if dropped := table.rows - sum(spill.rows for spill in spills):
-        log.warning("%s", f"{table.name}: leaving out {dropped:,} row(s) with no {recipe.input.target!r}.")
+        log.warning(
+            "%s", f"warning: {table.name}: leaving out {dropped:,} row(s) with no {recipe.input.target!r}."
+        )
     return [
         _source(table, spill, recipe, fitted, targets=listed or 1, weighted=reader.weighted)
         for spill in spills

@@ -8,7 +8,9 @@ MISSING = (*NO_CLASS, "nat", "none", "-", "\\n")
 TOTALS = ("total", "totals", "total:", "grand total", "sum", "summe", "gesamt")
 
 # Currency signs, per cent, and what groups digits without being a decimal mark.
-ORNAMENTS = "[$€£¥% '\u00a0\u202f]"
+_GAPS = " '\u2019\u00a0\u202f"
+ORNAMENTS = f"[$€£¥₹%{_GAPS}]"
+SEVERAL_NUMBERS = rf"\d[{_GAPS}]+(\d\d?|\d{{4,}})(\D|$)"  # as in 5' 11, for a group has three digits
 MINUS = "\u2212"
 ACCOUNTING_MINUS = r"^(?:\((.+)\)|(.+)-)$"  # (12.50) and 12.50-
 
@@ -29,6 +31,7 @@ def _formats(*days: str) -> list[str]:
 
 
 PLAIN_DATES = _formats("%d.%m.%Y", "%d %b %Y", "%d-%b-%Y", "%b %d, %Y", "%d %B %Y", "%B %d, %Y")
+PLAIN_DATES += [f"%Y{mark}%m{mark}%d{time}" for mark in "-/." for time in _TIMES if "%p" in time]
 DAY_FIRST_DATES = _formats("%d/%m/%Y", "%d-%m-%Y")
 MONTH_FIRST_DATES = _formats("%m/%d/%Y", "%m-%d-%Y")
 
@@ -48,7 +51,9 @@ _ORNAMENTS, _ACCOUNTING_MINUS = re.compile(ORNAMENTS), re.compile(ACCOUNTING_MIN
 
 def looks_like_a_number(cell: str) -> bool:
     bare = _ORNAMENTS.sub("", cell).replace(MINUS, "-")
-    return bool(_NUMBER.fullmatch(_ACCOUNTING_MINUS.sub(r"-\1\2", bare)))
+    return bool(_NUMBER.fullmatch(_ACCOUNTING_MINUS.sub(r"-\1\2", bare))) and not re.search(
+        SEVERAL_NUMBERS, cell
+    )
 
 
 def looks_like_a_date(cell: str) -> bool:

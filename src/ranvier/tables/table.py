@@ -91,18 +91,18 @@ class Table:
         self.name = parts[0].name + (f" and {len(parts) - 1} more" if len(parts) > 1 else "")
         self.is_lines = parts[0].format == "fasttext"
         # DuckDB fills a block of each column on each thread, and otherwise needs little.
-        self._execute(f"SET memory_limit = '{512 + 4 * len(self.names)}MB'")
+        self.fetch(f"SET memory_limit = '{512 + 4 * len(self.names)}MB'")
         selections = (
             f"SELECT {self._aligned(part)}, {at} AS part FROM ({part.query})" for at, part in enumerate(parts)
         )
-        self._execute(f"CREATE TABLE cells AS {' UNION ALL '.join(selections)}")
+        self.fetch(f"CREATE TABLE cells AS {' UNION ALL '.join(selections)}")
         self.rows: int = self.fetch("SELECT count(*) FROM cells")[0][0]
         if not self.rows:
             raise InputError(f"{self.name} has no rows of data")
         self.is_text = [kind == "VARCHAR" for _, kind, *_ in self.fetch("DESCRIBE cells")[:-1]]
         one_in = -(-self.rows // min(_SAMPLE_ROWS, _SAMPLE_CELLS // len(self.names)))
         self.is_sampled = one_in > 1
-        self._execute(
+        self.fetch(
             f"CREATE {'TABLE' if self.is_sampled else 'VIEW'} sample AS "
             f"SELECT *, rowid AS number FROM cells WHERE hash(rowid) % {one_in} = 0"
         )
@@ -145,32 +145,29 @@ class Table:
         return f"{self.parts[part].name}, data row {number}"
 
     def fetch(self, query: str) -> list[tuple[Any, ...]]:
-        with self._blaming():
+        with explaining(self.name):
             return list(self._connection.execute(query).fetchall())
 
     def arrays(self, expressions: Sequence[str], relation: str) -> list[np.ndarray]:
         selected = ", ".join(f"{expression} AS e{at}" for at, expression in enumerate(expressions))
-        with self._blaming():
+        with explaining(self.name):
             return list(self._connection.execute(f"SELECT {selected} FROM {relation}").fetchnumpy().values())
 
-    def _execute(self, statement: str) -> None:
-        with self._blaming():
-            self._connection.execute(statement)
 
-    @contextmanager
-    def _blaming(self) -> Iterator[None]:
-        import duckdb
+@contextmanager
+def explaining(name: str) -> Iterator[None]:
+    import duckdb
 
-        try:
-            yield
-        except duckdb.OutOfMemoryException as error:
-            raise MemoryError(f"{self.name}: {_first_line(error)}") from None
-        except duckdb.Error as error:
-            if any(os.strerror(code) in str(error) for code in FULL_DISK):
-                raise no_room_for_scratch() from None
-            raise InputError(_explained(self.name, error)) from None
-        except RuntimeError as error:  # how DuckDB passes on what a signal's handler raised
-            raise (error.__cause__ or error) from None
+    try:
+        yield
+    except duckdb.OutOfMemoryException as error:
+        raise MemoryError(f"{name}: {_first_line(error)}") from None
+    except duckdb.Error as error:
+        if any(os.strerror(code) in str(error) for code in FULL_DISK):
+            raise no_room_for_scratch() from None
+        raise InputError(_explained(name, error)) from None
+    except RuntimeError as error:  # how DuckDB passes on what a signal's handler raised
+        raise (error.__cause__ or error) from None
 
 
 def _first_line(error: Exception) -> str:

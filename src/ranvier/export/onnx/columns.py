@@ -1,6 +1,7 @@
 """A table's preprocessing, by the formulas in `ranvier.fitted`. Each column is an input of its own."""
 
 import re
+import unicodedata
 
 import numpy as np
 
@@ -34,7 +35,8 @@ def features_of(graph: Graph, table: Columns, settings: TableInput) -> str:
 
 def _pattern(words: list[str]) -> str:
     """ONNX cannot trim text, and its change of case needs a locale, so a pattern allows for both."""
-    choices = (re.escape(word) + (r"(\.0+)?" if re.fullmatch(r"-?[0-9]+", word) else "") for word in words)
+    forms = dict.fromkeys(unicodedata.normalize(form, word) for word in words for form in ("NFC", "NFD"))
+    choices = (re.escape(word) + (r"(\.0+)?" if re.fullmatch(r"-?[0-9]+", word) else "") for word in forms)
     return rf"(?i)\p{{Zs}}*({'|'.join(choices)})\p{{Zs}}*"
 
 
