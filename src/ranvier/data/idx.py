@@ -9,7 +9,8 @@ import numpy as np
 
 from ranvier.data.bundles import Bundle
 from ranvier.data.matrices import DenseMatrix
-from ranvier.data.stored import DataFile, StoredArray, Unpacked
+from ranvier.data.spooling import unpacked
+from ranvier.data.stored import DataFile, StoredArray
 from ranvier.errors import InputError
 
 _TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -33,7 +34,7 @@ def open_gzipped_idx(file: DataFile) -> Bundle:
             raise InputError(f"{file.name} is gzipped, and only IDX is read that way; unpack it first")
         stream.seek(0)
         shape, dtype = _read_header(file.name, stream)
-        values = Unpacked(file.name, stream, math.prod(shape) * dtype.itemsize)
+        values = unpacked(file.name, stream, math.prod(shape) * dtype.itemsize)
     return {"inputs": lambda: DenseMatrix(file.name, StoredArray(values, 0, shape, dtype))}
 
 

@@ -12,7 +12,8 @@ from numpy.lib import format as npy
 from ranvier.data.bundles import Bundle, bundle_of
 from ranvier.data.matrices import DenseMatrix, from_scipy
 from ranvier.data.source import Source
-from ranvier.data.stored import DataFile, StoredArray, Unpacked
+from ranvier.data.spooling import unpacked
+from ranvier.data.stored import DataFile, StoredArray
 from ranvier.errors import InputError
 from ranvier.memory import check_room
 
@@ -72,7 +73,7 @@ def _member(file: DataFile, key: str) -> StoredArray:
                 f"but a {dtype.name} array of shape {shape} takes {size}"
             )
         if member.compress_type != zipfile.ZIP_STORED:
-            return StoredArray(Unpacked(name, stream, size), 0, shape, dtype, by_columns=by_columns)
+            return StoredArray(unpacked(name, stream, size), 0, shape, dtype, by_columns=by_columns)
     header = np.empty(_MEMBER_HEADER.size, np.uint8)
     file.read_into(header, member.header_offset)
     start = member.header_offset + len(header) + sum(_MEMBER_HEADER.unpack(header.data))

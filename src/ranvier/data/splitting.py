@@ -29,8 +29,7 @@ def split(source: Source, fraction: float, seed: int, *, by_file: bool = False) 
     The latter has `round(fraction * rows)` rows or, for records, about as many in whole games. With `by_file`
     each file is split on its own, and is one of the training side's parts.
     """
-    if not 0 < fraction < 1:
-        raise InputError(f"the validation fraction must be above 0 and below 1, not {fraction}")
+    _check(fraction)
     if source.layout.kind == "records":
         runs = max(1, _MOST_RECORD_RUNS // len(source.parts))
         sides = [
@@ -41,12 +40,26 @@ def split(source: Source, fraction: float, seed: int, *, by_file: bool = False) 
         sides = [_split_rows(part, fraction, seed) for part in (source.parts if by_file else [source])]
     train, valid = ([side for side in column if side.slots] for column in zip(*sides, strict=True))
     if not (train and valid):
-        why = ", for games are held out whole; give other data as --valid"
-        raise InputError(
-            f"a validation fraction of {fraction} of the {source.rows} rows of {source.name} leaves "
-            f"none to {'validate' if train else 'train'} on{why if source.layout.kind == 'records' else ''}"
-        )
+        why = ", for games are held out whole; give other data as --valid" * (source.layout.kind == "records")
+        raise InputError(_leaves_none(source.name, source.rows, fraction, to_train=not train) + why)
     return chained(train), cached(chained(valid), _MOST_CACHED_BYTES)
+
+
+def held_out_rows(name: str, rows: int, fraction: float) -> int:
+    _check(fraction)
+    if not 0 < (held_out := round(fraction * rows)) < rows:
+        raise InputError(_leaves_none(name, rows, fraction, to_train=bool(held_out)))
+    return held_out
+
+
+def _check(fraction: float) -> None:
+    if not 0 < fraction < 1:
+        raise InputError(f"the validation fraction must be above 0 and below 1, not {fraction}")
+
+
+def _leaves_none(name: str, rows: int, fraction: float, *, to_train: bool) -> str:
+    side = "train" if to_train else "validate"
+    return f"a validation fraction of {fraction} of the {rows} rows of {name} leaves none to {side} on"
 
 
 def _split_rows(source: Source, fraction: float, seed: int) -> tuple[Source, Source]:
@@ -177,3 +190,30 @@ class _Side(Wrapper):
     @property
     def fingerprint(self) -> str:
         return digest(self.inner.fingerprint, self.rows, self._key, self._in_runs)
+
+
+def split_off_last(source: Source, fraction: float) -> tuple[Source, Source]:
+    """For data that lies in time order."""
+    if not source.counted:
+        raise InputError(
+            f"{source.name}: valid_last needs a known number of rows, so neither a packed format nor a "
+            "filter; give the last file as --valid"
+        )
+    cut = source.rows - held_out_rows(source.name, source.rows, fraction)
+    return _Rows(source, 0, cut), _Rows(source, cut, source.rows)
+
+
+class _Rows(Wrapper):
+    def __init__(self, inner: Source, start: int, stop: int) -> None:
+        super().__init__(inner)
+        self._start, self.rows = start, stop - start
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        return self.inner.read(self._start + start, self._start + stop, out)
+
+    def place(self, row: int, *, of_target: bool = False) -> str:
+        return self.inner.place(self._start + row, of_target=of_target)
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.inner.fingerprint, self._start, self.rows)

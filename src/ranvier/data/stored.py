@@ -6,23 +6,20 @@ Nothing is mapped: mapped pages count as resident, and a mapped file that shrink
 import hashlib
 import math
 import os
-import shutil
 import stat
-import tempfile
-import threading
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from io import BufferedIOBase
 from pathlib import Path
-from typing import IO, Protocol
+from typing import Protocol
 
 import numpy as np
 
-from ranvier.data.source import BLOCK_BYTES, digest
+from ranvier.data.source import digest
 from ranvier.errors import InputError
-from ranvier.files import is_full_disk, scratch_file, writing_scratch
+from ranvier.files import is_full_disk
 
 _END_BYTES = 2**12
 _MOST_BYTES_HASHED_WHOLE = 2**25
@@ -104,34 +101,6 @@ class DataFile(Bytes):
         first = file.read(length)
         file.seek(0)
         return zlib.crc32(first + last)
-
-
-class Unpacked(Bytes):
-    """The next `size` bytes of a compressed stream, which must be its last, in a nameless temporary file."""
-
-    def __init__(self, name: str, stream: IO[bytes] | BufferedIOBase, size: int) -> None:
-        self.name, self.size = name, size
-        if size > shutil.disk_usage(tempfile.gettempdir()).free:
-            raise InputError(
-                f"{name} claims to unpack to {size} bytes, more than {tempfile.gettempdir()} has room for; "
-                "if that size is right, store it uncompressed or set TMPDIR"
-            )
-        self._file, self._lock = scratch_file(self), threading.Lock()
-        with writing_scratch():
-            while missing := size - self._file.tell():
-                if not self._file.write(stream.read(min(missing, BLOCK_BYTES))):
-                    raise InputError(
-                        f"{name} is truncated: {missing} of its {size} bytes of values are missing"
-                    )
-            self._file.flush()
-        # Reading to the end also makes the stream compare its checksum.
-        if stream.read(1):
-            raise InputError(f"{name} holds more than the {size} bytes of values that its header promises")
-
-    @contextmanager
-    def opened(self) -> Iterator[BufferedIOBase]:
-        with self._lock:
-            yield self._file
 
 
 class Array(Protocol):

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ranvier.data import Data, Source, paths_in, split
+from ranvier.data.splitting import split_off_last
 from ranvier.errors import InputError
 from ranvier.fitted import NOTHING_FITTED, Fitted, Vocabulary
 from ranvier.preparation.feeding import examples_for, refuse_labels_of_text
-from ranvier.preparation.holding_out import split_off_last
 from ranvier.preparation.labels import open_labelled, with_signs_as_classes
 from ranvier.preparation.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
 from ranvier.recipe import Recipe, WordsInput, text

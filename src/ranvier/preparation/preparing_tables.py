@@ -10,10 +10,10 @@ import numpy as np
 from ranvier.chess.formats import FORMATS
 from ranvier.data import Source
 from ranvier.data.permutation import key_for, random_bits
+from ranvier.data.splitting import held_out_rows
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns, Fitted, Standardized
 from ranvier.preparation.feeding import examples_for
-from ranvier.preparation.holding_out import held_out_rows
 from ranvier.preparation.preparing import Prepared, Request
 from ranvier.preparation.suiting import announced, as_examples, filtered, fitting_batch_size, plan_of
 from ranvier.recipe import (
