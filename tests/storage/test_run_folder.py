@@ -52,6 +52,14 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(train, tmp_path)
     assert all(path.read_text() == "mine" for path in others)
 
 
+@pytest.mark.parametrize("flags", [{}, {"resume": True}, {"overwrite": True}])
+def test_a_recipe_of_the_users_is_not_taken_for_a_run(train, tmp_path, flags):
+    (tmp_path / "recipe.toml").write_text("# mine")
+    with pytest.raises(InputError, match=r"recipe\.toml is not of a run"):
+        train(**flags)
+    assert (tmp_path / "recipe.toml").read_text() == "# mine"
+
+
 def test_the_best_checkpoint_outlives_the_pruning(train, tmp_path):
     worsening = partial(train, valid=X, valid_target=(Y + 1) % 3, resume=True)
     for epochs in (3, 5):

@@ -69,7 +69,13 @@ class RunFolder:
             raise InputError(f"{self.path}: cannot be the run's folder: {error.strerror}") from None
         if not os.access(self.path, os.W_OK):  # the lock's file may be older than that
             raise InputError(f"{self.path}: cannot be the run's folder, since it is read-only")
-        if not (self._resume or self._overwrite) and any(path.exists() for path in self._own_files()):
+        present = [path for path in self._own_files() if path.exists()]
+        if present == [self._recipe_path]:  # a run's is written after its history, and deleted before it
+            raise InputError(
+                f"{self._recipe_path} is not of a run, and one would replace it; rename it, "
+                "or choose another --out"
+            )
+        if present and not (self._resume or self._overwrite):
             raise InputError(
                 f"{self.path} already holds a run; go on with --resume, replace it with --overwrite, "
                 "or choose another --out"
@@ -112,10 +118,10 @@ class RunFolder:
             partial += self.path.glob(f".{path.name}.*.partial")
         for path in partial + (self._own_files() if self._overwrite else self._damaged):
             path.unlink(missing_ok=True)
-        with replacing(self._recipe_path) as temporary:
-            temporary.write_text(text.to_toml(recipe), encoding="utf-8")
         with replacing(self._history_path) as temporary:
             temporary.write_bytes(msgspec.json.Encoder().encode_lines(history))
+        with replacing(self._recipe_path) as temporary:
+            temporary.write_text(text.to_toml(recipe), encoding="utf-8")
 
     def record(self, epoch: Epoch) -> None:
         self._check_still_ours()
