@@ -7,9 +7,9 @@ from msgspec import structs
 from ranvier.data import Data, Source, open_inputs, paths_in
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Columns, Fitted, Vocabulary
-from ranvier.preparation.labels import open_labelled
+from ranvier.preparation.labels import open_labelled, outputs_suit_classes
 from ranvier.preparation.suiting import as_examples, as_inputs, filtered, formats
-from ranvier.recipe import BinaryCrossEntropy, Recipe, TableInput, WordsInput
+from ranvier.recipe import Recipe, TableInput, WordsInput
 from ranvier.records.corpus import Corpus
 from ranvier.records.source import checked_for
 from ranvier.tables import source as tables
@@ -81,13 +81,12 @@ def refuse_labels_of_text(target: Data | None, sample_weight: Data | None) -> No
 
 def check_fitted(recipe: Recipe, fitted: Fitted, outputs: int) -> None:
     """For a model's file, whose header may have been edited."""
-    inputs, labels = fitted.inputs, fitted.target.labels if isinstance(fitted.target, Classes) else None
+    inputs, target = fitted.inputs, fitted.target
     if isinstance(recipe.input, TableInput):
         agrees = isinstance(inputs, Columns) and inputs.width == recipe.input.features
     elif isinstance(inputs, Vocabulary):
         agrees = isinstance(recipe.input, WordsInput) and len(inputs.words) == recipe.input.vocabulary
     else:
         agrees = inputs is None
-    is_binary = outputs == 1 and isinstance(recipe.loss, BinaryCrossEntropy)
-    if not agrees or (labels and len(labels) not in (outputs, outputs + is_binary)):
+    if not agrees or (isinstance(target, Classes) and not outputs_suit_classes(target, recipe.loss, outputs)):
         raise InputError("its columns, words or classes do not match its recipe")

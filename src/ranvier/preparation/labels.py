@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ranvier.data import Data, Source
+from ranvier.data import Data, Source, paths_in
 from ranvier.data.reading import targets_in_pieces
 from ranvier.data.source import DerivedSource
 from ranvier.errors import InputError
@@ -31,10 +31,21 @@ def open_labelled(
     return _Numbered(source, fitted.target) if source.layout.target_columns == 1 else source
 
 
+def names_as_classes(data: Data, target: Data | None, loss: Loss | None) -> Fitted:
+    """Strings beside an array are its rows' classes. Beside files they are paths."""
+    if paths_in(data) or not _may_be_classes(loss):
+        return NOTHING_FITTED
+    # As objects, since NumPy would spell a missing label's NaN as a name.
+    labels = np.asarray(target, object) if isinstance(target, list | tuple) else np.asarray(target)
+    if not labels.ndim or labels.size != len(labels) or labels.dtype.kind not in "OU":
+        return NOTHING_FITTED
+    names = sorted({each for each in labels.ravel().tolist() if isinstance(each, str)})
+    return Fitted(target=Classes(labels=tuple(names))) if names and not _are_files(labels) else NOTHING_FITTED
+
+
 def with_signs_as_classes(source: Source, loss: Loss | None) -> tuple[Source, Fitted]:
     """Targets of −1 and +1, as libsvm's files have, are two classes unless the loss wants numbers."""
-    may_be_classes = loss is None or isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy)
-    if not (may_be_classes and source.layout.target_columns == 1):
+    if not (_may_be_classes(loss) and source.layout.target_columns == 1):
         return source, NOTHING_FITTED
     found: set[float] = set()
     for targets in targets_in_pieces(source):
@@ -45,6 +56,15 @@ def with_signs_as_classes(source: Source, loss: Loss | None) -> tuple[Source, Fi
     return (
         (_Numbered(source, classes), Fitted(target=classes)) if len(found) == 2 else (source, NOTHING_FITTED)
     )
+
+
+def outputs_suit_classes(classes: Classes, loss: Loss, outputs: int) -> bool:
+    is_binary = outputs == 1 and isinstance(loss, BinaryCrossEntropy)
+    return len(classes.labels) in (outputs, outputs + is_binary)
+
+
+def _may_be_classes(loss: Loss | None) -> bool:
+    return loss is None or isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy)
 
 
 def _are_files(labels: np.ndarray) -> bool:

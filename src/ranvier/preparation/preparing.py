@@ -9,9 +9,14 @@ from typing import Any
 from ranvier.data import Data, Source, paths_in, split
 from ranvier.data.splitting import split_off_last
 from ranvier.errors import InputError
-from ranvier.fitted import NOTHING_FITTED, Fitted, Vocabulary
+from ranvier.fitted import NOTHING_FITTED, Classes, Fitted, Vocabulary
 from ranvier.preparation.feeding import examples_for, refuse_labels_of_text
-from ranvier.preparation.labels import open_labelled, with_signs_as_classes
+from ranvier.preparation.labels import (
+    names_as_classes,
+    open_labelled,
+    outputs_suit_classes,
+    with_signs_as_classes,
+)
 from ranvier.preparation.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
 from ranvier.recipe import Recipe, WordsInput, text
 from ranvier.records.corpus import Corpus
@@ -74,11 +79,21 @@ def prepare_numbers(request: Request) -> Prepared:
         known, fitted = text.changed(known, {"input.vocabulary": len(words.words)}), Fitted(inputs=words)
         source = corpus.windows(words)
     else:
+        loss = known.loss if known else None
+        if not request.earlier:
+            fitted = names_as_classes(request.data, request.target, loss)
         source = open_labelled(request.data, request.target, request.sample_weight, input, fitted)
         if fitted == NOTHING_FITTED:
-            source, fitted = with_signs_as_classes(source, known.loss if known else None)
-    recipe = resolved(known or text.changed(picked_recipe(source), request.changes), source, request.earlier)
+            source, fitted = with_signs_as_classes(source, loss)
+    classes = fitted.target if isinstance(fitted.target, Classes) else None
+    known = known or text.changed(picked_recipe(source, classifies=bool(classes)), request.changes)
+    recipe = resolved(known, source, request.earlier)
     outputs = plan_of(recipe, training=True).outputs.width
+    if classes and not outputs_suit_classes(classes, recipe.loss, outputs):
+        raise InputError(
+            f"{source.name}: its targets name {len(classes.labels)} class(es), but the recipe's last layer "
+            f"has {outputs} output(s); a softmax needs one for each of two or more classes"
+        )
     source = filtered(as_examples(source, recipe, outputs), recipe)
     if request.valid_data is not None:
         data, target = request.valid_data, request.valid_target

@@ -65,9 +65,9 @@ def plan_of_tensors(recipe: Recipe) -> Plan:
     return plan_of(text.changed(recipe, changes), training=True)
 
 
-def picked_recipe(source: Source) -> Recipe:
+def picked_recipe(source: Source, classifies: bool = False) -> Recipe:
     """The built-in recipe that the data calls for."""
-    name = _picked_name(source)
+    name = _picked_name(source, classifies)
     changes: dict[str, float] = {}
     if source.layout.kind == "dense" and source.layout.byte_valued:
         first_block = np.asarray(source.read(0, int(source.blocks().edges[1])).inputs)
@@ -92,14 +92,14 @@ def announced(name: str, changes: Mapping[str, object]) -> Recipe:
     return text.changed(recipe, changes)
 
 
-def _picked_name(source: Source) -> str:
+def _picked_name(source: Source, classifies: bool) -> str:
     if source.layout.kind == "records":
         return "chess768"
     _require_targets(source)
     targets, columns = target_summary(source), source.layout.target_columns
     most_classes = np.clip(source.rows // _LEAST_SAMPLES_A_CLASS, 2, _MOST_GUESSED_CLASSES)
     prefix = "sparse-" if source.layout.kind == "sparse" else ""
-    if columns == 1 and targets.whole and targets.min >= 0 and targets.max < most_classes:
+    if classifies or (columns == 1 and targets.whole and targets.min >= 0 and targets.max < most_classes):
         return f"{prefix}classifier"
     if columns > 1 and targets.min >= 0 and targets.max <= 1:
         return f"{prefix}multilabel"

@@ -1,0 +1,55 @@
+"""Class labels given by name, beside arrays."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_array_equal
+
+import ranvier
+
+X = np.random.default_rng(0).normal(size=(300, 4))
+NUMBERS = X[:, :3].argmax(axis=1)
+NAMES = np.array(["ash", "birch", "cedar"])
+SHORT = {"epochs": 2, "batch_size": 32}
+
+
+@pytest.mark.parametrize("recipe", [None, "classifier"])
+@pytest.mark.parametrize("kind", [np.array, list, pd.Series, pd.Categorical])
+def test_names_train_as_their_numbers_do(recipe, kind):
+    y = kind(NAMES[NUMBERS].tolist())
+    named = ranvier.train(recipe, X, y, valid=X, valid_target=y, changes=SHORT)
+    numbered = ranvier.train(recipe, X, NUMBERS, valid=X, valid_target=NUMBERS, changes=SHORT)
+    assert named.classes == tuple(NAMES)
+    assert_array_equal(named.predict(X), NAMES[numbered.predict(X)])
+    assert named.evaluate(X, y) == numbered.evaluate(X, NUMBERS)
+
+
+def test_a_run_on_names_resumes(tmp_path):
+    ranvier.train("classifier", X, NAMES[NUMBERS], changes=SHORT, out=tmp_path)
+    model = ranvier.train(None, X, NAMES[NUMBERS], changes={"epochs": 3}, out=tmp_path, resume=True)
+    assert (len(model.history), model.classes) == (3, tuple(NAMES))
+
+
+@pytest.mark.parametrize("missing", [None, np.nan])
+def test_a_missing_name_is_refused_with_its_row(missing):
+    y = NAMES[NUMBERS].tolist()
+    y[7] = missing
+    with pytest.raises(ranvier.InputError, match="y, row 7"):
+        ranvier.train("classifier", X, y)
+
+
+def test_a_regressor_refuses_names():
+    with pytest.raises(ranvier.InputError, match="only real numbers"):
+        ranvier.train("regressor", X, NAMES[NUMBERS])
+
+
+@pytest.mark.parametrize("labels", [NAMES[NUMBERS], np.sign(X[:, 0]), np.repeat("ash", 300)])
+def test_outputs_that_the_classes_do_not_fill_are_refused(labels):
+    """Such a model could be saved, and never loaded."""
+    with pytest.raises(ranvier.InputError, match="last layer has 5 output"):
+        ranvier.train("classifier", X, labels, changes={"layers": [ranvier.Dense(units=5)]})
+
+
+def test_names_pick_a_classifier_however_many_they_are():
+    model = ranvier.train(None, X, np.arange(300).astype(str), changes=SHORT)
+    assert model.recipe.loss == ranvier.SoftmaxCrossEntropy()
