@@ -118,6 +118,12 @@ def test_resume_refuses_changes(train, arguments, message):
         train(resume=True, **arguments)
 
 
+def test_changed_data_is_not_blamed_on_the_share_held_out(train):
+    train(valid=0.5)
+    with pytest.raises(InputError, match="training data is not the run's"):
+        train(resume=True, valid=0.5, target=(Y + 1) % 3)
+
+
 def test_resume_does_not_replace_a_model_whose_checkpoints_are_gone(train, tmp_path):
     train()
     checkpoints(tmp_path)[0].unlink()

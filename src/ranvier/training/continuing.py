@@ -35,14 +35,16 @@ def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> No
                 f"cannot resume: {name.partition(' ')[0]}, or something that it uses, has been edited since "
                 "the run began; undo that, or begin a new run with --init"
             )
+    # With a share held out, other files and another share each change both fingerprints.
+    validates_alike = bool(checkpoint.run.valid_fingerprint) == bool(run.valid_fingerprint)
+    if validates_alike and checkpoint.run.data_fingerprint != run.data_fingerprint:
+        raise InputError(
+            "cannot resume: the training data is not the run's; give the same files in the same order, with "
+            "any share held out as before, or begin a new run with --init"
+        )
     if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
         raise InputError(
             "cannot resume: the validation data is not the run's; give the same --valid as before"
-        )
-    if checkpoint.run.data_fingerprint != run.data_fingerprint:
-        raise InputError(
-            "cannot resume: the training data is not the run's; give the same files in the same order, "
-            "or begin a new run with --init"
         )
 
 
