@@ -1,5 +1,6 @@
 """From an engine's file to a second stage of training."""
 
+import gzip
 import json
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def test_bad_usage(command, format, message):
         ("import net.bin checkpoint", "is a checkpoint"),
         ("export model table.csv --data ./table.csv", "holds data"),
         ("export model table.csv", "holds data"),
+        ("export model positions.gz", "holds data"),
+        ("export model engine", "a program"),
         ("export model vectors.txt", None),
         ("import net.bin net.bin", "not a model"),
         ("import net.bin positions.bf", "not a model"),
@@ -62,6 +65,8 @@ def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refu
     Path("cut").write_bytes(Path("model").read_bytes()[:-1])
     tensor_file.write(Path("checkpoint"), tensor_file.Header(1, {}, run={}), {})
     Path("positions.bf").write_bytes(positions.read_bytes())
+    Path("positions.gz").write_bytes(gzip.compress(positions.read_bytes()[:320]))
+    Path("engine").write_bytes(b"\x7fELF\2\1\1\0")
     Path("table.csv").write_text("a,b\n1,2\n")
     Path("vectors.txt").write_text("1 2\ncat 0.5 0.25\n")
     file = Path(line.split()[2])

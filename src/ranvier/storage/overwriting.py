@@ -14,8 +14,9 @@ from ranvier.storage import tensor_file
 
 # By its start alone, so that a damaged model or one of a later format is kept too.
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
-# Parquet, or text that does not begin as word2vec's files do. Every other export has control bytes.
-_TABLE_OR_TEXT = re.compile(rb"PAR1|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")
+# Parquet, gzip, Zstandard, a program, or text that does not begin as word2vec's files do.
+# Every other export has control bytes.
+_NO_EXPORT = re.compile(rb"PAR1|\x1f\x8b\x08|\(\xb5/\xfd|\x7fELF|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")
 
 
 def place_for_export(path: str | os.PathLike[str], data: Data | None) -> Path:
@@ -26,8 +27,10 @@ def place_for_export(path: str | os.PathLike[str], data: Data | None) -> Path:
     if _SAFETENSORS.match(head):
         raise InputError(f"{file} holds a model, which the export would replace; name another file to write")
     is_input = file.resolve() in map(Path.resolve, paths_in(data))
-    if is_input or _TABLE_OR_TEXT.match(head) or _is_data_file(file):
-        raise InputError(f"{file} holds data, which the export would replace; name another file to write")
+    if is_input or _NO_EXPORT.match(head) or _is_data_file(file):
+        raise InputError(
+            f"{file} holds data, text or a program, which the export would replace; name another file"
+        )
     return file
 
 
