@@ -119,7 +119,15 @@ def a_recipe(path):
     ranvier.train(DENSE, X, target=Y, changes={"layers.0.units": 10**6})
 
 
-@pytest.mark.parametrize("ask", [a_model, a_buffer, a_chunk, a_row, rows_that_are_not_csr, a_recipe])
+def an_import(path):
+    with path.open("wb") as file:
+        file.truncate(2 * (771 * 2**15 + 1))
+    ranvier.import_model(path, "bullet", changes={"layers.0.units": 2**15})
+
+
+@pytest.mark.parametrize(
+    "ask", [an_import, a_model, a_buffer, a_chunk, a_row, rows_that_are_not_csr, a_recipe]
+)
 def test_more_memory_than_there_is(tmp_path, monkeypatch, ask):
     monkeypatch.setattr(memory, "memory_limit", lambda: 10**8)
     with pytest.raises(InputError, match=r"\d\.\d GB.*, but this process may use 0\.1 GB; \w"):

@@ -1,5 +1,6 @@
 """Tensors to and from a file that lists them one after another, little-endian, between fixed marks."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from ranvier.data.stored import DataFile
 from ranvier.errors import InputError
 from ranvier.export.architecture import Shapes
 from ranvier.export.checking import Weights, check_fit
+from ranvier.memory import check_room
 from ranvier.recipe import StoredTensor
 from ranvier.recipe.table import suggestion
 
@@ -117,6 +119,8 @@ class Packing:
 
     def weights(self, file: Path) -> Tensors:
         """The float32 weights that a file stands for."""
+        size = self.size + 4 * sum(map(math.prod, self.shapes.values()))
+        check_room(size, "reading this network takes {}", "use a machine with more memory")
         tensors: Tensors = {}
         for slot, values in self._values(file):
             tensor = tensors.setdefault(slot.entry.name, np.zeros(self.shapes[slot.entry.name], np.float32))
