@@ -67,6 +67,11 @@ def test_any_assignment_gives_a_sound_recipe_or_an_input_error(key, value):
         assert text.from_toml(text.to_toml(changed)) == changed
 
 
+def test_a_number_may_begin_with_its_point():
+    values = [text.parse_assignment(f"key={each}")[1] for each in (".001", "-.5e1", ".", ".5.toml")]
+    assert values == [0.001, -5, ".", ".5.toml"]
+
+
 @given(st.integers(0, len(builtin.toml("chess768"))), st.integers(0, 20), st.text(max_size=4))
 def test_any_edit_gives_a_recipe_or_an_input_error(start, removed, inserted):
     toml = builtin.toml("chess768")

@@ -116,6 +116,7 @@ def parse_assignment(text: str) -> tuple[str, Any]:
         raise InputError(f"--set {text!r}: expected one value; repeat --set for another")
     if value.lower() in ("none", "true", "false"):
         return key, {"none": None, "true": True, "false": False}[value.lower()]
+    value = re.sub(r"^([-+]?)(?=\.\d+([eE][-+]?\d+)?$)", r"\g<1>0", value)  # TOML has no .001
     try:
         return key, tomllib.loads(f"value = {value}")["value"]
     except (ValueError, RecursionError) as error:
