@@ -33,11 +33,16 @@ def report_on(exported: np.ndarray, predicted: np.ndarray) -> ExportReport:
     return ExportReport(len(differences), float(differences.mean()), float(differences.max()))
 
 
+def range_of(dtype: str) -> tuple[float, float]:
+    limits = np.finfo(dtype) if dtype.startswith("float") else np.iinfo(dtype)
+    return float(limits.min), float(limits.max)
+
+
 def check_fit(what: str, values: np.ndarray, dtype: DTypeLike) -> None:
     name = np.dtype(dtype).name
-    limits = np.finfo(name) if name.startswith("float") else np.iinfo(name)
+    least, most = range_of(name)
     for extreme in (float(values.min()), float(values.max())):
-        if not float(limits.min) <= extreme <= float(limits.max):
+        if not least <= extreme <= most:
             raise InputError(
                 f"cannot export: {what} reaches {extreme:,.0f}, which does not fit {name}; "
                 "use a smaller multiplier, or train with optimizer.clip_weights"

@@ -4,10 +4,9 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-import numpy as np
-
 from ranvier.errors import InputError
 from ranvier.export import bullet, ethereal, stockfish
+from ranvier.export.checking import range_of
 from ranvier.export.packing import Packing
 from ranvier.recipe import Recipe, StoredTensor
 
@@ -44,12 +43,8 @@ def quantisation_limits(recipe: Recipe) -> tuple[str | None, dict[str, Limit]]:
 
 def _tightest(layout: Iterable[StoredTensor]) -> dict[str, Limit]:
     limits = [
-        (entry.name, Limit(_largest(entry.type) / entry.scale, entry.type, entry.scale))
+        (entry.name, Limit(range_of(entry.type)[1] / entry.scale, entry.type, entry.scale))
         for entry in layout
         if entry.type != "float32"
     ]
     return dict(sorted(limits, key=lambda pair: -pair[1].size))
-
-
-def _largest(dtype: str) -> float:
-    return float((np.finfo(dtype) if dtype.startswith("float") else np.iinfo(dtype)).max)

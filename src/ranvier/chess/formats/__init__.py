@@ -11,7 +11,7 @@ def _format(name: str) -> Format:
     def open_file(file: DataFile) -> Source:
         from ranvier.chess.formats.source import PositionFile
 
-        return PositionFile(import_module(f"{__name__}.{READERS[name]}").READER(file))
+        return PositionFile(import_module(f"{__name__}.{name}").READER(file))
 
     return Format(name, lambda head: identified(head) == name, open_file)
 

@@ -21,7 +21,7 @@ Board = tuple[int, int, int, int, int]
 wide: Any = np.int64
 
 PAWN, KNIGHT, BISHOP, ROOK, QUEEN = range(5)
-ORDINARY, EN_PASSANT, CASTLING, PROMOTION = range(4)
+EN_PASSANT, CASTLING, PROMOTION = range(1, 4)  # an ordinary move's kind is 0
 NO_SQUARE = 64
 NO_MOVE = 0
 BACK_RANKS = 0xFF - (1 << 56)

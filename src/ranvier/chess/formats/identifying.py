@@ -19,16 +19,8 @@ from ranvier.chess.board import (
     RECORD_BYTES,
 )
 
-# Each format's name, and the module that reads it.
-READERS = {
-    "bulletformat": "bulletformat",
-    "marlinformat": "marlinformat",
-    "viriformat": "viriformat",
-    "binpack": "binpack",
-    "plain": "plain",
-    "ethereal": "ethereal",
-    "text": "text",
-}
+# Each is the name of a format, and of the module that reads it.
+READERS = ("bulletformat", "marlinformat", "viriformat", "binpack", "plain", "ethereal", "text")
 
 _BOARD = rb"(?:[1-8pnbrqkPNBRQK]{1,8}/){7}[1-8pnbrqkPNBRQK]"
 _PLAIN = re.compile(rb"fen[ \t]+" + _BOARD + rb"[^|\r\n]*(?:[\r\n]|\Z)")
