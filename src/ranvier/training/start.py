@@ -58,7 +58,7 @@ def train(
     `recipe` is a `Recipe`, a built-in name or a file. With None it is that of the run to `resume`, or that of
     the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
     `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
-    share of `data` to hold out. Ctrl-C and SIGTERM take their usual effect once the run has been saved.
+    share of `data` to hold out. Ctrl-C, SIGTERM and SIGHUP take their usual effect once the run is saved.
     Each of the `metrics` is called with the validation targets and predictions after every epoch.
     Under `mpiexec` or `srun`, every rank makes this call, and they share the run.
     """
