@@ -10,7 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from ranvier.errors import InputError
 from ranvier.fitted import Classes, Standardized
 from ranvier.preparation.feeding import inputs_for
-from ranvier.tables.cells import Cells
+from ranvier.tables.cells import Cells, Reader
+from ranvier.tables.opening import opened
 from ranvier.tables.spilling import Spill, reshuffled
 from tests.tables.reading import houses, kinds, prepared, samples
 
@@ -177,3 +178,16 @@ def test_a_series_can_be_the_only_column():
 def test_a_frame_that_gives_no_columns():
     with pytest.raises(InputError, match="the data frame cannot be read"):
         prepared(SimpleNamespace(columns=["price"]))
+
+
+def test_columns_stay_in_step_when_threads_read_them(monkeypatch):
+    monkeypatch.setattr("ranvier.tables.table._MOST_BYTES_IN_MEMORY", 0)
+    rows = np.arange(190_000)  # a page lies across two of DuckDB's groups of rows
+    words = np.array(["a", "b c", "d e f"])[rows % 3]
+    table = {"x": rows, "kind": rows % 7, "text": words, "price": rows % 5}
+    settings = {"input.roles": {"kind": "category", "text": "text"}}
+    preparation = prepared({name: cells[:105] for name, cells in table.items()}, changes=settings)
+    with opened(table, preparation.recipe.input) as cells:
+        found = Cells.joined(list(Reader(cells, preparation.recipe.input, preparation.fitted, labelled=True)))
+    assert_array_equal(found.values.T, [rows, rows % 7, 2 * (rows % 3) + 1, rows % 5])
+    assert (found.words[2][: 9 * 63_333].reshape(-1, 9) == found.words[2][:9]).all()

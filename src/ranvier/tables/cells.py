@@ -93,7 +93,7 @@ def role_option(name: str, role: str) -> str:
 
 def class_keys(table: Table, settings: TableInput, labels: Sequence[Label]) -> list[str]:
     """What becomes of cells that hold the labels. Python's lower case is not DuckDB's for `İ` and `Σ`."""
-    cells = f"(SELECT unnest([{literals(map(str, labels))}]) AS c0)"
+    cells = f"(SELECT unnest([{literals(map(str, labels))}]) AS c0, unnest(range({len(labels)})) AS number)"
     return list(table.arrays([parsing.category(0, settings, NO_CLASS)], cells)[0])
 
 

@@ -149,9 +149,13 @@ class Table:
             return list(self._connection.execute(query).fetchall())
 
     def arrays(self, expressions: Sequence[str], relation: str) -> list[np.ndarray]:
+        """In the order of the relation's `number`. DuckDB may plan `IN` as a join, which keeps no order."""
         selected = ", ".join(f"{expression} AS e{at}" for at, expression in enumerate(expressions))
         with explaining(self.name):
-            return list(self._connection.execute(f"SELECT {selected} FROM {relation}").fetchnumpy().values())
+            query = f"SELECT number, {selected} FROM {relation}"
+            numbers, *columns = self._connection.execute(query).fetchnumpy().values()
+        order = numbers.argsort(kind="stable")  # so that a row's words keep theirs
+        return [column[order] for column in columns]
 
 
 @contextmanager
