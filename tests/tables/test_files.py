@@ -8,6 +8,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 from ranvier.errors import InputError
+from ranvier.recipe import TableInput
+from ranvier.tables.opening import opened
 from tests.tables.reading import as_text, houses, kinds, prepared, respelt, samples, saved
 
 TABLE = houses()
@@ -78,6 +80,13 @@ def test_a_cell_that_holds_the_targets_number_is_no_header(text, tmp_path):
     for number, name in enumerate(HEADER.split(",")[1:3], 2):
         preparation = prepared(path, str(number), valid=path)
         assert preparation.recipe.input.target == (name if text == CLEAN else f"column{number}")
+
+
+@pytest.mark.parametrize("first", ["a,,\n", "0,1,5\n"])
+def test_a_first_row_of_data_is_kept(first, tmp_path):
+    path = saved(tmp_path / "rows.csv", first + "b,1,2\nc,3,4\n" * 5)
+    with opened(path, TableInput()) as table:
+        assert table.rows == 11
 
 
 def test_columns_that_pandas_numbered(tmp_path):

@@ -111,6 +111,8 @@ def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[
         )
     titles = _title_rows(name, head, settings.skip_rows)
     has_header = _begins_with_names(head.rows[titles:]) if settings.header is None else settings.header
+    if not has_header and settings.skip_rows is None:  # a padded row is then a sample that lacks its values
+        titles = next(at for at, row in enumerate(head.rows) if at == titles or len(row.cells) == head.width)
     return _dialect(head, titles, has_header=has_header)
 
 
@@ -167,7 +169,7 @@ def _begins_with_names(rows: Sequence[_Row]) -> bool:
         return not any(map(_is_value, first))
     numbered = first[0 if first[0] else 1 : -1]  # as pandas does, after the empty name of its index
     if len(numbered) > 1 and numbered == list(map(str, range(len(numbered)))):
-        return True
+        return first[-1] == str(len(numbered)) or not _is_value(first[-1])
     above_values, repeats = [], False
     for position, cell in enumerate(first):
         below = [
