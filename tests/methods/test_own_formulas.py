@@ -5,6 +5,7 @@ import pytest
 
 import ranvier
 from ranvier import SGD, Dense, DenseInput
+from ranvier.recipe import activations
 from ranvier.samples import Samples
 from tests.backends.cases import network, trained
 from tests.backends.test_cpu import CPU, REFERENCE
@@ -54,3 +55,16 @@ def test_value_and_slope(function, z, value, slope, hardware):
     losses, _, weights = trained(recipe, sample, hardware)
     assert losses[0] == pytest.approx(1, rel=1e-4)
     assert weights["layer0.bias"] == pytest.approx(slope, abs=1e-4)
+
+
+def test_the_name_of_a_built_in_activation_is_refused():
+    def relu(z):
+        return z
+
+    with pytest.raises(ranvier.InputError, match="'relu' is a built-in activation"):
+        ranvier.register(relu)
+
+
+def test_a_later_built_in_activation_does_not_replace_a_users(monkeypatch):
+    monkeypatch.setitem(activations._ACTIVATIONS, "ramp", activations._ACTIVATIONS["relu"])
+    assert activations.activated("ramp", np.array([4.0])) == pytest.approx(8)

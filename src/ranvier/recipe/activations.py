@@ -8,7 +8,7 @@ import numpy as np
 from ranvier.plan.builder import Builder
 from ranvier.plan.operands import Value
 from ranvier.plan.rules import Number
-from ranvier.recipe.registry import users_formula
+from ranvier.recipe.registry import registered, users_formula
 from ranvier.recipe.table import Name
 
 
@@ -43,7 +43,7 @@ Activation = Name  # "identity", one of the above, or a function of the user's
 
 
 def _activation(name: Activation) -> _Activation:
-    if name in _ACTIVATIONS:
+    if name in _ACTIVATIONS and not registered(name):  # a user's name may be older than ours
         return _ACTIVATIONS[name]
     both = users_formula(name, "activation", 1, NAMES)
     return _Activation(lambda z: both(z)[0], lambda g, z, a: g * both(z)[1])

@@ -13,6 +13,8 @@ from ranvier.recipe.table import suggestion
 Own = TypeVar("Own", bound=Callable[..., Any])
 
 _REGISTERED: dict[str, Callable[..., Any]] = {}
+# The activations of format 1. This never grows, or programs that use the new name would break.
+_RESERVED = {"identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh", "hardtanh"}
 
 
 def register(own: Own, /) -> Own:
@@ -22,6 +24,8 @@ def register(own: Own, /) -> Own:
     """
     if not (callable(own) and getattr(own, "__name__", "").isidentifier()):
         raise InputError(f"`register` takes a function or a class that has a name, not {own!r}")
+    if own.__name__ in _RESERVED:
+        raise InputError(f"{own.__name__!r} is a built-in activation; give your function another name")
     _REGISTERED[own.__name__] = own
     return own
 
