@@ -51,5 +51,11 @@ def test_outputs_that_the_classes_do_not_fill_are_refused(labels):
 
 
 def test_names_pick_a_classifier_however_many_they_are():
-    model = ranvier.train(None, X, np.arange(300).astype(str), changes=SHORT)
+    model = ranvier.train(None, X, [f"kind {each}" for each in range(300)], changes=SHORT)
     assert model.recipe.loss == ranvier.SoftmaxCrossEntropy()
+
+
+def test_measurements_held_as_text_are_not_taken_for_classes():
+    with pytest.raises(ranvier.InputError, match="numbers as text"):
+        ranvier.train(None, X, X[:, 0].astype(str))
+    assert ranvier.train(None, X, NUMBERS.astype(str), changes=SHORT).classes == ("0", "1", "2")

@@ -11,11 +11,13 @@ from ranvier.data.reading import targets_in_pieces
 from ranvier.data.source import DerivedSource
 from ranvier.errors import InputError
 from ranvier.fitted import NOTHING_FITTED, Classes, Fitted
-from ranvier.preparation.suiting import open_data
+from ranvier.preparation.suiting import LEAST_SAMPLES_A_CLASS, open_data
 from ranvier.recipe import BinaryCrossEntropy, SoftmaxCrossEntropy
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.losses import Loss
 from ranvier.samples import Samples
+
+_FEW_CLASSES = 20
 
 
 def open_labelled(
@@ -40,7 +42,15 @@ def names_as_classes(data: Data, target: Data | None, loss: Loss | None) -> Fitt
     if not labels.ndim or labels.size != len(labels) or labels.dtype.kind not in "OU":
         return NOTHING_FITTED
     names = sorted({each for each in labels.ravel().tolist() if isinstance(each, str)})
-    return Fitted(target=Classes(labels=tuple(names))) if names and not _are_files(labels) else NOTHING_FITTED
+    if not names or _are_files(labels):
+        return NOTHING_FITTED
+    are_many = len(names) > max(_FEW_CLASSES, len(labels) // LEAST_SAMPLES_A_CLASS)
+    if loss is None and are_many and _are_numbers(names):
+        raise InputError(
+            f"y holds numbers as text, such as {names[0]!r}; convert them with astype(float), or, if they "
+            'are classes, ask for the recipe "classifier"'
+        )
+    return Fitted(target=Classes(labels=tuple(names)))
 
 
 def with_signs_as_classes(source: Source, loss: Loss | None) -> tuple[Source, Fitted]:
@@ -65,6 +75,14 @@ def outputs_suit_classes(classes: Classes, loss: Loss, outputs: int) -> bool:
 
 def _may_be_classes(loss: Loss | None) -> bool:
     return loss is None or isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy)
+
+
+def _are_numbers(names: list[str]) -> bool:
+    try:
+        np.array(names, float)
+    except ValueError:
+        return False
+    return True
 
 
 def _are_files(labels: np.ndarray) -> bool:

@@ -33,7 +33,7 @@ from ranvier.records.source import checked_for, formats_for
 from ranvier.records.windows import NumberedWindows, WithTargetsOfOne
 
 _MOST_GUESSED_CLASSES = 1000
-_LEAST_SAMPLES_A_CLASS = 5
+LEAST_SAMPLES_A_CLASS = 5
 _LEAST_STEPS_AN_EPOCH = 32
 _LEAST_PICKED_BATCH = 8
 
@@ -97,7 +97,7 @@ def _picked_name(source: Source, classifies: bool) -> str:
         return "chess768"
     _require_targets(source)
     targets, columns = target_summary(source), source.layout.target_columns
-    most_classes = np.clip(source.rows // _LEAST_SAMPLES_A_CLASS, 2, _MOST_GUESSED_CLASSES)
+    most_classes = np.clip(source.rows // LEAST_SAMPLES_A_CLASS, 2, _MOST_GUESSED_CLASSES)
     prefix = "sparse-" if source.layout.kind == "sparse" else ""
     if classifies or (columns == 1 and targets.whole and targets.min >= 0 and targets.max < most_classes):
         return f"{prefix}classifier"
