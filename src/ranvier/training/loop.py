@@ -173,8 +173,9 @@ class Loop:
         bursts, times = zip(
             *self._ranks.gather(((losses, loading, compiling), self._scheme.stopwatch.read())), strict=True
         )
-        (losses, loading, compiling), waiting = bursts[0], times[0]["waiting"]
-        stepping = max(sum(times[0].values()) - compiling, waiting, _LEAST_SECONDS)
+        (losses, loading, _), compiling = bursts[0], max(each[2] for each in bursts)
+        stepping = max(sum(times[0].values()) - compiling, _LEAST_SECONDS)
+        waiting = min(times[0]["waiting"], stepping)
         totals.loss, totals.weight = _sum_in_order(totals.loss, losses), _sum_in_order(totals.weight, weights)
         if not math.isfinite(totals.loss):
             raise self._diverged("the loss is")
