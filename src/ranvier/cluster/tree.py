@@ -1,4 +1,4 @@
-"""Dettmers' dynamic tree (2016) on SIMD vectors. `backends/cuda/kernels/codes.cuh` has the same arithmetic.
+"""Dettmers' dynamic tree (2016) on SIMD vectors. `codes.cuh` has the same arithmetic.
 
 A code is a sign and one of 128 magnitudes: zero, and the midpoints of `2^j` equal cells of
 `[0.1, 1] * 10^(j - 6)`, for `j` from 0 to 6. They are stretched so that the last is exactly 1.
