@@ -187,3 +187,10 @@ def test_names_and_cells_never_become_sql(tmp_path):
     assert kinds(preparation) == {name: "category"}
     assert preparation.fitted.inputs.columns[0].values == ("'); --", "a\\", "it's")
     assert (samples(preparation.source).inputs.sum(axis=1) == 1).all()
+
+
+def test_cells_of_several_lines_in_a_file_that_is_read_in_pieces(tmp_path):
+    letter = "\n".join(["Dear sir, thanks, bye"] * 150)
+    text = "x,price,letter\n" + "".join(f'{row},1,"{letter}"\n' for row in range(5000))
+    with opened(saved(tmp_path / "letters.csv", text), TableInput()) as table:
+        assert table.texts(0, range(table.rows)) == list(map(str, range(5000)))

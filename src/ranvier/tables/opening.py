@@ -107,7 +107,8 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
         return _parquet(connection, file, f"read_parquet({path}, hive_partitioning = false)")
     options = (
         f"{path}, auto_detect = false, header = false, hive_partitioning = false, "
-        f"max_line_size = {MAX_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}'"
+        f"max_line_size = {MAX_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}', "
+        "parallel = getvariable('in_parallel')"
     )
     text = first_lines(file)
     if text.removeprefix(BOM).lstrip().startswith(_LABEL) or (fitted and fitted.lines):

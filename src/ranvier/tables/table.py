@@ -95,7 +95,7 @@ class Table:
         selections = (
             f"SELECT {self._aligned(part)}, {at} AS part FROM ({part.query})" for at, part in enumerate(parts)
         )
-        self.fetch(f"CREATE TABLE cells AS {' UNION ALL '.join(selections)}")
+        self._fill(f"CREATE TABLE cells AS {' UNION ALL '.join(selections)}")
         self.rows: int = self.fetch("SELECT count(*) FROM cells")[0][0]
         if not self.rows:
             raise InputError(f"{self.name} has no rows of data")
@@ -106,6 +106,13 @@ class Table:
             f"CREATE {'TABLE' if self.is_sampled else 'VIEW'} sample AS "
             f"SELECT *, rowid AS number FROM cells WHERE hash(rowid) % {one_in} = 0"
         )
+
+    def _fill(self, query: str) -> None:
+        """To read in parallel DuckDB guesses where rows begin, which cells of several lines can defeat."""
+        try:
+            self.fetch(f"SET VARIABLE in_parallel = true; {query}")
+        except InputError:
+            self.fetch(f"SET VARIABLE in_parallel = false; {query}")
 
     def _aligned(self, part: Part) -> str:
         positions = [find(part.names, name) for name in self.names]
