@@ -194,3 +194,9 @@ def test_cells_of_several_lines_in_a_file_that_is_read_in_pieces(tmp_path):
     text = "x,price,letter\n" + "".join(f'{row},1,"{letter}"\n' for row in range(5000))
     with opened(saved(tmp_path / "letters.csv", text), TableInput()) as table:
         assert table.texts(0, range(table.rows)) == list(map(str, range(5000)))
+
+
+def test_damage_far_into_a_gzipped_file(tmp_path):
+    packed = gzip.compress(b"x,price\n" + b"1,2\n" * 300_000 + b"3,456\n", compresslevel=0)
+    with pytest.raises(InputError, match="CRC check failed"):
+        prepared(saved(tmp_path / "damaged.csv.gz", packed.replace(b"3,456", b"3,457")))

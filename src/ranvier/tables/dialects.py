@@ -78,6 +78,14 @@ def first_bytes(file: DataFile) -> bytes:
         return stream.read(_HEAD_BYTES)
 
 
+def check_packing(file: DataFile) -> None:
+    """DuckDB ignores gzip's checksum, and would take damaged cells for data."""
+    if is_gzipped(file):
+        with blaming(file.name), gzip.open(file.path) as stream:
+            while stream.read(_HEAD_BYTES):
+                pass
+
+
 def first_lines(file: DataFile) -> str:
     head = first_bytes(file)
     if len(head) == _HEAD_BYTES:

@@ -16,7 +16,7 @@ from ranvier.errors import InputError
 from ranvier.fitted import Columns
 from ranvier.recipe import TableInput
 from ranvier.tables import frames
-from ranvier.tables.dialects import BOM, dialect_of, first_bytes, first_lines, is_gzipped
+from ranvier.tables.dialects import BOM, check_packing, dialect_of, first_bytes, first_lines, is_gzipped
 from ranvier.tables.table import MAX_LINE_BYTES, Part, Table, database, explaining, find, literal
 
 _PARQUET_MAGIC = b"PAR1"
@@ -110,6 +110,7 @@ def _file(connection: Any, file: DataFile, settings: TableInput, fitted: Columns
         f"max_line_size = {MAX_LINE_BYTES}, compression = '{'gzip' if is_gzipped(file) else 'none'}', "
         "parallel = getvariable('in_parallel')"
     )
+    check_packing(file)
     text = first_lines(file)
     if text.removeprefix(BOM).lstrip().startswith(_LABEL) or (fitted and fitted.lines):
         return _lines(file, options)
