@@ -6,6 +6,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
@@ -103,6 +104,14 @@ def test_partial_fit_takes_up_a_sparse_fit_on_other_columns(solver):
     stepped.partial_fit(WORDS[:300], Y[:300], classes=Y)
     assert len(pickle.dumps(fitted)) < 0.8 * len(pickle.dumps(stepped))
     assert_same_weights(*(each.partial_fit(WORDS[300:], Y[300:]) for each in (fitted, stepped)))
+
+
+@pytest.mark.parametrize("inputs", [X, WORDS], ids=["dense", "sparse"])
+def test_partial_fit_of_a_copy_that_is_mapped_read_only(inputs, tmp_path):
+    original = classifier().partial_fit(inputs, Y, classes=Y)
+    joblib.dump(original, tmp_path / "model")
+    mapped = joblib.load(tmp_path / "model", mmap_mode="r")
+    assert_same_weights(mapped.partial_fit(inputs, Y), original.partial_fit(inputs, Y))
 
 
 def test_leaving_out_unused_columns_changes_nothing(monkeypatch):

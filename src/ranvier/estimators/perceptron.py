@@ -43,6 +43,10 @@ _LOSSES: dict[str, Loss] = {  # by `out_activation_`
 }
 
 
+def _writable(array: np.ndarray) -> np.ndarray:
+    return array if array.flags.writeable else np.array(array)
+
+
 class Perceptron(Arguments):
     """`coefs_` and `intercepts_` are the whole network. A fit opens an engine on them and closes it again, so
     users may change them, and pickling, forking and threads need no care.
@@ -134,6 +138,8 @@ class Perceptron(Arguments):
             self._start(widths, X.dtype, rng)
         elif widths != self._widths():
             raise InputError(f"the fitted layers have the widths {self._widths()}; this fit needs {widths}")
+        else:
+            self._make_writable()
         self.n_layers_, self.n_outputs_, self.out_activation_ = len(widths), outputs, activation
         self._sparse_input = sparse.issparse(X)
         if self.solver == "lbfgs":
@@ -185,6 +191,13 @@ class Perceptron(Arguments):
         self.n_iter_ = self.t_ = 0
         if self.solver != "lbfgs" or hasattr(self, "loss_curve_"):
             self._start_curves()
+
+    def _make_writable(self) -> None:
+        """A fit works in place, and joblib may have mapped the arrays read-only."""
+        self.coefs_ = list(map(_writable, self.coefs_))
+        self.intercepts_ = list(map(_writable, self.intercepts_))
+        if state := getattr(self, "_solver_state", None):
+            state.tensors = {name: _writable(each) for name, each in state.tensors.items()}
 
     def _start_curves(self) -> None:
         self.loss_curve_, self._stalled_epochs, self._solver_state = [], 0, SolverState()
