@@ -241,12 +241,12 @@ def test_a_prediction_does_not_depend_on_the_rest_of_its_batch():
 @pytest.mark.parametrize("rows", [1, 3, 8, 9])
 def test_few_rows_give_the_bytes_of_many_and_are_checked(name, rows):
     recipe, samples = CPU_CASES[name], seven_batches(CPU_CASES[name])
-    weights, few = trained(recipe, samples, CPU)[2], Samples(samples.inputs[:rows].copy())
+    weights, few = trained(recipe, samples, CPU)[2], samples.inputs[:rows].copy()
     with closing(Predictor(lower(recipe, None, training=False), weights, CPU)) as predictor:
         assert predictor.outputs_if_finite(few).tobytes() == predictor.outputs(samples)[:rows].tobytes()
         for column, poison in [(0, np.nan), (-1, np.inf), (17, -np.inf)]:
-            spoilt = Samples(few.inputs.copy())
-            spoilt.inputs[-1, column] = poison
+            spoilt = few.copy()
+            spoilt[-1, column] = poison
             assert predictor.outputs_if_finite(spoilt) is None
         assert predictor.outputs_if_finite(few) is not None
 

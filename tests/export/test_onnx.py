@@ -198,6 +198,6 @@ def test_refusals_leave_no_file(tmp_path, monkeypatch):
     with pytest.raises(ranvier.InputError, match="2 GB"):
         model.export(path, "onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(ranvier.InputError, match=r"ranvier\[onnx\]"):
+    with pytest.raises(ranvier.InputError, match="pip install onnx onnxruntime"):
         model.export(path, "onnx")
     assert not list(tmp_path.iterdir())
