@@ -10,7 +10,7 @@ from msgspec import inspect
 from scipy import sparse
 
 import ranvier
-from ranvier import InputError, memory
+from ranvier import InputError, cores, memory
 from ranvier.backends import engine
 from ranvier.backends.cuda import sparse as gpu
 from ranvier.chess.formats import binpack, positions, text
@@ -142,3 +142,14 @@ def test_a_jobs_limit_counts(tmp_path, monkeypatch):
     monkeypatch.setattr(memory, "_GROUPS", tmp_path)
     monkeypatch.setattr(memory, "_OWN_GROUPS", tmp_path / "own")
     assert memory.memory_limit.__wrapped__() == 12345
+
+
+@pytest.mark.parametrize(
+    ("quota", "expected"), [("150000 100000", 2), ("max 100000", 64), ("9000000 100000", 64)]
+)
+def test_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, quota, expected):
+    (tmp_path / "cpu.max").write_text(f"{quota}\n")
+    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(cores, "_cores_in_quota", cores._cores_in_quota.__wrapped__)
+    monkeypatch.setattr(cores, "own_cores", lambda: set(range(64)))
+    assert cores.available_cores() == expected

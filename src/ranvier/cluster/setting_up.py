@@ -21,7 +21,7 @@ from ranvier.cluster.pace import Stopwatch
 from ranvier.cluster.ranks import Ranks
 from ranvier.cluster.rewriting import Team
 from ranvier.cluster.scheme import Scheme
-from ranvier.cores import own_cores
+from ranvier.cores import available_cores, own_cores
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
 from ranvier.recipe import Cluster, Recipe
@@ -39,7 +39,7 @@ def shared(hardware: Hardware, ranks: Ranks) -> Hardware:
     neighbours = {rank: theirs for rank, (at, theirs) in enumerate(ranks.gather((host, cores))) if at == host}
     users = Counter(core for theirs in neighbours.values() for core in theirs)
     share = int(sum(1 / users[core] for core in cores) + 1e-9)
-    threads, ranks.is_crowded = max(1, share), not share
+    threads, ranks.is_crowded = min(max(1, share), available_cores()), not share
     partials = max(ranks.gather(max(1, hardware.partials // len(neighbours))))
     place = list(neighbours).index(ranks.rank)
     return replace(hardware, threads=hardware.threads or threads, partials=partials, place=place)
