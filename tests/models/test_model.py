@@ -116,3 +116,11 @@ def test_a_tensor_that_is_wrong_is_named(model, tmp_path, bias, message):
 def test_an_epoch_without_weight_is_reported(caplog, weight):
     ranvier.train(DENSE, X, target=Y, sample_weight=np.full(len(X), weight), changes={"epochs": 1})
     assert ("has a weight of zero" in caplog.text) == (not weight)
+
+
+@pytest.mark.parametrize("dtype", [b'"I32"', b'"U32"'])
+def test_a_tensor_of_a_foreign_type_is_refused(model, tmp_path, dtype):
+    model.save(path := tmp_path / "model")
+    path.write_bytes(path.read_bytes().replace(b'"F32"', dtype, 1))
+    with pytest.raises(InputError, match=r"layer0.bias is of type .32"):
+        ranvier.load(path)

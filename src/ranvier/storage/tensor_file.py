@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 MAX_HEADER_BYTES = 10**8
 _KEY = "ranvier"
 _FLOATS = {"F32": "<f4", "F64": "<f8"}
+_TYPES = {*_FLOATS, "F16", "I64"}  # a checkpoint counts in integers
 
 
 class DamagedFileError(InputError):
@@ -109,7 +110,9 @@ def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
             tensors: dict[str, Tensor] = {}
             for name in list(file.keys()):
                 stored = file.get_slice(name)
-                stays = lazily and len(stored.get_shape()) == 2 and stored.get_dtype() in _FLOATS
+                if (dtype := stored.get_dtype()) not in _TYPES:
+                    raise DamagedFileError(f"{path}: the tensor {name} is of type {dtype}; save it as F32")
+                stays = lazily and len(stored.get_shape()) == 2 and dtype in _FLOATS
                 tensors[name] = _StoredMatrix(path, name) if stays else file.get_tensor(name)
             return msgspec.json.decode(description, type=Header), tensors
     except OSError as error:
