@@ -67,3 +67,14 @@ def test_data_that_does_not_suit_is_refused(tmp_path, target, changes, message):
 def test_validation_targets_are_checked_too():
     with pytest.raises(InputError, match="9 is not a class number"):
         ranvier.train(DENSE, X, target=Y, valid=X, valid_target=spoiled(Y, 9))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "targets", "scale", "warned"),
+    [(1, 1, 1, []), (255, 1, 1, ["inputs"]), (255, 1, 1 / 255, []), (1, 1e5, 1, ["targets"])],
+)
+def test_values_that_need_scaling_get_a_warning(caplog, inputs, targets, scale, warned):
+    values = np.linspace(-1, 1, 40).reshape(20, 2)
+    changes = {"epochs": 1, "input.scale": scale}
+    ranvier.train("regressor", inputs * values, targets * values[:, 0], changes=changes)
+    assert [what for what in ("inputs", "targets") if f"the {what} of X reach" in caplog.text] == warned

@@ -17,7 +17,14 @@ from ranvier.preparation.labels import (
     outputs_suit_classes,
     with_signs_as_classes,
 )
-from ranvier.preparation.suiting import as_examples, filtered, picked_recipe, plan_of, resolved
+from ranvier.preparation.suiting import (
+    as_examples,
+    filtered,
+    picked_recipe,
+    plan_of,
+    resolved,
+    warn_of_large_values,
+)
 from ranvier.recipe import Recipe, WordsInput, text
 from ranvier.records.corpus import Corpus
 
@@ -95,6 +102,7 @@ def prepare_numbers(request: Request) -> Prepared:
             f"has {outputs} output(s); a softmax needs one for each of two or more classes"
         )
     source = filtered(as_examples(source, recipe, outputs), recipe)
+    warn_of_large_values(source, recipe)
     if request.valid_data is not None:
         data, target = request.valid_data, request.valid_target
         held_out = examples_for(recipe, fitted, outputs, data, target, option="--valid-target")

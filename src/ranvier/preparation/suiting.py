@@ -20,6 +20,7 @@ from ranvier.recipe import (
     ScoreResult,
     SoftmaxCrossEntropy,
     SparseInput,
+    SquaredError,
     WordsInput,
     builtin,
     text,
@@ -36,6 +37,7 @@ _MOST_GUESSED_CLASSES = 1000
 LEAST_SAMPLES_A_CLASS = 5
 _LEAST_STEPS_AN_EPOCH = 32
 _LEAST_PICKED_BATCH = 8
+_ROWS_LOOKED_AT, _LARGEST_USUAL_VALUE = 256, 200
 
 log = logging.getLogger("ranvier")
 
@@ -167,6 +169,25 @@ def filtered(source: Source, recipe: Recipe) -> Source:
         share = min(kept.rows / source.rows, 1) * (1 - recipe.filter.skip)
         log.info("The filter keeps about %.3g%% of %s.", 100 * share, source.name)
     return kept
+
+
+def warn_of_large_values(source: Source, recipe: Recipe) -> None:
+    """Only a table is scaled for the user. Raw prices or pixels train, but so badly as to seem a fault."""
+    if not isinstance(recipe.input, DenseInput | SparseInput):
+        return
+    samples = source.read(0, min(int(source.blocks().edges[1]), _ROWS_LOOKED_AT))
+    sizes = {}
+    if isinstance(recipe.input, DenseInput):
+        sizes["inputs"] = np.abs(np.asarray(samples.inputs, float)).max(initial=0) * recipe.input.scale
+    if isinstance(recipe.loss, SquaredError):
+        sizes["targets"] = np.abs(np.asarray(samples.targets)).max(initial=0)
+    for what, size in sizes.items():
+        if size > _LARGEST_USUAL_VALUE:
+            log.warning(
+                "%s",
+                f"warning: the {what} of {source.name} reach {size:,.0f}, and a network learns best from values "
+                "of about ±1; scale them, or give the data as a table, which is scaled for you.",
+            )
 
 
 def _require_targets(source: Source, option: str = "--target") -> None:
