@@ -185,8 +185,8 @@ def warn_of_large_values(source: Source, recipe: Recipe) -> None:
         if size > _LARGEST_USUAL_VALUE:
             log.warning(
                 "%s",
-                f"warning: the {what} of {source.name} reach {size:,.0f}, and a network learns best from values "
-                "of about ±1; scale them, or give the data as a table, which is scaled for you.",
+                f"warning: the {what} of {source.name} reach {size:,.0f}, and a network learns best from "
+                "values of about ±1; scale them, or give the data as a table, which is scaled for you.",
             )
 
 
