@@ -200,3 +200,9 @@ def test_damage_far_into_a_gzipped_file(tmp_path):
     packed = gzip.compress(b"x,price\n" + b"1,2\n" * 300_000 + b"3,456\n", compresslevel=0)
     with pytest.raises(InputError, match="CRC check failed"):
         prepared(saved(tmp_path / "damaged.csv.gz", packed.replace(b"3,456", b"3,457")))
+
+
+def test_tabs_between_long_cells_of_several_lines(tmp_path):
+    rows = [{"x": row, "letter": "a line of words\n" * 500, "price": 1} for row in range(150)]
+    with opened(saved(tmp_path / "letters.tsv", as_text(rows, delimiter="\t")), TableInput()) as table:
+        assert (table.names, table.rows) == (("x", "letter", "price"), 150)

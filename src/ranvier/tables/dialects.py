@@ -147,8 +147,12 @@ def _head(text: str, separator: str) -> _Head:
 
     try:
         return rows(quoted=True, strict=separator == "\t")
-    except csv.Error:  # in TSV a quote is often just a character
-        return rows(quoted=False, strict=False)
+    except csv.Error as error:
+        if "end of data" in str(error) and len(text.encode()) > _HEAD_BYTES // 2:
+            head = rows(quoted=True, strict=False)
+            if any(row.end_line > row.first_line + 1 for row in head.rows[:-1]):
+                return head  # it was cut within one of its cells of several lines
+        return rows(quoted=False, strict=False)  # in TSV a quote is often just a character
 
 
 def _title_rows(name: str, head: _Head, skip_rows: int | None) -> int:
