@@ -159,14 +159,20 @@ def test_a_hashed_column_needs_a_sparse_layer():
 
 def test_durations_are_seconds_in_any_unit():
     hours = np.arange(21).astype("m8[h]")
-    for cells in (hours, hours.astype("m8[ns]")):
+    for cells in (hours, hours.astype("m8[ns]"), list(hours), hours.tolist(), list(pd.Series(hours))):
         assert prepared({"x": cells, "price": range(21)}).fitted.inputs.columns[0].center == 36_000
+
+
+def test_a_zones_name_is_ignored():
+    for zone in ("", " UTC", " EST", " Europe/Paris"):
+        cells = [f"1970-01-{day:02} 12:00:00{zone}" for day in range(1, 22)]
+        assert prepared({"x": cells, "price": range(21)}).fitted.inputs.columns[0].center == 10.5
 
 
 def test_a_target_by_number_or_as_a_frame():
     frame = pd.DataFrame(houses())
     expected = prepared(frame, "city").fitted.target
-    assert prepared(frame, 4).fitted.target == expected
+    assert prepared(frame, 4).fitted.target == prepared(frame, np.int64(4)).fitted.target == expected
     assert prepared(frame.drop(columns="city"), frame[["city"]]).fitted.target == expected
 
 

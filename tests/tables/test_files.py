@@ -94,6 +94,19 @@ def test_columns_that_pandas_numbered(tmp_path):
     assert kinds(prepared(saved(tmp_path / "frame.csv", text), "2")) == {"0": "number", "1": "number"}
 
 
+def test_two_columns_that_pandas_numbered(tmp_path):
+    rows = [f"{row % 7}.25,{row}.5\n" for row in range(30)]
+    indexed = saved(
+        tmp_path / "indexed.csv", ",0,1\n" + "".join(f"{at},{row}" for at, row in enumerate(rows))
+    )
+    assert kinds(prepared(indexed, "1")) == {"0": "number"}
+    bare = saved(tmp_path / "bare.csv", "0,1\n" + "".join(rows))
+    with pytest.raises(InputError, match="may be data or the columns' names"):
+        prepared(bare, "1")
+    assert kinds(prepared(bare, "1", {"input.header": True})) == {"0": "number"}
+    assert kinds(prepared(bare, "1", {"input.header": False})) == {"column2": "number"}
+
+
 def test_an_empty_last_column_is_not_the_target(clean, tmp_path):
     assert_same(prepared(saved(tmp_path / "houses.csv", CLEAN.replace("\n", ",\n")), None), clean)
 
@@ -126,6 +139,7 @@ REFUSED = {
     "stray target": (with_cell(4, price="ask"), "row 5, column 'price': 'ask'"),
     "one decimal comma": (with_cell(4, area="12,5"), "row 5, column 'area': '12,5'"),
     "two numbers": (with_cell(4, area="12 5"), "row 5, column 'area': '12 5'"),
+    "an underscore": (with_cell(4, area="12_5"), "row 5, column 'area': '12_5'"),
     "infinity": (with_cell(4, area="inf"), "'inf' is not a finite number"),
     "bad date": (with_cell(4, sold="2023-02-30"), "row 5, column 'sold'"),
     "short row": (CLEAN.replace("\nh7,", "\n"), "line 9: expected 6 cells but found 5"),

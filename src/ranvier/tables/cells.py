@@ -177,10 +177,8 @@ class Reader:
         for at in self._positions_of(CategoryColumn):
             if not page.start and found[at].max() < 0:  # such as 1 and 0, where training had yes and no
                 place, cell = _cell(self._table, at, 0)
-                log.warning(
-                    "%s",
-                    f"warning: {place}: training saw neither {cell[:60]!r} nor the values below it.",
-                )
+                seen = repr(cell[:60]) if cell else "an empty cell"
+                log.warning("%s", f"warning: {place}: training saw neither {seen} nor the values below it.")
         columns = [found[at] for at in self._positions]
         if self._target_at is not None and isinstance(self._target, Classes) and self._target.several:
             counts, words[len(columns)] = self._listed_classes(page, self._target_at)

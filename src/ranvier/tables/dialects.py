@@ -118,6 +118,11 @@ def dialect_of(name: str, text: str, settings: TableInput, expected: Collection[
             "or give plain text --recipe word-vectors"
         )
     titles = _title_rows(name, head, settings.skip_rows)
+    if settings.header is None and head.rows[titles].cells == ["0", "1"] and wanted <= {"0", "1"}:
+        raise InputError(
+            f"{name} begins with 0 and 1, which may be data or the columns' names; "
+            "say which with --set input.header=false or --set input.header=true"
+        )
     has_header = _begins_with_names(head.rows[titles:]) if settings.header is None else settings.header
     if not has_header and settings.skip_rows is None:  # a padded row is then a sample that lacks its values
         titles = next(at for at, row in enumerate(head.rows) if at == titles or len(row.cells) == head.width)
@@ -179,6 +184,8 @@ def _begins_with_names(rows: Sequence[_Row]) -> bool:
     first, *others = (row.cells for row in rows)
     if not others:
         return not any(map(_is_value, first))
+    if first == ["", "0", "1"]:
+        return True
     numbered = first[0 if first[0] else 1 : -1]  # as pandas does, after the empty name of its index
     if len(numbered) > 1 and numbered == list(map(str, range(len(numbered)))):
         return first[-1] == str(len(numbered)) or not _is_value(first[-1])

@@ -1,12 +1,15 @@
 """Tables in memory: data frames, dicts of columns, lists of dicts, and a dict that is one row."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 
 from ranvier.data.stored import blaming
 from ranvier.errors import InputError
+
+_Duration = timedelta | np.timedelta64
 
 
 def is_frame(data: Any) -> bool:
@@ -44,6 +47,10 @@ def _are_floats(cells: np.ndarray) -> bool:
     )
 
 
+def _in_seconds(cell: Any) -> Any:
+    return cell / np.timedelta64(1, "s") if isinstance(cell, _Duration) else cell
+
+
 def _as_column(name: str, values: Any) -> np.ndarray:
     cells = np.atleast_1d(np.asarray(values, None if hasattr(values, "__array__") else object))
     if cells.size != len(cells):
@@ -51,6 +58,8 @@ def _as_column(name: str, values: Any) -> np.ndarray:
     cells = cells.ravel()
     if cells.dtype.kind == "m":
         cells = cells / np.timedelta64(1, "s")
+    if cells.dtype == object and any(issubclass(kind, _Duration) for kind in set(map(type, cells))):
+        cells = np.array([_in_seconds(cell) for cell in cells], object)
     if cells.dtype == object and _are_floats(cells):
         cells = cells.astype(np.float64)
     if cells.dtype.kind in "iuf":

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from numbers import Integral
 from typing import Any
 
 from msgspec import structs
@@ -36,7 +37,7 @@ def with_labels(
 
     def column(given: Data, default: str) -> str:
         names = given if isinstance(given, list | tuple) else [given]
-        if len(names) == 1 and isinstance(names[0], str | os.PathLike | int):
+        if len(names) == 1 and isinstance(names[0], str | os.PathLike | Integral):
             return str(names[0])
         beside[default] = given
         return default

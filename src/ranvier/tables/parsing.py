@@ -78,6 +78,8 @@ class Notation:
             plain = (
                 f"CASE WHEN NOT contains({cell}, '.') THEN try_cast(replace({cell}, ',', '.') AS DOUBLE) END"
             )
+        if self.table.is_text[position]:
+            plain = f"if(contains({cell}, '_'), NULL, {plain})"  # DuckDB would read the code 12_3 as 123
         bare, group = _bare(position), "," if self.decimal == "." else "."
         ornamented = (
             f"CASE WHEN regexp_full_match({bare}, {literal(spellings.number_with(self.decimal))}) "
