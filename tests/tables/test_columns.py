@@ -164,7 +164,7 @@ def test_durations_are_seconds_in_any_unit():
 
 
 def test_a_zones_name_is_ignored():
-    for zone in ("", " UTC", " EST", " Europe/Paris"):
+    for zone in ("", " UTC", " EST", " Europe/Amsterdam"):
         cells = [f"1970-01-{day:02} 12:00:00{zone}" for day in range(1, 22)]
         assert prepared({"x": cells, "price": range(21)}).fitted.inputs.columns[0].center == 10.5
 

@@ -48,7 +48,7 @@ def _are_floats(cells: np.ndarray) -> bool:
 
 
 def _in_seconds(cell: Any) -> Any:
-    return cell / np.timedelta64(1, "s") if isinstance(cell, _Duration) else cell
+    return np.timedelta64(cell) / np.timedelta64(1, "s") if isinstance(cell, _Duration) else cell
 
 
 def _as_column(name: str, values: Any) -> np.ndarray:

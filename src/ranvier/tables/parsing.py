@@ -16,6 +16,7 @@ Mark = Literal[".", ","]
 
 _NAN, _BAD = "'nan'::DOUBLE", "'inf'::DOUBLE"
 _OFFSET = r"(:\d\d(?:\.\d+)?) ?([-+])(\d\d):?(\d\d)?$"
+_ZONE_NAME = r"(:\d\d(?:\.\d+)?) [A-Za-z_/]{3,}$"
 _WORD = r"[\pL\pN\pM]+(?:['’][\pL\pN\pM]+)*|[!?\p{So}]"  # noqa: RUF001
 
 
@@ -113,14 +114,16 @@ def _bare(position: int) -> str:
 def _year_first(position: int) -> str:
     cell = f"trim(c{position}::VARCHAR)"
     dashed = rf"regexp_replace({cell}, '^(\d+)[/.](\d+)[/.]', '\1-\2-')"
-    timestamp = f"coalesce(try_cast({cell} AS TIMESTAMP), try_cast({dashed} AS TIMESTAMP))"
+    unzoned = rf"regexp_replace({dashed}, '{_ZONE_NAME}', '\1')"  # some versions of DuckDB refuse one
+    timestamp = f"coalesce(try_cast({cell} AS TIMESTAMP), try_cast({unzoned} AS TIMESTAMP))"
     # Some versions of DuckDB apply an offset from UTC, and others drop it.
     sign, hours, minutes = (f"regexp_extract({cell}, '{_OFFSET}', {group})" for group in (2, 3, 4))
     offset = f"({sign} || '1')::INTEGER * (60 * {hours}::INTEGER + ('0' || {minutes})::INTEGER)"
     in_utc = rf"try_cast(regexp_replace({dashed}, '{_OFFSET}', '\1') AS TIMESTAMP) - to_minutes({offset})"
     # Some also take PM for the name of a zone, and drop that.
     return (
-        f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') AND {cell} NOT ILIKE '%m' THEN "
+        f"CASE WHEN regexp_matches({cell}, '^{spellings.YEAR_FIRST}') "
+        f"AND NOT regexp_matches({cell}, '(?i)[0-9 ][ap]m$') THEN "
         f"CASE WHEN regexp_matches({cell}, '{_OFFSET}') THEN {in_utc} ELSE {timestamp} END END"
     )
 
