@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import pickle
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -49,6 +51,8 @@ def test_bad_usage(command, format, message):
         ("export model table.csv --data ./table.csv", "holds data"),
         ("export model table.csv", "holds data"),
         ("export model positions.gz", "holds data"),
+        ("export model estimator.pkl", "holds data"),
+        ("export model sheet.xlsx", "holds data"),
         ("export model engine", "a program"),
         ("export model vectors.txt", None),
         ("import net.bin net.bin", "not a model"),
@@ -67,6 +71,9 @@ def test_only_a_file_of_the_same_kind_is_replaced(command, positions, line, refu
     Path("positions.bf").write_bytes(positions.read_bytes())
     Path("positions.gz").write_bytes(gzip.compress(positions.read_bytes()[:320]))
     Path("engine").write_bytes(b"\x7fELF\2\1\1\0")
+    Path("estimator.pkl").write_bytes(pickle.dumps({"weights": [0.5]}))
+    with zipfile.ZipFile("sheet.xlsx", "w") as sheet:
+        sheet.writestr("workbook.xml", "<workbook/>")
     Path("table.csv").write_text("a,b\n1,2\n")
     Path("vectors.txt").write_text("1 2\ncat 0.5 0.25\n")
     file = Path(line.split()[2])

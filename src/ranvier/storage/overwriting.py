@@ -14,9 +14,12 @@ from ranvier.storage import tensor_file
 
 # By its start alone, so that a damaged model or one of a later format is kept too.
 _SAFETENSORS = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
-# Parquet, gzip, Zstandard, a program, or text that does not begin as word2vec's files do.
+# Parquet, gzip, Zstandard, zip, a pickle, a program, or text that does not begin as word2vec's files do.
 # Every other export has control bytes.
-_NO_EXPORT = re.compile(rb"PAR1|\x1f\x8b\x08|\(\xb5/\xfd|\x7fELF|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z")
+_NO_EXPORT = re.compile(
+    rb"PAR1|\x1f\x8b\x08|\(\xb5/\xfd|PK\x03\x04|\x80[\x04\x05]\x95|\x7fELF"
+    rb"|(?!\d+ \d+\n)[^\x00-\x08\x0e-\x1f]+\Z"
+)
 
 
 def place_for_export(path: str | os.PathLike[str], data: Data | None) -> Path:
