@@ -172,6 +172,14 @@ def test_what_cannot_be_a_target(target, roles, message):
         prepared(TABLE, target, {"input.roles": roles})
 
 
+def test_totals_are_refused_in_validation_data_unless_training_knew_the_word(tmp_path):
+    with pytest.raises(InputError, match=r"valid\.csv, data row 61 is a row of totals"):
+        prepared(TABLE, valid=saved(tmp_path / "valid.csv", CLEAN + "Total,1,2,,,3\n"))
+    table = [{"operation": ["mean", "sum"][row % 2], "price": row + 0.5} for row in range(30)]
+    for target in ("price", "operation"):
+        assert prepared(table, target, valid=table[:2]).valid_source.rows == 2
+
+
 def test_a_stray_word_can_be_called_missing(tmp_path):
     path = saved(tmp_path / "houses.csv", with_cell(4, area="Unknown"))
     area = prepared(path, changes={"input.missing": ["unknown"]}).fitted.inputs.columns[0]

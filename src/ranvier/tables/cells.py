@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +27,7 @@ from ranvier.recipe import TableInput
 from ranvier.samples import ranges
 from ranvier.tables import parsing
 from ranvier.tables.parsing import Notation
-from ranvier.tables.spellings import NO_CLASS
+from ranvier.tables.spellings import NO_CLASS, TOTALS
 from ranvier.tables.table import Table, find, literals
 
 _LARGEST = float(np.finfo(np.float32).max)
@@ -126,6 +126,17 @@ def _cell(table: Table, position: int, row: int) -> tuple[str, str]:
     return f"{table.place(row)}, column {table.names[position]!r}", cell
 
 
+def refuse_totals(table: Table, known: Collection[str] = ()) -> None:
+    """A spreadsheet's last row may sum the others. Its first cell then says so, as no other row's does."""
+    words = [word for word in TOTALS if word not in known]
+    says_so = f"list_contains([{literals(words)}], lower(trim(c0::VARCHAR)))"
+    last = table.rows_in(range(table.rows - 1, table.rows))
+    if table.is_lines or not table.fetch(f"FROM {last} WHERE {says_so}"):
+        return
+    if table.fetch(f"SELECT count(*) FROM cells WHERE {says_so}") == [(1,)]:
+        raise InputError(f"{table.place(table.rows - 1)} is a row of totals; delete it")
+
+
 class Reader:
     """Reads a table as a model's fitted columns say. A missing target is NaN."""
 
@@ -145,6 +156,10 @@ class Reader:
         self._numbers = self._positions_of(NumberColumn) + others
         if labelled and isinstance(self._target, Classes):
             self._classes = ["", *class_keys(table, settings, self._target.labels)]
+        if labelled:
+            first = self._columns[self._positions.index(0)] if 0 in self._positions else None
+            classes = self._classes if self._target_at == 0 and isinstance(self._target, Classes) else ()
+            refuse_totals(table, first.values if isinstance(first, CategoryColumn) else classes)
         trained = structs.replace(
             settings,
             decimal=settings.decimal or fitted.inputs.decimal,

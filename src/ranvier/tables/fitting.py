@@ -24,11 +24,11 @@ from ranvier.fitted import (
 from ranvier.recipe import TableInput
 from ranvier.recipe.inputs import Role
 from ranvier.tables import parsing
-from ranvier.tables.cells import days_in, numbers_in, role_option
+from ranvier.tables.cells import days_in, numbers_in, refuse_totals, role_option
 from ranvier.tables.parsing import Notation
 from ranvier.tables.roles import Survey, distinct_values, guessed_role, surveys
-from ranvier.tables.spellings import NO_CLASS, TOTALS
-from ranvier.tables.table import Table, find, literals
+from ranvier.tables.spellings import NO_CLASS
+from ranvier.tables.table import Table, find
 
 MAX_CLASSES = 100_000
 _USUAL_TARGETS = ("target", "label", "class")
@@ -44,7 +44,7 @@ class Study:
     def __init__(self, table: Table, settings: TableInput) -> None:
         self.table, self.surveys = table, surveys(table, settings)
         self.target = _target(table, settings.target, self.surveys)
-        _refuse_totals(table)
+        refuse_totals(table)
         self.settings = structs.replace(settings, target=table.names[self.target])
         asked = {table.position(name, " for input.roles"): role for name, role in settings.roles.items()}
         self._target_role = asked.pop(self.target, None)
@@ -213,16 +213,6 @@ def _target(table: Table, name: str | None, columns: Sequence[Survey]) -> int:
     if find(table.names, name) is None and name.isdecimal() and 0 < int(name) <= len(table.names):
         return int(name) - 1
     return table.position(name, " to be the target")
-
-
-def _refuse_totals(table: Table) -> None:
-    """A spreadsheet's last row may sum the others. Its first cell then says so, as no other row's does."""
-    says_so = f"lower(trim(c0::VARCHAR)) IN ({literals(TOTALS)})"
-    last = table.rows_in(range(table.rows - 1, table.rows))
-    if table.is_lines or not table.fetch(f"FROM {last} WHERE {says_so}"):
-        return
-    if table.fetch(f"SELECT count(*) FROM cells WHERE {says_so}") == [(1,)]:
-        raise InputError(f"{table.place(table.rows - 1)} is a row of totals; delete it")
 
 
 def _typed(spellings: Mapping[str, str]) -> list[Label]:
