@@ -26,6 +26,7 @@ WHOLE = {
     "an-optimizer-a-layer",
     "random-signs",
     "dense-full",
+    "dense-rank-past-the-length",
 }
 WHOLE |= {name for name in NETWORKS if name.endswith(("confidence", "transform", "per-neuron", "per-input"))}
 REFERENCE = Hardware("reference")
