@@ -36,6 +36,17 @@ def category(position: int, settings: TableInput, missing: Sequence[str] = spell
     return f"CASE WHEN {is_missing(position, settings, missing)} THEN '' ELSE {_folded(position)} END"
 
 
+def plain_number(table: Table, position: int, decimal: Mark = ".") -> str:
+    """NULL for a cell that holds anything else, grouped digits included."""
+    cell = f"c{position}"
+    number = f"try_cast({cell} AS DOUBLE)"
+    if not table.is_text[position]:
+        return number
+    if decimal == ",":
+        number = f"if(contains({cell}, '.'), NULL, try_cast(replace({cell}, ',', '.') AS DOUBLE))"
+    return f"if(contains({cell}, '_'), NULL, {number})"  # DuckDB would read the code 12_3 as 123
+
+
 def index_among(expression: str, values: Sequence[str]) -> str:
     """-1 for any other value."""
     return f"coalesce(enum_code(try_cast({expression} AS ENUM({literals(values)})))::INTEGER, -1)"
@@ -74,13 +85,7 @@ class Notation:
 
     def number(self, position: int) -> str:
         cell, missing = f"c{position}", f"CASE WHEN {is_missing(position, self.settings)} THEN {_NAN} END"
-        plain = f"try_cast({cell} AS DOUBLE)"
-        if self.decimal == "," and self.table.is_text[position]:
-            plain = (
-                f"CASE WHEN NOT contains({cell}, '.') THEN try_cast(replace({cell}, ',', '.') AS DOUBLE) END"
-            )
-        if self.table.is_text[position]:
-            plain = f"if(contains({cell}, '_'), NULL, {plain})"  # DuckDB would read the code 12_3 as 123
+        plain = plain_number(self.table, position, self.decimal)
         bare, group = _bare(position), "," if self.decimal == "." else "."
         ornamented = (
             f"CASE WHEN regexp_full_match({bare}, {literal(spellings.number_with(self.decimal))}) "

@@ -55,9 +55,7 @@ def surveys(table: Table, settings: TableInput) -> list[Survey]:
     """Columns of plain numbers take one query together, and the others one each."""
     facts = []
     for at in range(len(table.names)):
-        number = f"nullif(try_cast(c{at} AS DOUBLE), 'nan')"
-        if table.is_text[at]:  # DuckDB would read the code 12_3 as 123
-            number = f"if(contains(c{at}, '_'), NULL, {number})"
+        number = f"nullif({parsing.plain_number(table, at)}, 'nan')"
         facts.append(
             f"[count(c{at}), count({number}), count(DISTINCT {number}), "
             f"count(*) FILTER ({number} - number NOT IN (0, 1))]"
