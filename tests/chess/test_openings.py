@@ -133,3 +133,12 @@ def test_long_walks_end_in_legal_positions():
     for entry in g.entries(g.games(0, 20))[::100]:
         for board in map(chess.Board, list_neighbours(entry.board, 30, 40)):
             assert board.is_valid() and not board.is_check()
+
+
+def test_long_walks_keep_the_material_nearly_level():
+    def count_lead(board):
+        worth = [0, 1, 3, 3, 5, 9, 0]
+        return sum(worth[each.piece_type] * (1 if each.color else -1) for each in board.piece_map().values())
+
+    leads = [count_lead(chess.Board(fen)) for fen in list_neighbours(chess.Board(), 400, 40)]
+    assert sum(abs(lead) <= 3 for lead in leads) > 0.85 * len(leads) > 300

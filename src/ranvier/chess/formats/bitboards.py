@@ -165,12 +165,16 @@ def _sliding_attackers(board: Board, square: int) -> int:
 
 
 @inlined
-def in_check(board: Board, black: int) -> bool:
-    own = side(board, black)
-    king = lowest_bit(kings(board) & own) & 63
+def attackers(board: Board, square: int, black: int) -> int:
+    """The pieces of this colour that attack a square, but for its king."""
     knights = board[2] & ~(board[3] | board[4])
-    steppers = _KNIGHT_JUMPS[king] & knights | _PAWN_CAPTURES[black & 1, king] & pawns(board)
-    return (steppers | _sliding_attackers(board, king)) & ~own != 0
+    steppers = _KNIGHT_JUMPS[square & 63] & knights | _PAWN_CAPTURES[~black & 1, square & 63] & pawns(board)
+    return (steppers | _sliding_attackers(board, square)) & side(board, black)
+
+
+@inlined
+def in_check(board: Board, black: int) -> bool:
+    return attackers(board, lowest_bit(kings(board) & side(board, black)), 1 - black) != 0
 
 
 @inlined
