@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from ranvier import chess as chess
     from ranvier import cluster as cluster
     from ranvier.data.custom import DataSource
-    from ranvier.estimators import MLPClassifier, MLPRegressor
+    from ranvier.estimators import MLPClassifier, MLPRegressor, TabularClassifier, TabularRegressor
     from ranvier.models.engine_import import import_model
     from ranvier.models.epoch import Epoch
     from ranvier.models.model import Model, load
@@ -24,6 +24,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "SGD",
+    "AbsoluteError",
     "Adam",
     "Add",
     "BinaryCrossEntropy",
@@ -62,6 +63,7 @@ __all__ = [
     "PlateauSchedule",
     "Poisson",
     "Progress",
+    "Quantile",
     "RMSProp",
     "Ranking",
     "RanvierError",
@@ -82,6 +84,8 @@ __all__ = [
     "StoredConstant",
     "StoredTensor",
     "TableInput",
+    "TabularClassifier",
+    "TabularRegressor",
     "Trainer",
     "TrainingError",
     "Updater",
@@ -106,6 +110,8 @@ _MODULES = {
     "MLPRegressor": "estimators",
     "Model": "models.model",
     "Progress": "training.callbacks",
+    "TabularClassifier": "estimators",
+    "TabularRegressor": "estimators",
     "Trainer": "training.trainer",
     "Updater": "training.trainer",
     "batches": "readers.batches",

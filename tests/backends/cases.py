@@ -8,6 +8,7 @@ from ranvier.preprocessing.shapes import feature_set
 from ranvier.preprocessing.windows import as_records
 from ranvier.recipe import (
     SGD,
+    AbsoluteError,
     Adam,
     Add,
     BinaryCrossEntropy,
@@ -26,6 +27,7 @@ from ranvier.recipe import (
     Multiply,
     Pairwise,
     Poisson,
+    Quantile,
     Ranking,
     Recipe,
     Scale,
@@ -36,12 +38,13 @@ from ranvier.recipe import (
     SparseInput,
     SquaredError,
     StepSchedule,
+    TableInput,
     WordsInput,
     text,
 )
 from ranvier.recipe.lowering import lower
 
-ACTIVATIONS = ["identity", "relu", "crelu", "screlu", "square", "sigmoid", "tanh"]
+ACTIVATIONS = ["identity", "relu", "crelu", "screlu", "hard-gelu", "square", "sigmoid", "tanh"]
 
 # The velocity is a sum of gradients, so comparing it compares them.
 MOMENTUM = SGD(learning_rate=0.05, momentum=0.9)
@@ -106,6 +109,9 @@ CASES = {
     "large-batch-large-layer": dense_network(150, 140, 3, batch_size=261),
     "softmax": dense_network(20, 30, 10, loss=SoftmaxCrossEntropy()),
     "softmax-many": dense_network(20, 30, 75, loss=SoftmaxCrossEntropy(), batch_size=130),
+    "absolute-error": dense_network(20, 30, 3, loss=AbsoluteError()),
+    "quantile": dense_network(20, 30, 3, loss=Quantile(quantile=0.8)),
+    "gain": network(DenseInput(features=70), Dense(units=20, activation="tanh", gain_rate=3), Dense(units=2)),
     "poisson": dense_network(20, 30, 3, loss=Poisson()),
     "binary": dense_network(20, 30, 1, loss=BinaryCrossEntropy()),
     "multilabel": dense_network(20, 30, 41, loss=BinaryCrossEntropy()),
@@ -240,11 +246,29 @@ def random_positions(rng, rows):
     return records
 
 
+ENSEMBLES = {
+    name: text.apply_changes(recipe, {"members": 3})
+    for name, recipe in {
+        "folds": network(
+            TableInput(features=70),
+            Dense(units=33, activation="hard-gelu", gain_rate=3),
+            Dense(units=4),
+            loss=SoftmaxCrossEntropy(),
+        ),
+        "dropout": CASES["dropout"],
+        "sparse": CASES["sparse-adam"],
+        "tied": dense_network(19, 45, 3, optimizer=Adam(**ADAM, clip_gradients=0.5), batch_size=300),
+    }.items()
+}
+
+
 def random_samples(recipe, rows, seed=0):
     """Odd seeds give sample weights, valued sparse rows, and probabilities in place of class numbers."""
     rng, rich = np.random.default_rng(seed), seed % 2
     if isinstance(recipe.input, DenseInput):
         inputs = rng.normal(0, 2, (rows, recipe.input.features)).astype(np.float32)
+    elif recipe.reads_folds:
+        inputs = np.float32(np.c_[rng.normal(0, 2, (rows, recipe.input.features)), rng.integers(-1, 5, rows)])
     elif isinstance(recipe.input, SparseInput):
         starts = np.cumsum([0, *rng.integers(0, 12, rows)])
         indices = (rng.random(starts[-1]) ** 2 * recipe.input.features).astype(np.int32)
@@ -312,6 +336,8 @@ def assert_matches_reference(recipe, hardware, seed=0, steps=6, tolerance=1e-4):
         # Eigenvectors are not unique; the weights show whether they span the same space.
         if not name.endswith((".basis", ".projection", ".projection_of_ones", ".factor")):
             assert_close(state[name], expected, name, tolerance)
+    if recipe.reads_folds:
+        samples = Samples(samples.inputs[:, :-1].copy())
     outputs = predicted(recipe, weights, samples, hardware)
     assert_close(outputs, predicted(recipe, weights, samples, reference), "predictions")
 

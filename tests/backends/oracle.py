@@ -20,6 +20,7 @@ ACTIVATIONS = {
     "relu": torch.relu,
     "crelu": lambda z: functional.hardtanh(z, 0, 1),
     "screlu": lambda z: functional.hardtanh(z, 0, 1).square(),
+    "hard-gelu": lambda z: functional.hardswish(3 * z) / 3,
     "square": torch.square,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -89,7 +90,7 @@ class Network:
         self._scheduled = lambda value: scheduled(value, steps, steps_per_epoch)
         self._used_rows, self._optimizers = {}, {}
         for name, layer in zip(recipe.layer_names, recipe.layers, strict=True):
-            for key in (f"{name}.weights", f"{name}.scale", f"{name}.bias"):
+            for key in (f"{name}.weights", f"{name}.scale", f"{name}.bias", f"{name}.gain"):
                 if key in self.tensors and not layer.frozen:
                     settings = replace(recipe.optimizer, **layer.optimizer or {})
                     rates = self._scheduled(settings.learning_rate)
@@ -119,6 +120,8 @@ class Network:
             weights, bias = self.tensors.get(f"{name}.weights"), self.tensors.get(f"{name}.bias")
             match layer:
                 case ranvier.Dense():
+                    if layer.gain_rate:
+                        given = [given[0] * (1 + layer.gain_rate * self.tensors[f"{name}.gain"])]
                     out = ACTIVATIONS[layer.activation](functional.linear(*given, weights.T, bias))
                 case ranvier.Sparse():
                     sums = self._view_sums(f"{name}.weights", layer, samples.inputs, rows)
@@ -180,6 +183,11 @@ class Network:
         match loss:
             case ranvier.SquaredError():
                 return functional.mse_loss(outputs, targets, reduction="none").sum(dim=1)
+            case ranvier.AbsoluteError():
+                return functional.l1_loss(outputs, targets, reduction="none").sum(dim=1)
+            case ranvier.Quantile():
+                errors = targets - outputs
+                return torch.maximum(loss.quantile * errors, (loss.quantile - 1) * errors).sum(dim=1)
             case ranvier.Poisson():
                 least = targets - torch.xlogy(targets, targets)
                 return (functional.poisson_nll_loss(outputs, targets, reduction="none") - least).sum(dim=1)

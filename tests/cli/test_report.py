@@ -58,7 +58,7 @@ def test_runs_are_compared_and_names_stay_text(command):
     assert [list(map(int, row[1:-1])) for row in matrix] == expected.tolist()
     assert not [each for each in body.iter() if each.tag in ("script", "b", "a", "link")]
     figures = [each.get("src").removeprefix("data:image/svg+xml;base64,") for each in body.iter("img")]
-    assert [b"<svg" in base64.b64decode(each) for each in figures] == [True] * 4
+    assert [b"<svg" in base64.b64decode(each) for each in figures] == [True] * (4 + 2 * 3)
 
 
 def test_labels_stay_text(command):
@@ -66,7 +66,8 @@ def test_labels_stay_text(command):
     model = trained("classifier", classes)
     fitted = Preprocessor(target=Classes(labels=tuple(MARKUP)))
     model = ranvier.Model(model.recipe, model.weights, [], Hardware("cpu"), fitted)
-    body = ElementTree.fromstring(f"<p>{assess_model(model, X, np.take(MARKUP, classes), title='')}</p>")
+    content = assess_model(model, X, np.take(MARKUP, classes), title="").replace("></figure>", "/></figure>")
+    body = ElementTree.fromstring(f"<p>{content}</p>")
     header, *matrix, _ = table_with(body, "True")
     assert header[1:-1] == [row[0] for row in matrix] == MARKUP
 
@@ -257,3 +258,21 @@ def test_differences_leave_out_what_follows_from_others():
     assert found["optimizer.learning_rate"] == [0.1, 0.5] and "optimizer.beta1" not in found
     found = differences(runs(("chess768", {}), ("chess768", {"layers.0.units": 8}), ("ethereal", {})))
     assert found["layers.0.units"][:2] == [128, 8] and "layers.1.units" not in found
+
+
+def test_a_tables_report_has_curves_roles_and_importance(command):
+    frame = pd.DataFrame(X[:, :3], columns=MARKUP).assign(same=1, y=np.where(X[:, 1] > 0.5, "<b>", "no"))
+    frame.to_csv("data.csv", index=False)
+    model = ranvier.train(None, "data.csv", "y", out="run", changes={"members": 2})
+    body = page(command, "run", "--data", "data.csv", "--threshold", 0.3, "--positive", "<b>")
+    captions = {each.text for each in body.iter("figcaption")}
+    assert captions >= {"ROC", "Precision and recall", "Calibration"}
+    _, target, first, *_, last = table_with(body, "Column")
+    assert [target[:2], first[:2], last[:3]] == [
+        ["y", "target"],
+        [MARKUP[1], "number"],
+        ["same", "ignore", "–"],
+    ]
+    assert float(first[2]) == pytest.approx(model.importance()[MARKUP[1]], rel=1e-3)
+    said = model.predict_proba(frame)[:, 0] >= 0.3
+    assert int(table_with(body, "True")[1][1]) == (said & (frame.y == "<b>")).sum()

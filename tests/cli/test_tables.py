@@ -6,8 +6,10 @@ import json
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 
+import ranvier
 from tests.tables import as_text, houses, respelt, saved
 
 
@@ -79,3 +81,33 @@ def test_libsvm_signs_are_classes(command, tmp_path):
     header, *rows = rows_of(command("predict", "runs/signs", "signs.svm"))
     assert header == ["prediction", "probability_-1", "probability_1"]
     assert [row[0] for row in rows[:2]] == ["1", "-1"]
+
+
+def test_intervals_importance_thresholds_and_groups(command):
+    frame = pd.DataFrame(houses(300))
+    frame.assign(rent=frame.price / 200).to_csv("houses.csv", index=False)
+    quick = "--set", "members=2"
+    assert command("train", "houses.csv", "--target", "price", "--target", "rent", *quick).status == 0
+    model = ranvier.load("runs/houses")
+    found = pd.read_csv(
+        io.StringIO(command("predict", "runs/houses", "houses.csv", "--interval", 0.8).stdout)
+    )
+    bounds = ["lower_price", "upper_price", "lower_rent", "upper_rent"]
+    assert list(found) == ["prediction_price", "prediction_rent", *bounds]
+    np.testing.assert_allclose(found[bounds], model.predict_interval(frame, 0.8).reshape(-1, 4))
+    assert json.loads(command("importance", "runs/houses", "--json").stdout) == model.importance()
+    assert command("importance", "runs/houses", "houses.csv").stdout.split()[:3:2] == ["area", "city"]
+
+    decision = "--positive", "Lyon", "--threshold", 0.02
+    assert (
+        command(
+            "train", "houses.csv", "--target", "city", "--group", "rooms", "--epochs", 1, "--out", "c", *quick
+        ).status
+        == 0
+    )
+    scores = [
+        json.loads(command("evaluate", "c", "houses.csv", "--json", *decision[:n]).stdout) for n in (2, 4)
+    ]
+    assert scores[1]["recall"] == 1 and scores[1]["precision"] < scores[0]["precision"]
+    said = pd.read_csv(io.StringIO(command("predict", "c", "houses.csv", *decision).stdout))
+    assert ((said.prediction == "Lyon") == (said.probability_Lyon >= 0.02)).all()

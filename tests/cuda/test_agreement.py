@@ -18,6 +18,7 @@ from ranvier.recipe import Chess768, MirroredHalfKP, SoftmaxCrossEntropy, Sparse
 from tests.backends import stages
 from tests.backends.cases import (
     CASES,
+    ENSEMBLES,
     OPTIMIZERS,
     assert_close,
     assert_matches_reference,
@@ -62,6 +63,11 @@ def assert_same_run(actual, expected, tolerance=1e-4):
 def test_agrees_with_the_reference(name, cuda, thorough):
     for seed in (0, 1) if name in CASES else (1,):
         assert_matches_reference(NETWORKS[name], cuda, seed, steps=4 if thorough else 2)
+
+
+@pytest.mark.parametrize("name", ["folds", *slow("dropout", "sparse", "tied")])
+def test_ensembles_agree_with_the_reference(name, cuda):
+    assert_matches_reference(ENSEMBLES[name], cuda, seed=1, steps=2)
 
 
 def test_random_graphs_agree_with_the_reference(cuda, thorough):

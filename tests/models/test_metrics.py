@@ -34,6 +34,11 @@ def rankings(truth, scores, weights):
     }
 
 
+def decisions(truth, said, weights, average):
+    scores = oracle.precision_recall_fscore_support(truth, said, sample_weight=weights, average=average)
+    return dict(zip(["precision", "recall", "f1"], scores, strict=False))
+
+
 @pytest.mark.parametrize("weighted", [False, True])
 @pytest.mark.parametrize("classes", [2, 5])
 def test_classes(classes, weighted):
@@ -48,6 +53,7 @@ def test_classes(classes, weighted):
         "accuracy": oracle.accuracy_score(labels, outputs.argmax(axis=1), sample_weight=weights),
         "log_loss": log_loss,
         **rankings(truth[:, ranked], probabilities[:, ranked], weights),
+        **decisions(labels, outputs.argmax(axis=1), weights, "binary" if classes == 2 else "macro"),
     }
     for targets in (labels, truth):
         assert measured(SoftmaxCrossEntropy(), outputs, targets, weights) == pytest.approx(expected)
@@ -66,6 +72,7 @@ def test_labels(labels):
         "accuracy": oracle.accuracy_score(truth.ravel(), outputs.ravel() > 0, sample_weight=repeated),
         "log_loss": log_loss,
         **rankings(truth, probabilities, weights),
+        **decisions(truth, outputs > 0, weights, "binary" if labels == 1 else "macro"),
     }
     assert measured(BinaryCrossEntropy(), outputs, truth, weights) == pytest.approx(expected)
 
@@ -118,10 +125,10 @@ def test_certain_predictions_keep_their_order():
 
 def test_what_is_undefined_is_left_out():
     outputs, labels, _ = problem(200, 3)
-    means = {"samples", "loss", "accuracy", "log_loss"}
-    assert set(measured(SoftmaxCrossEntropy(), outputs, 0 * labels)) == means
+    means, decided = {"samples", "loss", "accuracy", "log_loss"}, {"precision", "recall", "f1"}
+    assert set(measured(SoftmaxCrossEntropy(), outputs, 0 * labels)) == means | decided
     assert set(measured(SoftmaxCrossEntropy(), outputs * np.float32("nan"), labels)) == means
-    assert set(measured(SoftmaxCrossEntropy(), *problem(9, MOST_COLUMNS + 1)[:2])) == means
+    assert set(measured(SoftmaxCrossEntropy(), *problem(9, MOST_COLUMNS + 1)[:2])) == means | decided
     assert "r2" not in measured(SquaredError(), outputs, np.full(outputs.shape, 0.1))
     present = rankings((labels % 2)[:, None], special.softmax(np.float64(outputs), axis=1)[:, 1:2], None)
     assert measured(SoftmaxCrossEntropy(), outputs, labels % 2)["roc_auc"] == pytest.approx(

@@ -122,7 +122,7 @@ def test_text_is_its_words_and_pairs():
 
 def test_rows_without_a_target_are_left_out(caplog):
     preparation = prepared({"x": range(30), "price": [None] * 4 + list(np.arange(26) / 3)})
-    assert preparation.training.rows + preparation.valid.rows == 26
+    assert preparation.training.rows == 26
     assert "leaving out 4 row(s)" in caplog.text
 
 

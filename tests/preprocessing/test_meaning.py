@@ -177,8 +177,8 @@ def test_classes_that_differ_stay_apart():
 
 
 def test_lists_are_not_turned_into_words():
-    with pytest.raises(InputError, match="holds lists"):
-        prepared({"x": np.arange(30.0)}, [["a"], ["b"], ["a", "b"]] * 10)
+    with pytest.raises(InputError, match="holds lists of numbers"):
+        prepared({"x": np.arange(30.0)}, [[0, 1, 0], [1, 0, 0], [0, 1, 1]] * 10)
     with pytest.raises(InputError, match="lists of numbers"):
         prepared({"x": list(np.random.default_rng(0).random((30, 4))), "price": range(30)})
 

@@ -248,7 +248,7 @@ def test_names_and_cells_never_become_sql(tmp_path):
     preparation = prepared(saved(tmp_path / "houses.csv", as_text(table)))
     assert kinds(preparation) == {name: "category"}
     assert preparation.fitted.inputs.columns[0].values == ("'); --", "a\\", "it's")
-    assert (samples(preparation.training).inputs.sum(axis=1) == 1).all()
+    assert (samples(preparation.training).inputs[:, :3].sum(axis=1) == 1).all()
 
 
 def test_cells_of_several_lines_in_a_file_that_is_read_in_pieces(tmp_path):

@@ -27,14 +27,26 @@ RUNS = {
         {"layers.0.units": 4, "input.target": "dear", "input.roles": _ROLES}
         | {"input.max_categories": 10, "input.max_hashed": 128, "input.bins": 3},
     ),
+    "ensemble": (
+        "table-regressor",
+        {
+            "members": 2,
+            "layers.0.units": 4,
+            "layers.2.units": 4,
+            "input.target": "price",
+            "precision": "float32",
+        }
+        | {"input.roles": {"sold": "category"}, "input.max_one_hot": 5, "input.bins": 3},
+    ),
 }
+FIRST_VERSIONS = {"chess": 1, "table": 1, "ensemble": 2}
 
 
 def _data(name):
     if name == "chess":
         return (Path(__file__).parents[2] / "demo/positions.bf").read_bytes()[: 32 * ROWS]
     rows = houses(ROWS)
-    for row in rows:
+    for row in rows if name == "table" else ():
         row["remark"] = f"A {'large' if row['area'] > 700 else 'small'} house in {row['city']}"
         row["dear"] = "yes" if row.pop("price") > 400_000 else "no"
     return as_text(rows).encode()

@@ -12,10 +12,14 @@ from safetensors.numpy import load_file, save_file
 import ranvier
 from ranvier.models import tensor_file
 from ranvier.models.tensor_file import FORMAT_VERSION
-from tests.surface.saved_runs import KEPT, RUNS, outputs, uses
+from tests.surface.saved_runs import FIRST_VERSIONS, KEPT, RUNS, outputs, uses
 
 
-@pytest.fixture(params=[f"{version}-{name}" for version in range(1, FORMAT_VERSION + 1) for name in RUNS])
+@pytest.fixture(
+    params=[
+        f"{version}-{name}" for name in RUNS for version in range(FIRST_VERSIONS[name], FORMAT_VERSION + 1)
+    ]
+)
 def run(request, tmp_path):
     return shutil.copytree(KEPT / request.param, tmp_path / "run")
 

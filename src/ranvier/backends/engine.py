@@ -16,7 +16,7 @@ from ranvier.backends.executor import Executor, Tensors
 from ranvier.backends.scheduler import Scheduler
 from ranvier.errors import InputError, spell_option
 from ranvier.plan.operands import HostTensor, Parameter, Transform, Value
-from ranvier.plan.operations import Plan, RuleLoss, SoftmaxLoss, Update
+from ranvier.plan.operations import Plan, RuleLoss, Update
 from ranvier.plan.samples import Order, Samples, SparseRows
 
 DEVICES = ("cpu", "cuda", "reference")
@@ -114,7 +114,7 @@ class Learner:
         """Take a step on each successive batch of the rows in `order`; the last may be short.
 
         `epochs_done` gives the schedules their time: the fractional epochs finished before each step.
-        Returns each step's sum of weighted losses, and its sum of sample weights.
+        Returns each step's sum of weighted losses, averaged over any members, and its sum of sample weights.
         How a run is cut into calls does not change its result.
         """
         (order, weights), rows = (
@@ -137,7 +137,7 @@ class Learner:
     def _take_steps(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         # A threaded BLAS would spin on our cores, and its sums would depend on their number.
         with _blas().limit(limits=1, user_api="blas") if self.plan.host_stages else nullcontext():
-            return self._executor.train(samples, order, settings)
+            return self._executor.train(samples, order, settings) / len(self.plan.losses)
 
     def switch_to(self, plan: Plan) -> None:
         """Go on with other settings. The new plan must keep the same state."""
@@ -354,7 +354,7 @@ def _check_inputs(plan: Plan, samples: Samples) -> None:
 
 
 def _check_targets(plan: Plan, samples: Samples) -> None:
-    loss = next(operation for operation in plan.operations if isinstance(operation, RuleLoss | SoftmaxLoss))
+    loss = plan.losses[0]
     columns = loss.outputs.width
     if isinstance(loss, RuleLoss):
         columns *= loss.rule.arrays - 1

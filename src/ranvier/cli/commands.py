@@ -29,9 +29,7 @@ ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file, a run'
 DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
 Target = Annotated[
     list[str] | None,
-    Option(
-        metavar="COLUMN|FILE", help="A table's column to predict, or a file of targets for each data file."
-    ),
+    Option(metavar="COLUMN|FILE", help="A table's column to predict, or a file of targets; may be repeated."),
 ]
 SampleWeight = Annotated[
     list[str] | None,
@@ -48,8 +46,11 @@ Positive = Annotated[
     str | None,
     Option(
         metavar="CLASS",
-        help="The class for roc_auc and average_precision. Default: 1 or true, or else the rarer of two.",
+        help="The class that metrics and --threshold are for. Default: 1 or true, or else the rarer of two.",
     ),
+]
+Threshold = Annotated[
+    float | None, Option(metavar="P", help="Predict the positive class where its probability reaches P.")
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is not of this kind.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
@@ -106,6 +107,11 @@ def train(
     valid_target: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A file of targets for each validation file.")
     ] = None,
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="A table's column whose groups validation keeps whole.")
+    ] = None,
+    positive: Positive = None,
+    threshold: Threshold = None,
     epochs: Annotated[int | None, Option(metavar="N", help="Short for --set epochs=N.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Short for --set seed=N.")] = None,
     out: Annotated[
@@ -121,8 +127,10 @@ def train(
     plugins: Plugins = None,
 ) -> None:
     """Train a network and save it in a run's folder."""
-    shortcuts = {key: value for key, value in (("epochs", epochs), ("seed", seed)) if value is not None}
-    changes = parse_changes(assignments) | shortcuts
+    shortcuts = {"epochs": epochs, "seed": seed, "positive": positive, "threshold": threshold}
+    changes = parse_changes(assignments) | {
+        key: value for key, value in shortcuts.items() if value is not None
+    }
     out = out or Path("runs", data[0].name.lstrip(".").partition(".")[0] or "run")
     with display.showing_progress() as progress:
         ranvier.train(
@@ -131,6 +139,7 @@ def train(
             changes=changes,
             target=target,
             sample_weight=sample_weight,
+            group=group,
             valid=_parse_valid(valid),
             valid_target=valid_target or None,
             out=out,
@@ -153,6 +162,12 @@ def predict(
     ids: Annotated[
         list[str] | None, Option("--id", metavar="COLUMN", help="A table's column to copy; may be repeated.")
     ] = None,
+    interval: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="Add bounds that cover this share of targets, such as 0.9."),
+    ] = None,
+    positive: Positive = None,
+    threshold: Threshold = None,
     assignments: Reading = None,
     threads: Threads = None,
     device: Device = "cpu",
@@ -165,8 +180,9 @@ def predict(
 
     with world().together():
         loaded = load_with_changes(model, assignments, threads, device)
+        loaded = loaded.with_decision(positive=positive, threshold=threshold)
         with inputs.reading_standard_input(data or []) as paths:
-            for block in csv_blocks(loaded, paths, ids or []):
+            for block in csv_blocks(loaded, paths, ids or [], interval):
                 display.output(block)
 
 
@@ -179,6 +195,7 @@ def evaluate(
     target: Target = None,
     sample_weight: SampleWeight = None,
     positive: Positive = None,
+    threshold: Threshold = None,
     as_json: AsJson = False,
     assignments: Reading = None,
     threads: Threads = None,
@@ -190,20 +207,19 @@ def evaluate(
     from ranvier.models.comparison import evaluate_like
     from ranvier.models.model import model_error_context
 
-    load, changes = (
-        partial(ranvier.load, threads=threads, device=device, split=True),
-        parse_changes(assignments),
-    )
+    def load(path: Path) -> "ranvier.Model":
+        loaded = ranvier.load(path, threads=threads, device=device, split=True)
+        return loaded.with_decision(positive=positive, threshold=threshold)
+
+    changes = parse_changes(assignments)
     with world().together():
         others, data = world().on_leader(partial(inputs.split_off_models, data))
         first = load(model)
-        found = [
-            first.evaluate(data, target, sample_weight=sample_weight, positive=positive, changes=changes)
-        ]
+        found = [first.evaluate(data, target, sample_weight=sample_weight, changes=changes)]
         for path in others:
             other = load(path)
             with model_error_context(path):
-                found.append(evaluate_like(first, other, data, target, sample_weight, positive, changes))
+                found.append(evaluate_like(first, other, data, target, sample_weight, changes))
     rows: list[dict[str, Any]] = [
         ({"model": str(path)} if others else {})
         | scores
@@ -211,6 +227,35 @@ def evaluate(
         for path, scores in zip([model, *others], found, strict=True)
     ]
     display.output(json.dumps(rows if others else rows[0]) + "\n" if as_json else _side_by_side(rows))
+
+
+@app.command()
+def importance(
+    model: ModelPath,
+    data: Annotated[
+        list[Path] | None,
+        Argument(metavar="DATA", help="Tables that it has not trained on. Default: its run's held-out rows."),
+    ] = None,
+    target: Target = None,
+    sample_weight: SampleWeight = None,
+    as_json: AsJson = False,
+    assignments: Reading = None,
+    threads: Threads = None,
+    device: Device = "cpu",
+    plugins: Plugins = None,
+) -> None:
+    """Print how much the loss rises when each column of a table is shuffled."""
+    from ranvier.preprocessing.columns.summary import show_name
+
+    if not data and (target or sample_weight or assignments):
+        raise InputError("--target, --sample-weight and --set need the DATA that they belong to")
+    loaded = ranvier.load(model, threads=threads, device=device)
+    rises = loaded.importance(
+        data or None, target, sample_weight=sample_weight, changes=parse_changes(assignments)
+    )
+    width = max(len(show_name(name)) for name in rises)
+    lines = (f"{show_name(name):<{width}}  {rise: .4g}" for name, rise in rises.items())
+    display.output((json.dumps(rises) if as_json else "\n".join(lines)) + "\n")
 
 
 def _side_by_side(columns: list[dict[str, Any]]) -> str:

@@ -2,8 +2,10 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +13,7 @@ import numpy as np
 
 from ranvier.data.preprocessor import Classes, Columns
 from ranvier.errors import InputError
-from ranvier.models.inference import predictions, probabilities
+from ranvier.models.inference import intervals, predictions, probabilities
 from ranvier.models.model import Model
 from ranvier.preprocessing.shapes import adapt_inputs
 from ranvier.preprocessing.transform import transform_inputs
@@ -25,7 +27,9 @@ if TYPE_CHECKING:
 _FORMULA = re.compile(r"\s*(?![-+][\d.,]*([eE][-+]?\d+)?\s*\Z)[-+=@]")
 
 
-def csv_blocks(model: Model, data: list[Path], ids: Sequence[str]) -> Iterator[str]:
+def csv_blocks(
+    model: Model, data: list[Path], ids: Sequence[str], coverage: float | None = None
+) -> Iterator[str]:
     """The text in pieces, so that data of any size can pass. The first piece has the header."""
     recipe, fitted = model.recipe, model.fitted
     table, copied, done = None, [], 0
@@ -42,7 +46,9 @@ def csv_blocks(model: Model, data: list[Path], ids: Sequence[str]) -> Iterator[s
     for _, outputs in model._inference.blocks(dataset):
         rows = range(done, done + len(outputs))
         columns = [(table.names[at], _texts(table.read_texts(at, rows))) for at in copied if table]
-        names, cells = zip(*columns, *_results(model, outputs), strict=True)
+        names, cells = zip(
+            *columns, *_results(model, outputs), *_bounds(model, outputs, coverage), strict=True
+        )
         block = io.StringIO()
         writer = csv.writer(block, lineterminator="\n")
         writer.writerows([] if done else [_texts(names)])
@@ -65,14 +71,30 @@ def _results(model: Model, outputs: np.ndarray) -> list[tuple[str, list[str]]]:
         labels = fitted.target.labels if isinstance(fitted.target, Classes) else range(outputs.shape[1])
         chances = zip(labels, probabilities(recipe, fitted, outputs).T, strict=True)
         others = [(f"probability_{label}", _numbers(column)) for label, column in chances]
-        return [("prediction", _texts(predicted.tolist())), *others]
+        return [("prediction", _texts(list(map(_spell_labels, predicted.tolist())))), *others]
     if isinstance(recipe.loss, WinDrawLoss):
         outcomes = zip(recipe.loss.OUTCOMES, probabilities(recipe, fitted, outputs).T, strict=True)
         others = [(f"probability_{name}", _numbers(column)) for name, column in outcomes]
         return [("prediction", _numbers(predicted)), *others]
-    if predicted.ndim == 1:
-        return [("prediction", _numbers(predicted))]
-    return [(f"prediction_{unit}", _numbers(column)) for unit, column in enumerate(predicted.T)]
+    columns = predicted.reshape(len(predicted), -1).T
+    return list(zip(_name_outputs(model, "prediction", len(columns)), map(_numbers, columns), strict=True))
+
+
+def _bounds(model: Model, outputs: np.ndarray, coverage: float | None) -> list[tuple[str, list[str]]]:
+    if coverage is None:
+        return []
+    bounds = intervals(model.recipe, model.fitted, outputs, coverage).reshape(len(outputs), -1).T
+    names = zip(*(_name_outputs(model, side, outputs.shape[1]) for side in ("lower", "upper")), strict=True)
+    return list(zip(chain.from_iterable(names), map(_numbers, bounds), strict=True))
+
+
+def _name_outputs(model: Model, kind: str, count: int) -> list[str]:
+    names = model.recipe.input.targets if isinstance(model.recipe.input, TableInput) else range(count)
+    return [f"{kind}_{name}" for name in names] if count > 1 else [kind]
+
+
+def _spell_labels(predicted: object) -> object:
+    return json.dumps(predicted, ensure_ascii=False) if isinstance(predicted, list) else predicted
 
 
 def _numbers(values: np.ndarray) -> list[str]:

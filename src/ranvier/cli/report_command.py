@@ -7,7 +7,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ranvier.cli.commands import Device, Overwrite, Plugins, Positive, Reading, Target, Threads, parse_changes
+from ranvier.cli.commands import (
+    Device,
+    Overwrite,
+    Plugins,
+    Positive,
+    Reading,
+    Target,
+    Threads,
+    Threshold,
+    parse_changes,
+)
 from ranvier.errors import InputError
 from ranvier.system.files import replacing, writable
 
@@ -19,10 +29,11 @@ def report(
     out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
     data: Annotated[
         list[Path] | None,
-        Option("--data", metavar="DATA", help="For a confusion matrix or residual plot; may be repeated."),
+        Option("--data", metavar="DATA", help="To judge the models on; may be repeated."),
     ] = None,
     target: Target = None,
     positive: Positive = None,
+    threshold: Threshold = None,
     assignments: Reading = None,
     overwrite: Overwrite = False,
     threads: Threads = None,
@@ -35,7 +46,12 @@ def report(
     from ranvier.report.page import is_report, page
     from ranvier.report.runs import read_runs
 
-    for flag, value in {"--target": target, "--positive": positive, "--set": assignments}.items():
+    for flag, value in {
+        "--target": target,
+        "--positive": positive,
+        "--threshold": threshold,
+        "--set": assignments,
+    }.items():
         if value and not data:
             raise InputError(f"{flag} needs the data that it belongs to, in --data")
     if writable(out).suffix.lower() not in (".html", ".htm"):
@@ -44,7 +60,15 @@ def report(
         raise InputError(f"{out} is not a report; name another --out, or replace it with --overwrite")
     title = f"On {', '.join(path.name for path in data or [])}"
     changes = parse_changes(assignments)
-    assess = partial(assess_model, data=data, target=target, title=title, positive=positive, changes=changes)
+    assess = partial(
+        assess_model,
+        data=data,
+        target=target,
+        title=title,
+        positive=positive,
+        threshold=threshold,
+        changes=changes,
+    )
     content = page(read_runs(folders), Hardware(device, threads), assess if data else None)
     with replacing(writable(out)) as temporary:
         temporary.write_text(content, encoding="utf-8", errors="replace")

@@ -13,5 +13,6 @@ def parse_reading(settings: TableInput, assignments: list[str] | None) -> TableI
 
 def load_with_changes(path: Path, assignments: list[str] | None, threads: int | None, device: str) -> Model:
     model = load(path, threads=threads, device=device, split=True)
-    recipe = change_reading(model.recipe, dict(map(text.parse_assignment, assignments or [])))
-    return Model(recipe, model.weights, model.history, model._hardware, model.fitted, model._strategy)
+    return model._with_recipe(
+        change_reading(model.recipe, dict(map(text.parse_assignment, assignments or [])))
+    )

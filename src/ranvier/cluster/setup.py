@@ -24,6 +24,7 @@ from ranvier.cluster.strategy import Strategy
 from ranvier.errors import InputError
 from ranvier.plan.operations import Plan
 from ranvier.recipe import Cluster, Recipe
+from ranvier.recipe.members import strip_member
 from ranvier.recipe.section import suggest_word
 from ranvier.system.resources import available_cores, own_cores
 
@@ -67,7 +68,8 @@ def compare(ranks: Ranks, own: Mapping[str, object]) -> None:
 
 
 def choose_strategy(recipe: Recipe, plan: Plan, ranks: Ranks, hardware: Hardware) -> Strategy:
-    settings, layers = recipe.cluster, dict.fromkeys(each.layer for each in plan.model_parameters)
+    settings = recipe.cluster
+    layers = dict.fromkeys(strip_member(each.layer) for each in plan.model_parameters)
     if name := next((name for name in settings.layer_bits if name not in layers), None):
         raise InputError(
             f"recipe: cluster.layer_bits: no layer with weights is named {name!r}; "

@@ -20,6 +20,8 @@ from ranvier.system.jit import compiled, inlined
 
 # Given a range of rows, returns True for each that is held out.
 HeldOut = Callable[[range], np.ndarray]
+# Given a range of rows, returns the number of each one's fold.
+Folds = Callable[[range], np.ndarray]
 # The hashes of some rows' inputs, and those of their targets.
 Hashes = tuple[np.ndarray, np.ndarray]
 
@@ -83,22 +85,51 @@ def describe_empty_side(name: str, rows: int, share: float, *, to_train: bool) -
 
 
 def choose_held_out(
-    name: str, hashes: Iterable[Hashes], rows: int, share: float, seed: int, combinations: float = math.inf
+    name: str,
+    hashes: Iterable[Hashes],
+    rows: int,
+    share: float,
+    seed: int,
+    combinations: float | None = math.inf,
 ) -> HeldOut:
     """Hold out about `share` of the rows, in whole groups. `hashes` covers all rows, a block at a time.
 
     `combinations` is how many different inputs the columns allow: the product of their numbers of values,
-    or infinity if one is continuous.
+    or infinity if one is continuous. With None the hashes are of the user's groups, which stay whole.
     """
     count_held_out(name, rows, share)
     key, blocks = derive_key(seed, "split"), iter(hashes)
     first = _take_first_rows(blocks)
     repeats = _study_repeats(*first, combinations)
     if rows > MOST_GROUPED_ROWS:
-        masks = _mask_by_hash(chain([first], blocks), repeats, share, key)
+        masks = (lots < np.uint64(share * 2**64) for lots in _draw_lots(chain([first], blocks), repeats, key))
     else:
-        masks = iter([_mask_by_group(first, repeats, share, key)])
+        numbers = _number_groups(first, repeats)
+        count = int(numbers.max()) + 1
+        held_out = min(max(round(share * count), 1), count - 1)
+        masks = (mask for mask in [choose_evenly(count, held_out, key)(range(count))[numbers]])
     return partial(_unpack, _pack(masks, rows))
+
+
+def choose_folds(
+    hashes: Iterable[Hashes], rows: int, count: int, seed: int, combinations: float | None
+) -> Folds:
+    """Deal whole groups to `count` folds, at most 256. The other arguments are those of `choose_held_out`.
+
+    Each stretch of `count` groups gives every fold one, so all folds cover data that is sorted by class.
+    """
+    key, blocks = derive_key(seed, "folds"), iter(hashes)
+    first = _take_first_rows(blocks)
+    repeats = _study_repeats(*first, combinations)
+    if rows > MOST_GROUPED_ROWS:
+        lots = _draw_lots(chain([first], blocks), repeats, key)
+        folds = np.concatenate([(each % np.uint64(count)).astype(np.uint8) for each in lots])
+    else:
+        stretches, places = np.divmod(_number_groups(first, repeats).astype(np.uint64), np.uint64(count))
+        # The first stretch is dealt in order, so that a few rows fill the first folds.
+        turns = random_bits(np.uint64(key), stretches) % np.uint64(count) * (stretches > 0)
+        folds = ((places + turns) % np.uint64(count)).astype(np.uint8)
+    return lambda part: folds[part.start : part.stop]
 
 
 def choose_evenly(rows: int, held_out: int, key: int) -> HeldOut:
@@ -151,9 +182,9 @@ def _count(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.unique(hashes, return_counts=True)
 
 
-def _study_repeats(inputs: np.ndarray, targets: np.ndarray, combinations: float) -> _Repeats:
+def _study_repeats(inputs: np.ndarray, targets: np.ndarray, combinations: float | None) -> _Repeats:
     rows, (distinct, counts) = len(inputs), _count(inputs)
-    if len(distinct) == rows:
+    if len(distinct) == rows or combinations is None:
         return _Repeats(False, distinct[:0], 1)
     pair_counts = _count(random_bits(inputs, targets))[1]
     pairs, copies = len(pair_counts), int(np.gcd.reduce(pair_counts))
@@ -179,8 +210,8 @@ def _study_repeats(inputs: np.ndarray, targets: np.ndarray, combinations: float)
     return _Repeats(True, None, copies)
 
 
-def _mask_by_group(hashes: Hashes, repeats: _Repeats, share: float, key: int) -> np.ndarray:
-    """Groups are split in the order in which they first appear, so that copies change nothing."""
+def _number_groups(hashes: Hashes, repeats: _Repeats) -> np.ndarray:
+    """Each row's group. They are numbered in the order of their first rows, so that copies change nothing."""
     groups, loose = repeats.group(*hashes)
     order = np.argsort(groups, kind="stable")
     sizes = _count(groups)[1]
@@ -190,21 +221,17 @@ def _mask_by_group(hashes: Hashes, repeats: _Repeats, share: float, key: int) ->
     leaders[order] = order[starts + (np.arange(len(order)) - starts) % pieces]
     if not leaders.any():
         leaders = np.arange(len(order))  # all rows are the same, and yet each side needs one
-    numbers = np.cumsum(leaders == np.arange(len(order))) - 1
-    count = int(numbers[-1]) + 1
-    held_out = min(max(round(share * count), 1), count - 1)
-    return np.asarray(choose_evenly(count, held_out, key)(range(count))[numbers[leaders]])
+    return np.asarray((np.cumsum(leaders == np.arange(len(order))) - 1)[leaders])
 
 
-def _mask_by_hash(
-    blocks: Iterable[Hashes], repeats: _Repeats, share: float, key: int
-) -> Iterator[np.ndarray]:
+def _draw_lots(blocks: Iterable[Hashes], repeats: _Repeats, key: int) -> Iterator[np.ndarray]:
+    """A random uint64 for each row, which is the same within a group."""
     start = 0
     for block in blocks:
         groups, loose = repeats.group(*block)
         groups[loose] = start + np.flatnonzero(loose)
         start += len(groups)
-        yield random_bits(np.uint64(key), groups) < np.uint64(share * 2**64)
+        yield random_bits(np.uint64(key), groups)
 
 
 def _pack(masks: Iterable[np.ndarray], rows: int) -> np.ndarray:

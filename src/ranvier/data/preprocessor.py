@@ -42,6 +42,7 @@ class _Measured(BaseColumn, frozen=True, kw_only=True):
     center: float
     scale: float
     knots: tuple[float, ...] = ()
+    ramp_height: float = 1
     flag_missing: bool = False
 
     @property
@@ -53,7 +54,7 @@ class NumberColumn(_Measured, frozen=True, kw_only=True, tag="number"):
     """A missing value `v` is replaced by `center`. Then, in this order:
 
     - `z / sqrt(1 + (z / CLIP)²)` with `z = (v - center) * scale`;
-    - `clip((v - a) / (b - a), 0, 1) - 0.5` for each two neighbours `a < b` of `knots`;
+    - `ramp_height * (clip((v - a) / (b - a), 0, 1) - 0.5)` for each two neighbours `a < b` of `knots`;
     - with `flag_missing`, 1 if the value was missing and otherwise 0.
 
     If training had the sign `currency`, an amount with another sign is refused.
@@ -93,13 +94,25 @@ class CategoryColumn(KeyedColumn, frozen=True, kw_only=True, tag="category"):
     """A feature for each of `values`: 1 for the one that the cell's key is, so all are 0 for any other.
 
     A key that is not listed stands for a listed one if just one means the same number, truth value or date.
+    With `one_hot`, only so many of the first values have such a feature. Each of `statistics` is one more
+    feature, with a number for each of `values`. It is 0 for any other key.
     """
 
     values: tuple[str, ...]
+    one_hot: Annotated[int, Meta(ge=1)] | None = None
+    statistics: tuple[tuple[float, ...], ...] = ()
+
+    def __post_init__(self) -> None:
+        if any(len(each) != len(self.values) for each in self.statistics):
+            raise ValueError("a category's statistics need a number for each of its values")
+
+    @property
+    def one_hot_width(self) -> int:
+        return min(self.one_hot or len(self.values), len(self.values))
 
     @property
     def width(self) -> int:
-        return len(self.values)
+        return self.one_hot_width + len(self.statistics)
 
 
 class HashedColumn(KeyedColumn, frozen=True, kw_only=True, tag="hashed"):
@@ -138,10 +151,13 @@ class Columns(Step, frozen=True, kw_only=True, tag="columns", cache_hash=True):
     `names` lists every column of the training table, for reading files that have no header. `decimal` and
     `day_first` are how it wrote numbers and dates, for cells that could be read either way, or None if it did
     not show that. With `lines`, it was fastText's lines, so a text file may have a sample on each line.
+    `ids` were taken for identifiers and left out. The categories' statistics are of `statistics_rows` rows.
     """
 
     columns: tuple[Column, ...]
     names: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
+    statistics_rows: int = 0
     weight: str | None = None
     decimal: Literal[".", ","] | None = "."
     day_first: bool | None = None
@@ -182,6 +198,34 @@ class Standardized(Step, frozen=True, kw_only=True, tag="standardized"):
     deviation: Deviation | tuple[Deviation, ...]
 
 
+class Errors(Step, frozen=True, kw_only=True):
+    """How far one target lay from its predictions on held-out rows, in the units of the network.
+
+    Errors have a size of about `sizes` at the `predictions`, and between those it is interpolated.
+    `quantiles` are those of `(target - prediction) / size` at even steps from 0 to 1, among `rows` rows.
+    """
+
+    predictions: Annotated[tuple[float, ...], Meta(min_length=1)]
+    sizes: tuple[Deviation, ...]
+    quantiles: Annotated[tuple[float, ...], Meta(min_length=2)]
+    rows: Annotated[int, Meta(ge=1)]
+
+    def __post_init__(self) -> None:
+        if len(self.sizes) != len(self.predictions):
+            raise ValueError("errors need a size for each of their predictions")
+
+
+class HeldOutFit(Step, frozen=True, kw_only=True):
+    """What the end of a run on a table has learnt from its held-out rows.
+
+    There are `errors` for each number that the model predicts.
+    `importance` says for each column how much the loss rose when that column was shuffled.
+    """
+
+    errors: tuple[Errors, ...] = ()
+    importance: tuple[float, ...] = ()
+
+
 class Preprocessor(Step, frozen=True, kw_only=True):
     """Without `inputs` the network reads the data as it is; without `target` the loss reads its outputs."""
 
@@ -189,6 +233,7 @@ class Preprocessor(Step, frozen=True, kw_only=True):
     target: Classes | Standardized | None = None
     target_names: Names | None = None  # of several targets that were a frame
     input_scaling: Standardized | None = None  # a dense input reads `(value - mean) / deviation`
+    held_out: HeldOutFit = HeldOutFit()
 
 
 NOTHING_FITTED = Preprocessor()

@@ -183,10 +183,14 @@ class Arguments(BaseEstimator):
         )
 
     def _choose_hardware(self) -> Hardware:
-        if self.n_jobs is None:
-            # joblib sets this in its worker processes, so that together they ask for each core once.
-            limit = os.environ.get("OMP_NUM_THREADS", "")
-            threads = min(int(limit), available_cores()) if limit.isdecimal() else available_cores()
-        else:
-            threads = self.n_jobs if self.n_jobs > 0 else available_cores() + 1 + self.n_jobs
-        return Hardware(self.device, max(int(threads), 1))
+        return choose_hardware(self.device, self.n_jobs)
+
+
+def choose_hardware(device: str, n_jobs: int | None) -> Hardware:
+    if n_jobs is None:
+        # joblib sets this in its worker processes, so that together they ask for each core once.
+        limit = os.environ.get("OMP_NUM_THREADS", "")
+        threads = min(int(limit), available_cores()) if limit.isdecimal() else available_cores()
+    else:
+        threads = n_jobs if n_jobs > 0 else available_cores() + 1 + n_jobs
+    return Hardware(device, max(int(threads), 1))

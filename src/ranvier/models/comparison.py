@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import structs
 
 from ranvier.data import Data
-from ranvier.data.preprocessor import Label, Standardized, Vocabulary
+from ranvier.data.preprocessor import Standardized, Vocabulary
 from ranvier.errors import InputError
 from ranvier.models.history import objective_of
 from ranvier.models.metrics import Metrics, Scores
@@ -21,17 +21,18 @@ def evaluate_like(
     data: Data,
     target: Data | None,
     sample_weight: Data | None,
-    positive: Label | None,
     changes: dict[str, Any],
 ) -> Scores:
     """As `model.evaluate`, but the loss, the filter and the targets' scaling are those of `first`."""
     loss, own_loss = objective_of(first.recipe), model.recipe.loss
     _check_comparable(first, model)
     recipe = structs.replace(model.recipe, filter=first.recipe.filter, seed=first.recipe.seed)
-    model = Model(recipe, model.weights, [], model._hardware, model.fitted, model._strategy)
+    model = model._with_recipe(recipe)
     rescales = isinstance(loss, SquaredError) and first.fitted.target != model.fitted.target
     width = 1 if isinstance(loss, ScoreResult) else model._inference.predictor.plan.outputs.width
-    metrics = Metrics(loss, width, first.fitted if rescales else model.fitted, positive)
+    metrics = Metrics(
+        loss, width, first.fitted if rescales else model.fitted, model.recipe.positive, model.recipe.threshold
+    )
     dataset = model._open_examples(data, target, sample_weight, changes)
     for samples, outputs in model._inference.blocks(dataset):
         if isinstance(loss, ScoreResult):

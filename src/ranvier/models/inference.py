@@ -13,17 +13,21 @@ from ranvier.backends.reference.executor import _Batch
 from ranvier.cluster.strategy import Strategy
 from ranvier.data import Dataset, read_in_order
 from ranvier.data.blocks import nothing_left
-from ranvier.data.preprocessor import Classes, Preprocessor, Standardized
+from ranvier.data.preprocessor import Classes, Columns, Preprocessor, Standardized
 from ranvier.data.rows import slice_rows
 from ranvier.errors import InputError
+from ranvier.models.intervals import find_bounds
 from ranvier.models.memory import widest_value
+from ranvier.models.metrics import sum_losses
 from ranvier.models.softmax import softmax
 from ranvier.plan.operands import Value
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Samples
+from ranvier.preprocessing.decisions import Decider, make_decider
 from ranvier.preprocessing.shapes import make_plan
-from ranvier.recipe import DenseInput, Recipe, SoftmaxCrossEntropy, SquaredError
+from ranvier.recipe import DenseInput, Poisson, Recipe, SoftmaxCrossEntropy, SquaredError
 from ranvier.recipe.layers import Layer
+from ranvier.recipe.losses import Loss
 from ranvier.system.forks import postponing_forks
 
 # The recipe's batch size is a choice about learning. Prediction takes as many rows as fit in 32 MB a value.
@@ -41,9 +45,11 @@ class Inference:
         hardware: Hardware,
         strategy: Strategy,
         input_scaling: Standardized | None = None,
+        *,
+        first_member: bool = False,
     ) -> None:
         """`input_scaling` is for `outputs_at_once`, since a dataset has been scaled already."""
-        plan = make_plan(recipe, training=False)
+        plan = make_plan(recipe, training=False, first_member=first_member)
         rows = min(max(_BATCH_FLOATS // widest_value(plan), 1), _MOST_BATCH_ROWS)
         self.predictor = strategy.predictor(replace(plan, batch_size=rows), weights, hardware)
         self._lock, self._strategy = threading.Lock(), strategy.of_models
@@ -73,6 +79,12 @@ class Inference:
                 yield samples, outputs
         if piece is None:
             raise nothing_left(dataset)
+
+    def sum_losses(self, loss: Loss, samples: Samples) -> tuple[float, float]:
+        """The weighted sum of the losses of checked samples, and the sum of their weights."""
+        with self._lock:
+            outputs = self.predictor.outputs(samples)
+        return sum_losses(loss, samples, outputs)
 
     def outputs_at_once(self, data: object) -> list[np.ndarray] | None:
         """For sound rows of floats, which can take longer to open and check as a dataset than to predict."""
@@ -142,6 +154,10 @@ def probabilities(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray) -> 
 
 def predictions(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray) -> np.ndarray:
     """A class's label or number, or else the loss's reading of the outputs. One column is flattened."""
+    if recipe.threshold:
+        return _decide(
+            make_decider(recipe, outputs.shape[1], fitted), probabilities(recipe, fitted, outputs), fitted
+        )
     if isinstance(fitted.target, Classes):
         return np.asarray(
             np.array(fitted.target.labels)[probabilities(recipe, fitted, outputs).argmax(axis=1)]
@@ -152,3 +168,37 @@ def predictions(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray) -> np
     if isinstance(fitted.target, Standardized):
         values = values.astype(np.float64) * fitted.target.deviation + fitted.target.mean
     return values[:, 0] if values.shape[1] == 1 else values
+
+
+def intervals(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, coverage: float) -> np.ndarray:
+    """The lower and the upper bound of each number, along the last axis. One output is flattened."""
+    if not (isinstance(fitted.inputs, Columns) and isinstance(scaling := fitted.target, Standardized)):
+        raise InputError("intervals are for a model that predicts numbers from a table")
+    if not fitted.held_out.errors:
+        raise InputError(
+            "the model has no intervals, because its run held out no rows, is not finished or was made by an "
+            "earlier release; finish it, or train again with validation"
+        )
+    pairs = zip(fitted.held_out.errors, recipe.loss.predictions(outputs.astype(np.float64)).T, strict=True)
+    bounds = np.stack([find_bounds(errors, predicted, coverage) for errors, predicted in pairs], axis=2)
+    bounds = (bounds * scaling.deviation + scaling.mean).swapaxes(1, 2)
+    if isinstance(recipe.loss, Poisson):
+        bounds = np.maximum(bounds, 0)
+    return bounds[:, 0] if bounds.shape[1] == 1 else bounds
+
+
+def _decide(decider: Decider, chances: np.ndarray, fitted: Preprocessor) -> np.ndarray:
+    """Each sample's class, or the list of its labels, or 0 or 1 for each label that has no name."""
+    labels = np.array(decider.labels)
+    if decider.has_one_class:
+        return np.asarray(
+            labels[
+                decider.choose_classes(
+                    np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+                )
+            ]
+        )
+    chosen = decider.choose_labels(chances)
+    if not isinstance(fitted.target, Classes):
+        return chosen.astype(np.int64)
+    return np.fromiter((labels[row].tolist() for row in chosen), object, len(chosen))

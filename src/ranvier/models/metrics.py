@@ -2,27 +2,24 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 
 import numpy as np
 
 from ranvier.chess.board import ABSENT_SCORES
-from ranvier.data.preprocessor import NOTHING_FITTED, Classes, Label, Preprocessor, Standardized
-from ranvier.errors import InputError, spell_option, warn
+from ranvier.data.preprocessor import NOTHING_FITTED, Label, Preprocessor, Standardized
+from ranvier.errors import InputError, warn
 from ranvier.models.ranking_metrics import MOST_COLUMNS, Ranking
 from ranvier.plan.operands import Clock
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
+from ranvier.preprocessing.decisions import Decider
 from ranvier.recipe import BinaryCrossEntropy, ScoreResult, SoftmaxCrossEntropy, WinDrawLoss, losses
 from ranvier.recipe.losses import Loss
-from ranvier.recipe.section import suggest_word
 
 _ANY_TIME = Clock(np.ones(1), np.zeros(1), 1)
-_TRUE = {"1", "+1", "1.0", "true"}
-_FALSE = {"0", "-1", "0.0", "-1.0", "false"}
 
 
 class Scores(dict[str, float]):
-    """Metrics by name. `positive` is the class that `roc_auc` and `average_precision` are for, if one is."""
+    """Metrics by name. `positive` is the class that those from `roc_auc` on are for, if one is."""
 
     positive: Label | None = None
 
@@ -40,7 +37,7 @@ def metric_names(loss: Loss) -> tuple[str, ...]:
     if isinstance(loss, WinDrawLoss):
         return "loss", "accuracy", "log_loss", "rmse", "mae", "r2"
     if gives_probabilities(loss):
-        return "loss", "accuracy", "log_loss", "roc_auc", "average_precision"
+        return "loss", "accuracy", "log_loss", "roc_auc", "average_precision", "precision", "recall", "f1"
     return ("loss", "accuracy") if isinstance(loss, losses.Ranking) else ("loss", "rmse", "mae", "r2")
 
 
@@ -57,23 +54,23 @@ class Metrics:
         outputs: int,
         fitted: Preprocessor = NOTHING_FITTED,
         positive: Label | None = None,
+        threshold: float | None = None,
         *,
         loss_only: bool = False,
     ) -> None:
         self._loss, self._loss_only, target = loss, loss_only, fitted.target
         self._unit = np.array(target.deviation if isinstance(target, Standardized) else 1)
-        classes = target if isinstance(target, Classes) else None
-        is_binary = (
-            isinstance(loss, BinaryCrossEntropy) and outputs == 1 and not (classes and classes.several)
+        self._decider = decider = Decider(loss, outputs, fitted, positive, threshold)
+        self._has_one_class, self._labels, self._settled = (
+            decider.has_one_class,
+            decider.labels,
+            decider.positive,
         )
-        self._has_one_class = is_binary or isinstance(loss, SoftmaxCrossEntropy)  # for each sample
-        self._labels: Sequence[Label] = classes.labels if classes else range(outputs + is_binary)
-        self._are_two = self._has_one_class and len(self._labels) == 2
-        self._settled = self._find_true_class() if positive is None else self._find_class(positive)
         self._sums: defaultdict[str, float] = defaultdict(float)
         self._samples = self._unknown = 0
         self._weight = self._known_weight = 0.0
         self._class_sizes = np.zeros(len(self._labels))
+        self._decisions = np.zeros((3, len(self._labels)))  # for each class: right, predicted and true
         self._lacks_scores = False
         self._ranking: Ranking | None = None
         self._variance: _ExplainedVariance | None = None
@@ -141,14 +138,16 @@ class Metrics:
                 column = self.positive_column
                 scores |= self._ranking.result(column if self._settled is None else None)
                 scores.positive = None if column is None else self._labels[column]
+            if self._decisions.any():
+                scores |= _judge_decisions(self._decisions, self.positive_column)
         return scores
 
     @property
     def positive_column(self) -> int | None:
         """Of two classes it is 1 or true where the labels are such, and otherwise the one with fewer rows."""
         # Labels such as 1 and 2 number the outputs, of which the first is then never used.
-        classes = np.arange(2) if self._are_two else np.flatnonzero(self._class_sizes)
-        is_pair = self._are_two or (
+        classes = np.arange(2) if self._decider.are_two else np.flatnonzero(self._class_sizes)
+        is_pair = self._decider.are_two or (
             self._has_one_class and isinstance(self._labels, range) and len(classes) == 2
         )
         if self._settled is None and is_pair:
@@ -168,22 +167,6 @@ class Metrics:
             return (targets == np.arange(len(self._labels))).astype(np.int8), outputs
         return targets, outputs
 
-    def _find_true_class(self) -> int | None:
-        words = [str(label).lower() for label in self._labels] if self._are_two else []
-        return next((at for at, word in enumerate(words) if word in _TRUE and words[1 - at] in _FALSE), None)
-
-    def _find_class(self, positive: Label) -> int:
-        """The command line gives every label as text."""
-        option, names = spell_option("positive", positive), [str(label) for label in self._labels]
-        if not isinstance(self._loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
-            raise InputError(f"{option} names a class, and this model does not predict classes")
-        for key, spelt in ((positive, self._labels), (str(positive), names)):
-            if key in spelt:
-                return spelt.index(key)
-        if len(found := [at for at, name in enumerate(names) if name.lower() == str(positive).lower()]) != 1:
-            raise InputError(f"{option}: the model has no such class; {suggest_word(str(positive), names)}")
-        return found[0]
-
     def _add_classes(self, targets: np.ndarray, outputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Gives each sample's accuracy: with several labels, the share of them that are right."""
         self._class_sizes += targets.sum(axis=0)
@@ -192,9 +175,18 @@ class Metrics:
             log_odds = _log_odds(outputs) if isinstance(self._loss, SoftmaxCrossEntropy) else outputs
             self._ranking = self._ranking or Ranking()
             self._ranking.add(np.nan_to_num(log_odds[:, ranked]), targets[:, ranked], weights)
-        if self._has_one_class:
-            return np.asarray(outputs.argmax(axis=1) == targets.argmax(axis=1))
-        return np.asarray(((outputs > 0) == (targets > 0.5)).mean(axis=1))
+        chances = self._loss.probabilities(outputs)
+        if not self._has_one_class:
+            said, true = self._decider.choose_labels(chances), targets > 0.5
+            self._decisions += [
+                (each * weights[:, np.newaxis]).sum(axis=0) for each in (said & true, said, true)
+            ]
+            return np.asarray((said == true).mean(axis=1))
+        said, true = self._decider.choose_classes(chances), targets.argmax(axis=1)
+        known_weights = weights * targets.any(axis=1)
+        counted = (true, known_weights * (said == true)), (said, weights), (true, known_weights)
+        self._decisions += [np.bincount(classes, each, len(self._labels)) for classes, each in counted]
+        return np.asarray(said == true)
 
     def _add_numbers(
         self, targets: np.ndarray, outputs: np.ndarray, weights: np.ndarray
@@ -208,6 +200,22 @@ class Metrics:
         self._variance.add(errors, targets, weights)
         errors = errors * self._unit
         return {"rmse": (errors * errors).mean(axis=1), "mae": np.abs(errors).mean(axis=1)}
+
+
+def _judge_decisions(decisions: np.ndarray, positive: int | None) -> dict[str, float]:
+    """For the positive class, or else the means over the classes that occur. Nothing out of nothing is 0."""
+    right, said, true = decisions[:, decisions.any(axis=0) if positive is None else [positive]]
+    wholes = {"precision": said, "recall": true, "f1": (said + true) / 2}
+    return {name: float(np.mean(right / np.where(whole > 0, whole, 1))) for name, whole in wholes.items()}
+
+
+def sum_losses(loss: Loss, samples: Samples, outputs: np.ndarray) -> tuple[float, float]:
+    """The weighted sum of the losses and that of the weights, without the samples of an unknown class."""
+    targets = np.asarray(samples.targets)
+    weights = np.ones(len(samples)) if samples.weights is None else samples.weights.astype(np.float64)
+    if isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+        weights = weights * (targets[:, 0] != UNKNOWN_CLASS)
+    return float((loss.sample_losses(outputs, targets, _ANY_TIME) * weights).sum()), float(weights.sum())
 
 
 def _judge_results(results: np.ndarray, outputs: np.ndarray) -> dict[str, np.ndarray]:

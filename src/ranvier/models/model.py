@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
@@ -25,22 +25,26 @@ from ranvier.errors import InputError
 from ranvier.export import ExportReport, Subject, find_export_format
 from ranvier.models import tensor_file
 from ranvier.models.checkpoint import Checkpoint
+from ranvier.models.description import describe_model, list_roles, tabulate_history
 from ranvier.models.destinations import place_for_export, place_for_model
 from ranvier.models.epoch import Epoch
 from ranvier.models.history import objective_of
-from ranvier.models.inference import Inference, predictions, probabilities
+from ranvier.models.importance import draw_rows, measure_importance, rank_columns
+from ranvier.models.inference import Inference, intervals, predictions, probabilities
 from ranvier.models.metrics import Metrics, Scores, gives_probabilities
 from ranvier.models.run_folder import MODEL_FILE
 from ranvier.models.table_changes import change_reading
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Samples
-from ranvier.preprocessing.shapes import make_tensor_plan
+from ranvier.preprocessing.decisions import change_decision, make_decider
+from ranvier.preprocessing.shapes import count_outputs, make_tensor_plan
 from ranvier.preprocessing.transform import check_fitted, transform_examples, transform_inputs
 from ranvier.recipe import Recipe
 from ranvier.system.forks import renew_after_fork
 
 PathLike = str | os.PathLike[str]
 _MOMENTS = "moments/"  # no layer's name has a slash
+_MOST_SHUFFLED_ROWS = 20_000
 
 
 class Model:
@@ -78,6 +82,28 @@ class Model:
         """The labels of `predict_proba`'s columns, or None if those are known only by their numbers."""
         return self.fitted.target.labels if isinstance(self.fitted.target, Classes) else None
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """What each column of the training table was used for. It is empty if the model reads none."""
+        return list_roles(self.recipe, self.fitted)
+
+    def history_frame(self) -> Any:
+        """The history as a pandas DataFrame, with a row for each epoch."""
+        import pandas as pd
+
+        return pd.DataFrame(tabulate_history(self.history))
+
+    def with_decision(self, *, positive: Label | None = None, threshold: float | None = None) -> "Model":
+        """A copy that predicts the class `positive` where its probability reaches `threshold`."""
+        if positive is None and threshold is None:
+            return self
+        model = self._with_recipe(change_decision(self.recipe, positive, threshold))
+        make_decider(model.recipe, count_outputs(self.recipe), self.fitted)  # to refuse a mistake now
+        return model
+
+    def _with_recipe(self, recipe: Recipe) -> "Model":
+        return Model(recipe, self.weights, self.history, self._hardware, self.fitted, self._strategy)
+
     def predict(self, data: Data, *, changes: Mapping[str, Any] | None = None) -> np.ndarray:
         """Classes, probabilities of labels, numbers or the mover's scores, according to the loss.
 
@@ -86,6 +112,16 @@ class Model:
         """
         blocks = self._outputs(data, changes)
         return _join([predictions(self.recipe, self.fitted, each) for each in blocks])
+
+    def predict_interval(
+        self, data: Data, coverage: float = 0.9, *, changes: Mapping[str, Any] | None = None
+    ) -> np.ndarray:
+        """The bounds between which the share `coverage` of the targets lie, for rows like those of training.
+
+        The shape is (samples, 2), or (samples, targets, 2) where there are several.
+        """
+        blocks = self._outputs(data, changes)
+        return _join([intervals(self.recipe, self.fitted, each, coverage) for each in blocks])
 
     def predict_proba(self, data: Data, *, changes: Mapping[str, Any] | None = None) -> np.ndarray:
         """The probability of each class or label, (samples, outputs)."""
@@ -105,17 +141,48 @@ class Model:
     ) -> Scores:
         """A dictionary of `samples`, `loss`, and the metrics of a classifier or of a regressor.
 
-        Its attribute `positive` names the class that `roc_auc` and `average_precision` are for. Of two
+        Its attribute `positive` names the class that the metrics from `roc_auc` on are for. Of two
         classes that is by default 1 or true where the labels are such, and otherwise the rarer one.
         """
-        width = self._inference.predictor.plan.outputs.width
-        metrics = Metrics(objective_of(self.recipe), width, self.fitted, positive)
+        width, recipe = (
+            self._inference.predictor.plan.outputs.width,
+            change_decision(self.recipe, positive, None),
+        )
+        metrics = Metrics(objective_of(self.recipe), width, self.fitted, recipe.positive, recipe.threshold)
         dataset = self._open_examples(data, target, sample_weight, changes)
         for samples, outputs in self._inference.blocks(dataset):
             metrics.add(samples, outputs)
         scores = metrics.result(dataset.name)
         metrics.warn_of_unknown_classes(dataset.name)
         return scores
+
+    def importance(
+        self,
+        data: Data | None = None,
+        target: Data | None = None,
+        *,
+        sample_weight: Data | None = None,
+        changes: Mapping[str, Any] | None = None,
+    ) -> dict[str, float]:
+        """How much the loss rises when each column of a table is shuffled, with the largest rise first.
+
+        Without `data`, it is what the run measured on its held-out rows.
+        """
+        if not isinstance(columns := self.fitted.inputs, Columns):
+            raise InputError("importance is measured for a table's columns, and this model reads no table")
+        if data is None:
+            if not self.fitted.held_out.importance:
+                raise InputError(
+                    "the model has no importance from held-out rows, because its run had none, is not "
+                    "finished or was made by an earlier release; give it a table of new rows"
+                )
+            return rank_columns(columns, self.fitted.held_out.importance)
+        dataset, seed = self._open_examples(data, target, sample_weight, changes), self.recipe.seed
+        part = (
+            draw_rows(dataset, _MOST_SHUFFLED_ROWS, seed),
+            partial(self._inference.sum_losses, objective_of(self.recipe)),
+        )
+        return rank_columns(columns, measure_importance(columns, [part], seed).tolist())
 
     def _open_examples(
         self, data: Data, target: Data | None, sample_weight: Data | None, changes: Mapping[str, Any] | None
@@ -191,6 +258,9 @@ class Model:
         self._lock = threading.Lock()
         if self._opened and self._opened.is_in_use():
             self._opened = None
+
+    def __repr__(self) -> str:
+        return f"<ranvier.Model: {describe_model(self.recipe, self.fitted, self.weights)}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """What a file would hold, as plain data, so that a pickle outlives changes to our classes."""

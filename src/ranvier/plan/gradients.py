@@ -18,10 +18,11 @@ Learn = Callable[[AffineUse], Value]
 _Part = tuple[int, Piece]
 
 
-def add_backward_pass(builder: Builder, outputs: Value, gradient: Value, learn: Learn) -> None:
-    """Pass the gradient of `outputs` back through the operations so far, as far as something learns."""
+def add_backward_pass(builder: Builder, gradients: Iterable[tuple[Value, Value]], learn: Learn) -> None:
+    """Pass the gradient of each output back through the operations so far, as far as something learns."""
     backward = _Backward(builder, learn)
-    backward.pass_to(outputs, gradient)
+    for outputs, gradient in gradients:
+        backward.pass_to(outputs, gradient)
     if builder.penalties:
         builder.add(ops.LoadShares(shares := Value(1)))
         for penalty in builder.penalties:

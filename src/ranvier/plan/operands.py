@@ -192,6 +192,7 @@ class Parameter:
     result_of: Transform | None = None
     auxiliary: bool = False
     grid: Grid = Grid()
+    decays: bool = True  # under an optimiser's weight decay
 
     @property
     def factorizer(self) -> Factorizer | None:

@@ -490,6 +490,11 @@ class Plan:
         return [operation for operation in self.operations if isinstance(operation, Update)]
 
     @property
+    def losses(self) -> list[RuleLoss | SoftmaxLoss]:
+        """One for each member of an ensemble. They read the same targets, and an executor adds them up."""
+        return [each for each in self.operations if isinstance(each, RuleLoss | SoftmaxLoss)]
+
+    @property
     def features(self) -> Features | None:
         """What the tables read."""
         return next((each.out for each in self.operations if isinstance(each, LoadFeatures)), None)

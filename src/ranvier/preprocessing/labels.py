@@ -1,27 +1,55 @@
 """Targets that are given as a model's own class labels, beside inputs that are numbers."""
 
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ranvier.data import Data, Dataset, list_paths
 from ranvier.data.blocks import targets_in_pieces
-from ranvier.data.dataset import MappedTargets, Place
-from ranvier.data.preprocessor import Classes, Preprocessor
+from ranvier.data.dataset import DerivedDataset, MappedTargets, Place
+from ranvier.data.preprocessor import Classes, Label, Preprocessor
 from ranvier.errors import InputError
-from ranvier.plan.samples import UNKNOWN_CLASS
+from ranvier.plan.samples import UNKNOWN_CLASS, Samples
 from ranvier.preprocessing.frames import match_columns
 from ranvier.preprocessing.shapes import LEAST_SAMPLES_A_CLASS
 from ranvier.readers.datasets import check_row_order, open_dataset
 from ranvier.recipe import BinaryCrossEntropy, SoftmaxCrossEntropy
 from ranvier.recipe.inputs import Input
 from ranvier.recipe.losses import Loss
-from ranvier.recipe.section import MAX_UNITS
+from ranvier.recipe.section import MAX_UNITS, suggest_word
 
 _FEW_CLASSES = 20
 _SIGNS = Classes(labels=(-1, 1))
 _SEVERAL = (list, tuple, set, frozenset, dict, np.ndarray)
+
+
+def find_class(labels: Sequence[Label], wanted: Label, origin: str) -> int:
+    """The command line gives every label as text. `origin` says where the user has named it."""
+    names = [str(label) for label in labels]
+    for key, spelt in ((wanted, labels), (str(wanted), names)):
+        if key in spelt:
+            return spelt.index(key)
+    if len(found := [at for at, name in enumerate(names) if name.lower() == str(wanted).lower()]) != 1:
+        raise InputError(f"{origin}: the model has no such class; {suggest_word(str(wanted), names)}")
+    return found[0]
+
+
+def weigh_by_class(samples: Samples, class_weights: np.ndarray) -> Samples:
+    """A sample of an unknown class keeps its weight."""
+    factors = np.append(class_weights, np.float32(1))[np.asarray(samples.targets)[:, 0].astype(np.intp)]
+    return replace(samples, weights=factors if samples.weights is None else factors * samples.weights)
+
+
+class ClassWeighted(DerivedDataset):
+    def __init__(self, inner: Dataset, class_weights: np.ndarray) -> None:
+        super().__init__(inner)
+        self.layout, self._class_weights = replace(inner.layout, weighted=True), class_weights
+
+    def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
+        return weigh_by_class(self.inner.read(start, stop), self._class_weights)
 
 
 def open_labelled(

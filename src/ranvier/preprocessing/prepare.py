@@ -9,10 +9,11 @@ from ranvier.chess.sampling import find_file_weights, repeat_files, weigh_positi
 from ranvier.data import Dataset, list_paths, split
 from ranvier.data.preprocessor import Classes, Preprocessor, Vocabulary
 from ranvier.data.splits import split_off_last
-from ranvier.errors import InputError
+from ranvier.errors import InputError, spell_option
 from ranvier.preprocessing.corpus import Corpus
 from ranvier.preprocessing.frames import find_names, find_target_names
 from ranvier.preprocessing.labels import (
+    ClassWeighted,
     find_classes,
     open_labelled,
     outputs_suit_classes,
@@ -43,6 +44,10 @@ def prepare(request: Request) -> Prepared:
         from ranvier.preprocessing.columns.prepare import prepare_table  # only tables wait for Arrow's import
 
         prepared = prepare_table(request)
+    elif request.group is not None:
+        raise InputError(
+            f"{spell_option('group')} names a table's column, and the data is not read as a table"
+        )
     else:
         prepared = _prepare_numbers(request)
     if request.valid_data is None:
@@ -56,6 +61,8 @@ def prepare(request: Request) -> Prepared:
         option="valid_target",
         any_width=not request.splits_by_content,
     )
+    if prepared.class_weights is not None:
+        valid = ClassWeighted(valid, prepared.class_weights)
     return replace(prepared, valid=valid)
 
 
@@ -84,7 +91,8 @@ def _prepare_numbers(request: Request) -> Prepared:
         fitted = fit_scaling(training, recipe, fitted)
     training = scale_samples(training, recipe, fitted)
     warn_of_unusual_values(training, recipe)
-    return Prepared(recipe, fitted, outputs, training, valid and scale_samples(valid, recipe, fitted))
+    valid = valid and scale_samples(valid, recipe, fitted)
+    return Prepared(recipe, fitted, outputs, training, valid, own_data=[training, *filter(None, [valid])])
 
 
 def _read_corpus(request: Request, input: WordsInput) -> tuple[Dataset, Vocabulary]:

@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from msgspec import structs
 
 from ranvier.data import Data, Dataset
@@ -29,6 +30,7 @@ class Request:
     earlier: Recipe | None
     fitted: Preprocessor
     splits_by_content: bool = True
+    group: Data | None = None
 
     def __post_init__(self) -> None:
         if self.valid_target is not None and self.valid_data is None:
@@ -52,8 +54,9 @@ class Request:
             return isinstance(known.input, TableInput)
         if any(key.partition(".")[2] in ("separator", "header", "encoding", "sheet") for key in self.changes):
             return True  # however its cells are separated
-        # A frame of numbers may have several targets beside it, which a table cannot.
-        return holds_a_table(self.data) and math.prod(getattr(self.target, "shape", ())[1:]) == 1
+        # A frame of numbers with a matrix of targets beside it is read as two arrays.
+        is_matrix = math.prod(getattr(self.target, "shape", ())[1:]) != 1
+        return holds_a_table(self.data) and not (is_matrix and _holds_numbers(self.data))
 
     @property
     def valid_data(self) -> Data | None:
@@ -66,6 +69,14 @@ class Request:
         return (recipe.valid_fraction or None) if self.valid is None else None
 
 
+def _holds_numbers(frame: Any) -> bool:
+    try:
+        values = np.asarray(frame)
+        return values.dtype.kind not in "Mm" and not np.isnan(values.astype(np.float64, copy=False)).any()
+    except (TypeError, ValueError):
+        return False
+
+
 @dataclass(frozen=True)
 class Prepared:
     recipe: Recipe
@@ -73,3 +84,7 @@ class Prepared:
     outputs: int  # the network's
     training: Dataset
     valid: Dataset | None
+    own_data: Sequence[Dataset]  # all rows of the run's data, as a model reads them
+    # If an ensemble's members each hold out their own rows: the parts of `valid`, by member.
+    folds: Mapping[int, Dataset] = field(default_factory=dict)
+    class_weights: np.ndarray | None = None

@@ -58,8 +58,8 @@ def feature_set(input: Input) -> FeatureSet | None:
     return find_chess_features(input)
 
 
-def make_plan(recipe: Recipe, *, training: bool) -> Plan:
-    return lower(recipe, feature_set(recipe.network_input), training=training)
+def make_plan(recipe: Recipe, *, training: bool, first_member: bool = False) -> Plan:
+    return lower(recipe, feature_set(recipe.network_input), training=training, first_member=first_member)
 
 
 def make_tensor_plan(recipe: Recipe) -> Plan:
@@ -207,6 +207,13 @@ def adapt_examples(
     dataset = adapt_inputs(dataset, recipe)
     if isinstance(recipe.loss, Ranking) and not dataset.layout.target_columns:
         dataset = WithTargetsOfOne(dataset)
+    return check_targets(dataset, recipe, outputs, option, allow_unknown=allow_unknown)
+
+
+def check_targets(
+    dataset: Dataset, recipe: Recipe, outputs: int, option: str = "target", *, allow_unknown: bool = False
+) -> Dataset:
+    """The dataset, which refuses any target that does not suit the loss."""
     _require_targets(dataset, option)
     loss_name, wanted = recipe.loss.__struct_config__.tag, recipe.loss.target_columns(outputs)
     if dataset.layout.target_columns not in wanted:
@@ -258,4 +265,4 @@ def _first_bad_target(
 
 
 def count_outputs(recipe: Recipe) -> int:
-    return make_plan(recipe, training=True).outputs.width
+    return make_plan(recipe, training=True, first_member=True).outputs.width

@@ -89,6 +89,7 @@ def check_fitted(recipe: Recipe, fitted: Preprocessor, outputs: int) -> None:
     inputs, target = fitted.inputs, fitted.target
     if isinstance(recipe.input, TableInput):
         agrees = isinstance(inputs, Columns) and inputs.width == recipe.input.features
+        agrees &= len(recipe.input.targets) in (1, outputs)
     elif isinstance(inputs, Vocabulary):
         agrees = isinstance(recipe.input, WordsInput) and len(inputs.words) == recipe.input.vocabulary
     elif isinstance(inputs, Names):
@@ -100,6 +101,10 @@ def check_fitted(recipe: Recipe, fitted: Preprocessor, outputs: int) -> None:
     if scaling := fitted.input_scaling:
         shapes = (), (getattr(recipe.input, "features", None),)
         agrees &= all(np.shape(each) in shapes for each in (scaling.mean, scaling.deviation))
+    if errors := fitted.held_out.errors:
+        agrees &= len(errors) == outputs
+    if importance := fitted.held_out.importance:
+        agrees &= isinstance(inputs, Columns) and len(importance) == len(inputs.columns)
     if not agrees or (isinstance(target, Classes) and not outputs_suit_classes(target, recipe.loss, outputs)):
         raise InputError("its columns, words or classes do not match its recipe")
 
@@ -119,9 +124,11 @@ def read_table_examples(
 
     assert isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns)
     settings, beside = name_labels(recipe.input, data, target, sample_weight)
+    if len(settings.targets) != len(recipe.input.targets):
+        raise InputError(f"the model has {len(recipe.input.targets)} target(s), not {len(settings.targets)}")
     table = read_table(data, settings, fitted.inputs, beside)
     if sample_weight is not None:
         weight = next(name for name, role in settings.roles.items() if role == "weight")
         table.position(weight, " to be the weight")
         fitted = structs.replace(fitted, inputs=structs.replace(fitted.inputs, weight=weight))
-    return read_examples(table, structs.replace(recipe, input=settings), fitted)[0]
+    return read_examples(table, structs.replace(recipe, input=settings), fitted)

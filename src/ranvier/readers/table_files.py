@@ -65,14 +65,14 @@ def _list_expected(settings: TableInput, fitted: Columns | None) -> list[str]:
     if fitted:
         return [column.name for column in fitted.columns]
     is_told = settings.header is not None or settings.skip_rows is not None or settings.separator
-    return [settings.target] if settings.target and not is_told else []
+    return list(settings.targets) if settings.target and not is_told else []
 
 
 def _name_columns(dialect: Dialect, settings: TableInput, fitted: Columns | None) -> list[str]:
     """Without a header, columns lie as they did in training, with or without the target."""
     trained = fitted.names if fitted else ()
-    target = Names(trained).find(settings.target or "")
-    inputs = [name for at, name in enumerate(trained) if at != target]
+    targets = set(map(Names(trained).find, settings.targets))
+    inputs = [name for at, name in enumerate(trained) if at not in targets]
     stand_ins = next((each for each in (trained, inputs) if len(each) == dialect.width), [""] * dialect.width)
     return _number_unnamed(dialect.header or stand_ins)
 

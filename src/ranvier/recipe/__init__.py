@@ -38,9 +38,11 @@ from ranvier.recipe.layers import (
     Sparse,
 )
 from ranvier.recipe.losses import (
+    AbsoluteError,
     BinaryCrossEntropy,
     CustomLoss,
     Poisson,
+    Quantile,
     Ranking,
     ScoreResult,
     SoftmaxCrossEntropy,

@@ -33,6 +33,10 @@ _ACTIVATIONS = {
     "relu": _Activation(lambda z: np.maximum(z, 0), lambda g, a, z: np.where(a > 0, g, 0)),
     "crelu": _Activation(lambda z: np.clip(z, 0, 1), lambda g, a, z: np.where((a > 0) & (a < 1), g, 0)),
     "screlu": _Activation(_squared_clipped_relu, lambda g, a, z: np.where((z > 0) & (z < 1), 2 * z * g, 0)),
+    "hard-gelu": _Activation(
+        lambda z: z * np.clip(0.5 * z + 0.5, 0, 1),
+        lambda g, a, z: np.where(z > 1, g, np.where(z < -1, 0, g * (z + 0.5))),
+    ),
     "square": _Activation(lambda z: z * z, lambda g, a, z: 2 * z * g),
     "sigmoid": _Activation(sigmoid, lambda g, a, z: g * a * (1 - a)),
     "tanh": _Activation(np.tanh, lambda g, a, z: g * (1 - a * a)),

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, field
 
+from ranvier.recipe.members import strip_member
 from ranvier.recipe.section import Name, Section
 
 Bits = Literal[32, 16, 8]
@@ -22,4 +23,4 @@ class Cluster(Section, frozen=True, kw_only=True):
     timeout_seconds: Annotated[float, Meta(ge=1, le=1e9)] = 300
 
     def bits_of(self, layer: str) -> Bits:
-        return self.layer_bits.get(layer, self.bits)
+        return self.layer_bits.get(strip_member(layer), self.bits)

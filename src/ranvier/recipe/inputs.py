@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Meta, field
 
 from ranvier.errors import InputError
-from ranvier.recipe.section import Count, FeatureCount, Name, Positive, Section
+from ranvier.recipe.section import Count, FeatureCount, Name, NonNegative, Positive, Section
 
 
 class DenseInput(Section, frozen=True, kw_only=True, tag="dense"):
@@ -26,7 +26,8 @@ class SparseInput(Section, frozen=True, kw_only=True, tag="sparse"):
     features: FeatureCount | None = None
 
 
-Role = Literal["number", "category", "text", "date", "weight", "id", "ignore"]
+MAX_TARGETS = 10_000
+Role = Literal["number", "category", "text", "date", "weight", "group", "id", "ignore"]
 
 
 class TableInput(Section, frozen=True, kw_only=True, tag="table"):
@@ -35,15 +36,23 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
     A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
     `max_hashed` features. `match_case` says whether words that differ only in case are different values.
+    Only a category's `max_one_hot` commonest values have a feature each. With `target_statistics`, one of
+    many values also gets the count and the mean target of the row's value.
+    `target` may name several columns. With `label_separator`, its cells are lists of labels.
+    `class_weights` multiplies the weights of the rows that a run trains and validates on.
     The keys from `separator` to `day_first` say how files are written. `features` is taken from the data.
     """
 
-    target: str | None = None
+    target: str | Annotated[tuple[str, ...], Meta(min_length=2, max_length=MAX_TARGETS)] | None = None
     roles: dict[str, Role] = field(default_factory=dict)
     missing: tuple[str, ...] | None = None
     match_case: bool | None = None
     bins: Annotated[int, Meta(ge=0, le=1024)] = 0
     max_categories: Annotated[int, Meta(ge=1, le=2**20)] = 1000
+    max_one_hot: Annotated[int, Meta(ge=1, le=2**20)] | None = None
+    target_statistics: bool = False
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    label_separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     max_hashed: FeatureCount = 2**18
     ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
     separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
@@ -55,6 +64,10 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     features: FeatureCount | None = None
+
+    @property
+    def targets(self) -> tuple[str, ...]:
+        return self.target if isinstance(self.target, tuple) else (self.target or "",)
 
 
 class WordsInput(Section, frozen=True, kw_only=True, tag="words"):

@@ -83,6 +83,30 @@ class SquaredError(BaseLoss, frozen=True, kw_only=True, tag="squared-error"):
         return Rule(lambda z, y: ((z - y) * (z - y), 2 * (z - y)), arrays=2), []
 
 
+class AbsoluteError(BaseLoss, frozen=True, kw_only=True, tag="absolute-error"):
+    """The sum over outputs of `|output - target|`, which is least at the median."""
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        return Rule(lambda z, y: (np.abs(z - y), _sign(z - y)), arrays=2), []
+
+
+class Quantile(BaseLoss, frozen=True, kw_only=True, tag="quantile"):
+    """The pinball loss `max(q e, (q - 1) e)` of `e = target - output`. It is least at the `quantile` q."""
+
+    quantile: Annotated[float, Meta(gt=0, lt=1)] = 0.5
+
+    def _rule(self) -> tuple[Rule, list[Setting]]:
+        def rule(z: Number, y: Number, quantile: Number) -> tuple[Number, Number]:
+            slope = np.where(z > y, 1 - quantile, -quantile)
+            return slope * (z - y), slope
+
+        return Rule(rule, arrays=2, settings=1), [hyperparameter(self.quantile)]
+
+
+def _sign(error: Number) -> Number:
+    return np.where(error > 0, 1, np.where(error < 0, -1, 0))
+
+
 class Poisson(BaseLoss, frozen=True, kw_only=True, tag="poisson"):
     """For counts: half the deviance, `y log(y / mean) - y + mean` with `mean = exp(output)`, over outputs."""
 
@@ -226,8 +250,7 @@ def _power(error: Number, exponent: Number) -> tuple[Number, Number]:
     """And its derivative."""
     size = np.maximum(np.abs(error), 1e-30)
     lesser_power = np.exp((exponent - 1) * np.log(size))
-    sign = np.where(error > 0, 1, np.where(error < 0, -1, 0))
-    return lesser_power * np.abs(error), exponent * lesser_power * sign
+    return lesser_power * np.abs(error), exponent * lesser_power * _sign(error)
 
 
 class WinDrawLoss(BaseLoss, frozen=True, kw_only=True, tag="win-draw-loss"):
@@ -351,16 +374,33 @@ class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
 
 
 class CustomLoss(BaseLoss, frozen=True, kw_only=True, tag="custom"):
-    """The sum over outputs of the user's `function(output, target)`, which has been given to `register`."""
+    """The sum over outputs of the user's `function(output, target)`, which has been given to `register`.
+
+    A table's target is standardised by `mean` and `deviation`, which are taken from the data if left out.
+    The function still gets both of its arguments in the target's own units.
+    """
 
     function: Name
+    mean: Annotated[float, Meta(ge=-1e30, le=1e30)] | None = None
+    deviation: Positive | None = None
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
-        return Rule(trace_registered(self.function, "loss", 2), arrays=2), []
+        function = trace_registered(self.function, "loss", 2)
+        if self.mean is None and self.deviation is None:
+            return Rule(function, arrays=2), []
+
+        def rule(z: Number, y: Number, mean: Number, deviation: Number) -> tuple[Number, Number]:
+            loss, derivative = function(z * deviation + mean, y * deviation + mean)
+            return loss, derivative * deviation
+
+        scaling = [hyperparameter(self.mean or 0), hyperparameter(self.deviation or 1)]
+        return Rule(rule, arrays=2, settings=2), scaling
 
 
 Loss = (
     SquaredError
+    | AbsoluteError
+    | Quantile
     | Poisson
     | BinaryCrossEntropy
     | SoftmaxCrossEntropy

@@ -1,20 +1,25 @@
 """Lowers a recipe to a plan."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial, reduce
+
+import numpy as np
 
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
 from ranvier.plan.gradients import add_backward_pass
 from ranvier.plan.grouping import group_matmuls
 from ranvier.plan.operands import Features, FeatureSet, IndexField, Value
-from ranvier.plan.operations import LoadDense, LoadFeatures, Plan, Sample, drop_unused
+from ranvier.plan.operations import LoadDense, LoadFeatures, Piece, Plan, Sample, drop_unused
 from ranvier.recipe.historical.backward_skip import skip_samples
 from ranvier.recipe.inputs import DenseInput, SparseInput, WordsInput
 from ranvier.recipe.layers import TrainedLayer
 from ranvier.recipe.layers.weighted import SomeViews
 from ranvier.recipe.losses import Ranking
+from ranvier.recipe.members import name_member_layer
 from ranvier.recipe.optimizers.base import BaseOptimizer
 from ranvier.recipe.optimizers.updates import lower_updates
 from ranvier.recipe.quantization import find_grids
@@ -23,25 +28,37 @@ from ranvier.recipe.section import suggest_word
 from ranvier.recipe.text import convert, plain
 
 
-def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bool) -> Plan:
-    """Plan a training step or a prediction. A chess input comes with its `feature_set`.
+def lower(
+    recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bool, first_member: bool = False
+) -> Plan:
+    """Plan a training step or a prediction, which may be of an ensemble's `first_member` alone.
 
     The recipe has been checked (`text.check_recipe`), and what it leaves to the data has been filled in.
+    A chess input comes with its `feature_set`.
     """
     builder = Builder(training, recipe.seed)
-    builder.feature_set, inputs = feature_set, _describe_input(recipe, feature_set)
+    builder.feature_set, inputs, folds = feature_set, _describe_input(recipe, feature_set), None
     builder.grids = find_grids(recipe)
     builder.has_races = bool(recipe.workers and recipe.workers.mode != "synchronized")
     if isinstance(recipe.loss, Ranking):
-        outputs = _lower_ranking(builder, recipe, recipe.loss, inputs)
+        members = [_lower_ranking(builder, recipe, recipe.loss, inputs)]
     else:
-        scale = recipe.network_input.scale if isinstance(recipe.network_input, DenseInput) else 1
-        builder.add(LoadDense(inputs, scale) if isinstance(inputs, Value) else LoadFeatures(inputs))
-        outputs = _lower_layers(builder, recipe, inputs)
+        features = inputs
+        if training and recipe.reads_folds and isinstance(features, Value):
+            inputs = Value(features.width + 1)
+            builder.add(LoadDense(inputs, 1))
+            folds = builder.concat(Piece(inputs, features.width, 1))
+            features = builder.concat(Piece(inputs, 0, features.width))
+        else:
+            scale = recipe.network_input.scale if isinstance(recipe.network_input, DenseInput) else 1
+            builder.add(LoadDense(inputs, scale) if isinstance(inputs, Value) else LoadFeatures(inputs))
+        count = 1 if first_member else recipe.members
+        members = [_lower_layers(builder, recipe, features, member) for member in range(count)]
+    outputs = members[0] if training else _average(builder, members)
     if not training:
         group_matmuls(builder, wide_layers=())
     elif builder.trained:
-        _lower_learning(builder, recipe, outputs)
+        _lower_learning(builder, recipe, members, folds)
     else:
         raise InputError("recipe: no layer can learn; add a dense or sparse layer that is not frozen")
     operations, parameters = drop_unused(builder.operations, outputs), tuple(builder.parameters)
@@ -54,18 +71,41 @@ def lower(recipe: Recipe, feature_set: FeatureSet | None = None, *, training: bo
     return replace(plan, batch_size=recipe.step_size, precision=recipe.precision, sharing=sharing)
 
 
-def _lower_learning(builder: Builder, recipe: Recipe, outputs: Value) -> None:
-    by_layer = {name: layer_optimizer(recipe, position) for position, name in enumerate(recipe.layer_names)}
+def _average(builder: Builder, members: Sequence[Value]) -> Value:
+    total = reduce(partial(builder.map, operator.add), members)
+    return total if len(members) == 1 else builder.map(lambda each: each * (1 / len(members)), total)
+
+
+def _mask_fold(builder: Builder, gradient: Value, folds: Value, member: int) -> Value:
+    """A member learns nothing from the rows that it holds out. As a setting, its number compiles once."""
+    return builder.map(
+        lambda each, fold, own: np.where(fold == own, 0, each),
+        gradient,
+        builder.broadcast(folds, gradient.width),
+        settings=[builder.setting(lambda clock: member)],
+    )
+
+
+def _lower_learning(builder: Builder, recipe: Recipe, members: Sequence[Value], folds: Value | None) -> None:
+    optimizers = {name: layer_optimizer(recipe, position) for position, name in enumerate(recipe.layer_names)}
+    by_layer = {
+        name_member_layer(name, member, recipe.members): optimizer
+        for name, optimizer in optimizers.items()
+        for member in range(recipe.members)
+    }
     # Optimisers that look into a layer expect the output gradient of all its units.
     group_matmuls(builder, wide_layers={name for name, each in by_layer.items() if each.needs_layers})
     with _error_context("loss"):
-        gradient = recipe.loss.lower(builder, outputs)
-    if recipe.skip_backward is not None:
-        with _error_context("skip_backward"):
-            gradient = skip_samples(builder, recipe.skip_backward, recipe.loss, outputs, gradient)
+        # Losses that follow each other run on one thread, so they are summed in one order.
+        gradients = [(outputs, recipe.loss.lower(builder, outputs)) for outputs in members]
+    for member, (outputs, gradient) in enumerate(gradients):
+        if recipe.skip_backward is not None:
+            with _error_context("skip_backward"):
+                gradient = skip_samples(builder, recipe.skip_backward, recipe.loss, outputs, gradient)
+        gradients[member] = outputs, _mask_fold(builder, gradient, folds, member) if folds else gradient
     with _error_context():
         add_backward_pass(
-            builder, outputs, gradient, lambda use: by_layer[use.weights.layer].lower_gradients(builder, use)
+            builder, gradients, lambda use: by_layer[use.weights.layer].lower_gradients(builder, use)
         )
         lower_updates(
             builder,
@@ -92,7 +132,7 @@ def layer_optimizer(recipe: Recipe, position: int) -> Optimizer:
     return own
 
 
-def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features) -> Value:
+def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features, member: int = 0) -> Value:
     named: dict[str, Value | Features] = {"input": inputs}
     unread: dict[str, None] = {}
     for position, (name, layer) in enumerate(zip(recipe.layer_names, recipe.layers, strict=True)):
@@ -104,7 +144,8 @@ def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features) ->
                 if source not in named:
                     raise InputError(f"no earlier layer is named {source!r}; {suggest_word(source, named)}")
                 unread.pop(source, None)
-            outputs = layer.lower(builder, name, [named[source] for source in sources])
+            own_name = name_member_layer(name, member, recipe.members)
+            outputs = layer.lower(builder, own_name, [named[source] for source in sources])
             named[name] = layer.penalize(builder, outputs)
             others = (source for each in recipe.layers[1:] for source in each.inputs or ())
             if isinstance(outputs, Features) and (position or "input" in others):
@@ -123,6 +164,10 @@ def _describe_input(recipe: Recipe, feature_set: FeatureSet | None) -> Value | F
     given = recipe.network_input
     if isinstance(recipe.loss, Ranking) and not isinstance(given, WordsInput):
         raise InputError('recipe: the ranking loss needs an input of type = "words"')
+    if recipe.members > 1 and (feature_set or recipe.export):
+        raise InputError(
+            "recipe: `members` is for tables and for dense or sparse inputs, with no `export` list"
+        )
     if feature_set:
         return Features(feature_set.features, feature_set.views, feature_set.max_active, feature_set)
     if not isinstance(given, DenseInput | SparseInput) or given.features is None:

@@ -14,6 +14,7 @@ from ranvier.recipe.historical.workers import Workers
 from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
 from ranvier.recipe.layers import Layer, Sparse
 from ranvier.recipe.losses import Loss
+from ranvier.recipe.members import MAX_MEMBERS
 from ranvier.recipe.optimizers.first_order import SGD, Adam, RMSProp
 from ranvier.recipe.optimizers.natural import NaturalGradient
 from ranvier.recipe.schedules import Schedule
@@ -50,6 +51,8 @@ class Checkpoints(Section, frozen=True, kw_only=True):
 class Recipe(Section, frozen=True, kw_only=True):
     """A network and how to train it.
 
+    It trains `members` copies of the layers from different random weights, and predicts their mean output.
+    A classifier predicts the class `positive` where its probability reaches `threshold`.
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
     `valid_fraction` is held out unless the run is given other validation, from the end if `valid_last`.
     With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best.
@@ -67,6 +70,9 @@ class Recipe(Section, frozen=True, kw_only=True):
     layers: Annotated[tuple[Layer, ...], Meta(min_length=1, max_length=MAX_LAYERS)]
     loss: Loss
     optimizer: Optimizer = Adam()
+    members: Annotated[int, Meta(ge=1, le=MAX_MEMBERS)] = 1
+    positive: str | bool | int | float | None = None
+    threshold: Annotated[float, Meta(gt=0, lt=1)] | None = None
     batch_size: Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)] = 200
     workers: Workers | None = None
     skip_backward: NonNegative | Schedule | Name | None = None
@@ -103,6 +109,12 @@ class Recipe(Section, frozen=True, kw_only=True):
             return self.input
         is_sparse = any(isinstance(layer, Sparse) for layer in self.layers)
         return (SparseInput if is_sparse else DenseInput)(features=self.input.features)
+
+    @property
+    def reads_folds(self) -> bool:
+        """Whether training has one more input column: the number of the member that holds the row out."""
+        is_a_table = isinstance(self.input, TableInput) and isinstance(self.network_input, DenseInput)
+        return self.members > 1 and is_a_table
 
     @property
     def layer_names(self) -> list[str]:

@@ -1,24 +1,27 @@
-"""How a model does on data with targets: its metrics, and a confusion matrix or a residual plot."""
+"""How a model does on data with targets: its metrics, and its mistakes and curves or its residuals."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ranvier.chess.board import ABSENT_SCORES
-from ranvier.data import Data
-from ranvier.data.preprocessor import Classes, Standardized
+from ranvier.data import Data, Dataset
+from ranvier.data.preprocessor import Label, Standardized
 from ranvier.models.inference import predictions, probabilities
 from ranvier.models.model import Model
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
+from ranvier.preprocessing.decisions import Decider, make_decider
 from ranvier.recipe import BinaryCrossEntropy, Ranking, ScoreResult, SoftmaxCrossEntropy, WinDrawLoss
 from ranvier.report import charts
 from ranvier.report.chess_networks import describe_units, is_chess, loss_by_bucket
+from ranvier.report.curves import MOST_CURVES, draw_curves
 from ranvier.report.markup import Html, join_html, number, table, tag
 
 MOST_CLASSES = 25
 MOST_DOTS = 5000
+_MOST_CURVE_ROWS = 100_000
 _LONGEST_LEVEL_HEADER = 70  # characters of all labels; longer ones are set upright
 
 Blocks = Iterable[tuple[Samples, np.ndarray]]
@@ -31,24 +34,24 @@ def assess_model(
     *,
     title: str,
     positive: str | None = None,
+    threshold: float | None = None,
     changes: Mapping[str, Any] | None = None,
 ) -> Html:
-    metrics = model.evaluate(data, target, positive=positive, changes=changes)
+    model = model.with_decision(positive=positive, threshold=threshold)
+    metrics = model.evaluate(data, target, changes=changes)
     summary = table(metrics, [map(number, metrics.values())])
     if metrics.positive is not None:
-        note = f"For roc_auc and average_precision, the positive class is {metrics.positive}."
+        note = f"For the metrics from roc_auc on, the positive class is {metrics.positive}."
+        note += f" It is predicted from a probability of {model.recipe.threshold}." * bool(
+            model.recipe.threshold
+        )
         summary = join_html(summary, tag("p", note, class_="note"))
     dataset = model._open_examples(data, target, None, changes)
     loss, blocks = model.recipe.loss, model._inference.blocks(dataset)
-    has_several = isinstance(model.fitted.target, Classes) and model.fitted.target.several
-    outputs = model._inference.predictor.plan.outputs.width
-    labels = model.classes or range(max(outputs, 2))
     if isinstance(loss, Ranking):  # its scores have no targets to be drawn against
         detail = Html()
-    elif isinstance(loss, BinaryCrossEntropy) and (outputs > 1 or has_several):
-        detail = _label_table(blocks, labels)
     elif isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
-        detail = _confusion_matrix(_class_pairs(model, blocks), labels)
+        detail = _assess_classes(model, dataset, metrics.positive)
     else:
         detail = _residual_plots(model, blocks)
     if is_chess(model):
@@ -56,15 +59,42 @@ def assess_model(
     return join_html(tag("h3", title), summary, detail)
 
 
-def _class_pairs(model: Model, blocks: Blocks) -> Counter[tuple[int, int]]:
-    """How many samples have each true and predicted class."""
-    pairs: Counter[tuple[int, int]] = Counter()
-    for samples, outputs in blocks:
+def _assess_classes(model: Model, dataset: Dataset, positive: Label | None) -> Html:
+    decider = make_decider(model.recipe, model._inference.predictor.plan.outputs.width, model.fitted)
+    labels, pairs = decider.labels, Counter[tuple[int, int]]()
+    outcomes, sizes = np.zeros((4, len(labels)), np.int64), np.zeros(len(labels), np.int64)
+    for true, chances in _read_chances(model, dataset, decider):
+        sizes += true.sum(axis=0)
+        if decider.has_one_class:
+            numbers = np.where(true.any(axis=1), true.argmax(axis=1), UNKNOWN_CLASS)
+            pairs.update(zip(numbers.tolist(), decider.choose_classes(chances).tolist(), strict=True))
+        else:
+            said = decider.choose_labels(chances)
+            outcomes += np.sum([true & said, true & ~said, ~true & said, ~true & ~said], axis=1)
+    drawn = _commonest(sizes, MOST_CURVES).tolist() if positive is None else [labels.index(positive)]
+    step = 1 + dataset.rows // _MOST_CURVE_ROWS
+    blocks = ([each[::step, drawn] for each in block] for block in _read_chances(model, dataset, decider))
+    truths, chances = map(np.concatenate, zip(*blocks, strict=True))
+    return join_html(
+        _confusion_matrix(pairs, labels) if decider.has_one_class else _label_table(outcomes, labels),
+        draw_curves(
+            [labels[at] for at in drawn], truths, chances, pairs.total() or int(outcomes[:, 0].sum())
+        ),
+    )
+
+
+def _read_chances(
+    model: Model, dataset: Dataset, decider: Decider
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each block, whether each sample has each class or label, and the probability of that."""
+    for samples, outputs in model._inference.blocks(dataset):
         targets, chances = np.asarray(samples.targets), probabilities(model.recipe, model.fitted, outputs)
-        true = targets.argmax(axis=1) if targets.shape[1] > 1 else np.rint(targets[:, 0]).astype(int)
-        predicted = chances.argmax(axis=1) if chances.shape[1] > 1 else (chances[:, 0] > 0.5).astype(int)
-        pairs.update(zip(true.tolist(), predicted.tolist(), strict=True))
-    return pairs
+        if not decider.has_one_class:
+            yield targets > 0.5, chances
+            continue
+        numbers = targets.argmax(axis=1, keepdims=True) if targets.shape[1] > 1 else np.rint(targets)
+        both = np.hstack([1 - chances, chances]) if chances.shape[1] == 1 else chances
+        yield numbers == np.arange(len(decider.labels)), both
 
 
 def _confusion_matrix(pairs: Counter[tuple[int, int]], labels: Sequence[object]) -> Html:
@@ -98,8 +128,8 @@ def _confusion_matrix(pairs: Counter[tuple[int, int]], labels: Sequence[object])
     return join_html(tag("div", grid, class_="wide"), tag("p", note, class_="note"))
 
 
-def _commonest(counts: np.ndarray) -> np.ndarray:
-    return np.sort(np.argsort(-counts, kind="stable")[:MOST_CLASSES])
+def _commonest(counts: np.ndarray, most: int = MOST_CLASSES) -> np.ndarray:
+    return np.sort(np.argsort(-counts, kind="stable")[:most])
 
 
 def _shade_cells(row: np.ndarray) -> Iterable[Html]:
@@ -112,12 +142,8 @@ def _share(part: int | None, whole: int) -> str:
     return f"{part / whole:.0%}" if whole and part is not None else "–"
 
 
-def _label_table(blocks: Blocks, labels: Sequence[object]) -> Html:
+def _label_table(counts: np.ndarray, labels: Sequence[object]) -> Html:
     """The confusion matrix of each label, as a row."""
-    counts = np.zeros((4, 1), np.int64)
-    for samples, outputs in blocks:
-        true, said = np.asarray(samples.targets) > 0.5, outputs > 0
-        counts = counts + np.sum([true & said, true & ~said, ~true & said, ~true & ~said], axis=1)
     rows = []
     for label in _commonest(counts[:2].sum(axis=0)):
         found, missed, false, _ = cells = counts[:, label].tolist()

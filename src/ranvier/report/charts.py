@@ -113,8 +113,28 @@ def residuals(predicted: np.ndarray, actual: np.ndarray) -> Iterator[Html]:
     yield _figure(agreement, "Target against prediction")
 
 
-def _axes(across: str, up: str) -> Any:
-    return Figure((5.4, 3.2), layout="constrained").add_subplot(xlabel=across, ylabel=up)
+def class_curves(
+    roc: Sequence[np.ndarray], precision: Sequence[np.ndarray], calibration: Sequence[np.ndarray]
+) -> Iterator[Html]:
+    """Each list has the points of a curve, (2, points), for each class."""
+    figures = {
+        "ROC": (roc, "false positive rate", "true positive rate"),
+        "Precision and recall": (precision, "recall", "precision"),
+        "Calibration": (calibration, "predicted probability", "observed share"),
+    }
+    for caption, (curves, across, up) in figures.items():
+        axes = _axes(across, up, size=(3.6, 3.3))
+        top = min(1.1 * max(each.max() for each in curves), 1) if curves is calibration else 1
+        if curves is not precision:
+            axes.axline((0, 0), slope=1, color="#999999", linewidth=1, linestyle="--")
+        for curve, colour in zip(curves, colours(len(curves)), strict=True):
+            axes.plot(*curve, color=colour, marker="o" if curves is calibration else "")
+        axes.set(xlim=(-0.02 * top, 1.02 * top), ylim=(-0.02 * top, 1.02 * top))
+        yield _figure(axes, caption)
+
+
+def _axes(across: str, up: str, size: tuple[float, float] = (5.4, 3.2)) -> Any:
+    return Figure(size, layout="constrained").add_subplot(xlabel=across, ylabel=up)
 
 
 def _figure(axes: Any, caption: str) -> Html:

@@ -12,6 +12,7 @@ from ranvier.models.model import Model, model_error_context, read_model
 from ranvier.recipe import text
 from ranvier.report import charts
 from ranvier.report.chess_networks import describe_units, is_chess
+from ranvier.report.columns import describe_columns
 from ranvier.report.markup import Html, join_html, number, table, tag
 from ranvier.report.runs import Run, differences, group_by_objective
 from ranvier.report.weights import weight_ranges
@@ -112,5 +113,6 @@ def _details(run: Run, hardware: Hardware, assess: Callable[[Model], Html] | Non
                 yield assess(model)
             elif is_chess(model):
                 yield describe_units(model, None)
+        yield describe_columns(model)
         yield join_html(tag("h3", "Weights"), weight_ranges(model))
     yield tag("details", tag("summary", "Recipe"), tag("pre", text.to_toml(run.recipe)))

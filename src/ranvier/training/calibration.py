@@ -1,17 +1,96 @@
 """What is fitted to a network's predictions once its run is over."""
 
 from collections.abc import Sequence
+from contextlib import closing
+from functools import partial
 
 import numpy as np
 from msgspec import structs
 
 from ranvier.data import Dataset
-from ranvier.data.preprocessor import Preprocessor, Standardized
+from ranvier.data.preprocessor import Columns, Errors, HeldOutFit, Preprocessor, Standardized
+from ranvier.models.history import objective_of
+from ranvier.models.importance import draw_rows, measure_importance
+from ranvier.models.intervals import fit_errors
 from ranvier.models.model import Model
+from ranvier.plan.operations import Matmul
+from ranvier.preprocessing.shapes import make_plan
 from ranvier.recipe import Poisson
+from ranvier.training.held_out import HeldOutInference, HeldOutRows
+
+_MOST_ERRORS, _MOST_NOISE_SHARE = 2**16, 0.5
+# Shuffling each column in turn may take about so many multiplications.
+_IMPORTANCE_BUDGET, _LEAST_SHUFFLED_ROWS, _MOST_SHUFFLED_ROWS = 2**32, 256, 2**14
 
 
-def calibrate(model: Model, datasets: Sequence[Dataset]) -> Preprocessor:
+def calibrate(model: Model, own_data: Sequence[Dataset], held_out: HeldOutRows | None) -> Preprocessor:
+    fitted = _match_mean_count(model, own_data)
+    if not (held_out and isinstance(columns := fitted.inputs, Columns)):
+        return fitted
+    arguments = model.recipe, model.weights, model._hardware, model._strategy, held_out
+    with closing(HeldOutInference(*arguments)) as inference:
+        errors = (
+            _measure_errors(model, fitted, inference, held_out)
+            if isinstance(fitted.target, Standardized)
+            else ()
+        )
+        importance = _measure_importance(model, columns, inference, held_out)
+    return structs.replace(fitted, held_out=HeldOutFit(errors=errors, importance=importance))
+
+
+def _measure_errors(
+    model: Model, fitted: Preprocessor, inference: HeldOutInference, held_out: HeldOutRows
+) -> tuple[Errors, ...]:
+    """`fitted` may scale the outputs otherwise than the model did in training."""
+    assert isinstance(fitted.target, Standardized) and isinstance(model.fitted.target, Standardized)
+    predicted, actual, weights = _predict_held_out(model, inference)
+    if not (weights.any() and np.isfinite(predicted).all()):
+        return ()
+    actual, members = (
+        actual * np.divide(model.fitted.target.deviation, fitted.target.deviation),
+        model.recipe.members,
+    )
+    if held_out.folds and members > 2:
+        # A lone member's errors include its own noise, which the ensemble averages away. Two other members
+        # show how large that is at least.
+        first, second = (_predict_held_out(model, inference, shift)[0] for shift in (1, 2))
+        noise, error = (
+            np.average(np.abs(each), 0, weights) ** 2 for each in (first - second, actual - predicted)
+        )
+        share = np.minimum(noise / 2 / np.maximum(error, 1e-30), _MOST_NOISE_SHARE) * (1 - 1 / members)
+        actual = predicted + (actual - predicted) * np.sqrt(1 - share)
+    return tuple(fit_errors(*pair, weights) for pair in zip(predicted.T, actual.T, strict=True))
+
+
+def _predict_held_out(model: Model, inference: HeldOutInference, shift: int = 0) -> list[np.ndarray]:
+    """Predictions, targets and weights."""
+    blocks = []
+    for dataset in inference.take_parts(model.weights, shift):
+        step = 1 + dataset.rows // _MOST_ERRORS
+        for samples, outputs in inference.run_unchecked(dataset):
+            weights = np.ones(len(samples)) if samples.weights is None else samples.weights
+            predicted = model.recipe.loss.predictions(outputs.astype(np.float64))
+            blocks.append([np.asarray(each)[::step].copy() for each in (predicted, samples.targets, weights)])
+    return list(map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def _measure_importance(
+    model: Model, columns: Columns, inference: HeldOutInference, held_out: HeldOutRows
+) -> tuple[float, ...]:
+    # From the recipe, since a rank may hold only a part of the weights.
+    plan = make_plan(model.recipe, training=False, first_member=bool(held_out.folds))
+    work = sum(op.inputs.width * op.out.width for op in plan.operations if isinstance(op, Matmul))
+    rows = np.clip(
+        _IMPORTANCE_BUDGET // (len(columns.columns) * work + 1), _LEAST_SHUFFLED_ROWS, _MOST_SHUFFLED_ROWS
+    )
+    count, seed = int(rows) // (len(held_out.folds) or 1), model.recipe.seed
+    sum_losses = partial(inference.sum_losses, objective_of(model.recipe))
+    parts = ((draw_rows(each, count, seed), sum_losses) for each in inference.take_parts(model.weights))
+    importance = measure_importance(columns, parts, seed)
+    return tuple(importance.tolist()) if np.isfinite(importance).all() else ()
+
+
+def _match_mean_count(model: Model, datasets: Sequence[Dataset]) -> Preprocessor:
     """A count model is scaled so that it predicts the mean of its data.
 
     The loss's optimum does that, but dropout, weight decay and early stopping leave it some per cent off.

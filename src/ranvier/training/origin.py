@@ -17,7 +17,7 @@ from ranvier.models.engine_import import read_network
 from ranvier.models.model import Model, Saved, model_error_context
 from ranvier.models.run_folder import MODEL_FILE, RunFolder
 from ranvier.plan.operations import Plan
-from ranvier.recipe import Recipe
+from ranvier.recipe import DenseInput, Recipe, TableInput
 from ranvier.training.resume import (
     changes_objective,
     check_resumable,
@@ -47,6 +47,15 @@ class Origin:
         self.fitted = earlier.fitted if earlier else NOTHING_FITTED
         self.resumes, self.has_another_objective = bool(self._checkpoint), False
         self.splits_by_content = self._checkpoint.run.splits_by_content if self._checkpoint else True
+
+    def has_older_version_of(self, name: object) -> bool:
+        """Whether it resumes a run of format 1 on a table, whose built-in recipe has changed since."""
+        if not (self._checkpoint and self._checkpoint.format_version == 1 and self.recipe):
+            return False
+        is_dense_table = isinstance(self.recipe.input, TableInput) and isinstance(
+            self.recipe.network_input, DenseInput
+        )
+        return is_dense_table and name in ("table-classifier", "table-regressor")
 
     def continue_run(self, recipe: Recipe, fresh: RunState, strategy: Strategy, plan: Plan) -> RunState:
         """The checkpoint's state, which must be of the same run as the `fresh` one, or else that."""

@@ -23,6 +23,7 @@ from ranvier.plan.operations import Plan
 from ranvier.preprocessing.shapes import make_tensor_plan
 from ranvier.recipe import Recipe, text
 from ranvier.recipe.lowering import layer_optimizer
+from ranvier.recipe.members import strip_member
 from ranvier.recipe.schedules import highest
 
 _LIMITS = ("target_loss", "max_samples", "max_minutes")
@@ -37,12 +38,12 @@ def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> No
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
     begin_anew = f"begin a new run with {spell_option('init')}"
     before["epochs"] = max(before["epochs"], now["epochs"])
-    for key in (*_LIMITS, "precision", "checkpoints", "cluster"):
+    for key in (*_LIMITS, "precision", "positive", "threshold", "checkpoints", "cluster"):
         before[key] = now.get(key)
     if changes := list(_differences(before, now, "")):
         raise InputError(
             f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
-            f"{', '.join(_LIMITS)}, precision, checkpoints or cluster are allowed; "
+            f"{', '.join(_LIMITS)}, precision, positive, threshold, checkpoints or cluster are allowed; "
             f"for anything else, {begin_anew}"
         )
     for name, code in run.own_code.items():
@@ -104,7 +105,7 @@ def find_checkpoint_of(model: Model, folder: Path, strategy: Strategy) -> Checkp
             return None
         is_of_the_run = all(
             getattr(checkpoint.recipe, key) == getattr(model.recipe, key)
-            for key in ("input", "layers", "optimizer")
+            for key in ("input", "layers", "members", "optimizer")
         )
         return checkpoint if is_of_the_run else None
 
@@ -128,6 +129,8 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
     before, now = text.to_data(model.recipe), text.to_data(recipe)
     if changes := list(_differences(before["input"], now["input"], "input")):
         raise InputError(f"the new run must read its inputs as the model does: {'; '.join(changes)}")
+    if recipe.members != model.recipe.members:
+        raise InputError(f"the model has {model.recipe.members} member(s), so the new run needs as many")
     weights = add_factorisers(
         learner.plan, transform_weights(learner.plan, _fold_dropped(learner.plan, model))
     )
@@ -135,7 +138,7 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
         raise InputError(f"the recipe has no place for {', '.join(sorted(unused))}")
     learner.set_weights(weights | clip_to_types(learner.plan, weights))
     for name in (update.parameter.name for update in learner.plan.updates):
-        optimizer = layer_optimizer(recipe, recipe.layer_names.index(name.rpartition(".")[0]))
+        optimizer = layer_optimizer(recipe, recipe.layer_names.index(strip_member(name.rpartition(".")[0])))
         clip = highest(optimizer.clip_weights or 0) if name.endswith((".weights", ".bias")) else 0
         if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
             raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")

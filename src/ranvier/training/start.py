@@ -23,6 +23,7 @@ from ranvier.models.memory import check_buffer, check_memory
 from ranvier.models.model import Model, PathLike
 from ranvier.models.run_folder import RunFolder
 from ranvier.plan.operations import Plan
+from ranvier.preprocessing.decisions import make_decider
 from ranvier.preprocessing.prepare import prepare
 from ranvier.preprocessing.request import Prepared, Request
 from ranvier.preprocessing.scaling import find_loss_unit
@@ -32,6 +33,7 @@ from ranvier.training.calibration import calibrate
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpointer import Checkpointer
 from ranvier.training.epochs import Epochs
+from ranvier.training.held_out import HeldOutRows
 from ranvier.training.loop import Loop
 from ranvier.training.origin import Origin
 from ranvier.training.own_code import hash_own_code
@@ -47,6 +49,7 @@ def train(
     target: Data | None = None,
     *,
     sample_weight: Data | None = None,
+    group: Data | None = None,
     valid: Data | float | None = None,
     valid_target: Data | None = None,
     changes: Mapping[str, Any] | None = None,
@@ -65,15 +68,16 @@ def train(
     `recipe` is a `Recipe`, a built-in name or a file. With None it is that of the run to `resume`, or that of
     the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
     `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
-    share of `data` to hold out. Ctrl-C, SIGTERM and SIGHUP take their usual effect once the run is saved.
+    share of `data` to hold out. A table's rows with one `group` are held out together.
+    Ctrl-C, SIGTERM and SIGHUP take their usual effect once the run is saved.
     The `metrics` are measured on the validation data after every epoch. Each is a name that `evaluate` gives,
-    or a function of the targets and the predictions. `positive` is their class, as in `evaluate`.
+    or a function of the targets and the predictions. `positive` is their class. The model keeps it.
     Under `mpiexec` or `srun`, every rank makes this call, and they share the run.
     """
-    ranks, changes = world(), changes or {}
+    ranks, changes = world(), {**(changes or {}), **({} if positive is None else {"positive": positive})}
     with ranks.together(), ExitStack() as stack:
         _check_hooks(callbacks, metrics)
-        _check_arguments(out, resume, overwrite, positive, metrics)
+        _check_arguments(out, resume, overwrite)
         asked = None if recipe is None else builtin.find(recipe)
         ranks.timeout_seconds = _find_early_timeout(asked, changes)
         hardware = share_machine(Hardware(device, threads), ranks).present()
@@ -84,11 +88,13 @@ def train(
         origin = Origin(ranks, folder, None if init is None else Path(init))
         if origin.resumes and origin.recipe and recipe in builtin.names():  # which may have changed since
             changes = {"precision": origin.recipe.precision, **changes}
+        if origin.has_older_version_of(recipe):
+            asked = None
 
         # Read, split and fit.
         labels = target, sample_weight, valid, valid_target
         request = Request(
-            data, *labels, asked, changes, origin.recipe, origin.fitted, origin.splits_by_content
+            data, *labels, asked, changes, origin.recipe, origin.fitted, origin.splits_by_content, group
         )
         prepared = prepare(request)
         recipe = add_layout(prepared.recipe, None if "export" in changes else origin.recipe)
@@ -99,11 +105,7 @@ def train(
             raise InputError("`metrics` are measured on validation data; give some with `valid`")
         ranks.timeout_seconds = recipe.cluster.timeout_seconds
         _compare_jobs(ranks, prepared, device, metrics)
-        own_data = [
-            prepared.training,
-            *([prepared.valid] if prepared.valid and request.valid_data is None else []),
-        ]
-        finish = partial(calibrate, datasets=own_data)
+        make_decider(recipe, prepared.outputs, fitted)  # a mistake in it should not wait for a prediction
 
         # Lower.
         plan = make_plan(recipe, training=True)
@@ -116,10 +118,12 @@ def train(
         # Restore.
         run = origin.continue_run(recipe, _begin_run(prepared, request, hardware), strategy, plan)
         hardware = replace(hardware, partials=run.partials)
+        held_out = _cache_held_out(prepared)
+        finish = partial(calibrate, own_data=prepared.own_data, held_out=held_out)
         if model := origin.find_finished_model(recipe, fitted, hardware, strategy, plan):
             model.fitted = finish(model)
             return _save_again(folder, model, strategy)
-        training, held_out = _cache_data(prepared, plan, ranks.size if strategy.splits_batch else 1)
+        training = _cache_training(prepared, held_out, plan, ranks.size if strategy.splits_batch else 1)
         learner = stack.enter_context(closing(strategy.learner(plan, recipe.seed, hardware)))
         epochs = stack.enter_context(closing(Epochs(training, recipe, run, learner.prefetch, strategy)))
         best = origin.restore(learner, recipe, hardware, strategy)
@@ -127,11 +131,11 @@ def train(
         # Loop.
         validation = None
         if held_out:
-            validation = Validation(
-                recipe, fitted, held_out, learner.weights(), hardware, strategy, metrics, positive
-            )
+            weights = learner.weights()
+            validation = Validation(recipe, fitted, held_out, weights, hardware, strategy, metrics)
             stack.callback(validation.close)
-            validation.rehearse()
+            validation.rehearse(weights)
+            del weights
         active = ActiveRun(recipe, fitted, run, best, learner, hardware, strategy)
         loop = Loop(active, epochs, validation, Checkpointer(active, folder, finish, data), callbacks)
         del best  # the loop frees it when it has a better one
@@ -140,17 +144,13 @@ def train(
         return loop.finish()
 
 
-def _check_arguments(
-    out: PathLike | None, resume: bool, overwrite: bool, positive: object, metrics: object
-) -> None:
+def _check_arguments(out: PathLike | None, resume: bool, overwrite: bool) -> None:
     if resume and overwrite:
         raise InputError(
             f"{spell_option('resume', True)} and {spell_option('overwrite', True)} exclude each other"
         )
     if resume and out is None:
         raise InputError("`resume` needs `out`, the folder of the run")
-    if positive is not None and not metrics:
-        raise InputError("`positive` names the class that `metrics` are for; give some, such as ['roc_auc']")
 
 
 def _warn_of_shared_units(recipe: Recipe) -> None:
@@ -203,20 +203,32 @@ def _begin_run(prepared: Prepared, request: Request, hardware: Hardware) -> RunS
     )
 
 
-def _cache_data(prepared: Prepared, plan: Plan, shards: int) -> tuple[Dataset, Dataset | None]:
+def _cache_held_out(prepared: Prepared) -> HeldOutRows | None:
+    if not prepared.valid:
+        return None
+    recipe, room = prepared.recipe, prepared.recipe.shuffle_buffer_mb * 2**20
+    if folds := prepared.folds:
+        return HeldOutRows(
+            prepared.valid, {at: cache_in_memory(folds[at], room / len(folds)) for at in folds}
+        )
+    return HeldOutRows(cache_in_memory(subsample(prepared.valid, recipe.filter.skip, recipe.seed), room))
+
+
+def _cache_training(prepared: Prepared, held_out: HeldOutRows | None, plan: Plan, shards: int) -> Dataset:
     """Keeps in memory what fits there, and says how much there is to train on."""
-    recipe, training, valid = prepared.recipe, prepared.training, prepared.valid
+    recipe, training = prepared.recipe, prepared.training
     buffer_bytes = recipe.shuffle_buffer_mb * 2**20
     check_buffer(training, buffer_bytes, shards)
     if not training.counted and (recipe.interleave or len(training.parts) == 1):
         training = cache_in_memory(training, buffer_bytes)  # or it would be decoded anew for each pass
-    if valid:
-        valid = cache_in_memory(subsample(valid, recipe.filter.skip, recipe.seed), buffer_bytes)
     weights = sum(math.prod(parameter.shape) for parameter in plan.model_parameters)
     samples = _spell_count(draw_pass(training, recipe.filter.skip, recipe.seed))
-    held_out = f", validating on {_spell_count(valid)}" if valid else ""
-    log.info("Training %s", f"{weights:,} weights on {samples} samples{held_out}.")
-    return training, valid
+    members = f" in {recipe.members} members" * (recipe.members > 1)
+    valid = f", validating on {_spell_count(held_out.whole)}" if held_out else ""
+    if held_out and held_out.folds:
+        valid += ", of which each member leaves out its own share"
+    log.info("Training %s", f"{weights:,} weights{members} on {samples} samples{valid}.")
+    return training
 
 
 def _compare_jobs(ranks: Ranks, prepared: Prepared, device: str, metrics: Sequence[Metric]) -> None:

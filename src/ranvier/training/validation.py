@@ -4,21 +4,22 @@ import inspect
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from ranvier.backends.engine import Hardware
 from ranvier.backends.executor import Tensors
 from ranvier.cluster.strategy import Strategy
-from ranvier.data import Dataset
-from ranvier.data.preprocessor import UNKNOWN_WORD, Classes, Label, Preprocessor, Standardized
+from ranvier.data.preprocessor import UNKNOWN_WORD, Classes, Preprocessor, Standardized
 from ranvier.errors import InputError
 from ranvier.models.history import objective_of
-from ranvier.models.inference import Inference, predictions
+from ranvier.models.inference import predictions
 from ranvier.models.metrics import Metrics, Scores, gives_probabilities, metric_names
 from ranvier.plan.samples import UNKNOWN_CLASS
 from ranvier.recipe import Recipe
 from ranvier.recipe.registry import check_returned
+from ranvier.training.held_out import HeldOutInference, HeldOutRows
 
 # A built-in metric's name, or a function of (targets, predictions).
 Metric = str | Callable[[np.ndarray, np.ndarray], float]
@@ -45,14 +46,13 @@ class Validation:
         self,
         recipe: Recipe,
         fitted: Preprocessor,
-        dataset: Dataset,
+        rows: HeldOutRows,
         weights: Tensors,
         hardware: Hardware,
         strategy: Strategy,
         metrics: Sequence[Metric],
-        positive: Label | None,
     ) -> None:
-        self._recipe, self._fitted, self._dataset, self._positive = recipe, fitted, dataset, positive
+        self._recipe, self._fitted, self._name = recipe, fitted, rows.whole.name
         self._metrics = {
             each if isinstance(each, str) else getattr(each, "__name__", f"metric{place}"): each
             for place, each in enumerate(metrics)
@@ -64,32 +64,33 @@ class Validation:
             raise InputError(
                 f"`metrics`: this model has no metric {unknown[0]!r}; its metrics are {', '.join(known)}"
             )
-        self._inference = Inference(recipe, weights, hardware, strategy)
+        self._inference = HeldOutInference(recipe, weights, hardware, strategy, rows)
         self._has_measured = False
 
-    def rehearse(self) -> None:
+    def rehearse(self, weights: Tensors) -> None:
         """Compile the kernels and meet faults in the data now, while there is no work to lose."""
         metrics = self._start_metrics()
-        for samples, outputs in self._inference.blocks(self._dataset):
+        for samples, outputs in chain.from_iterable(
+            map(self._inference.blocks, self._inference.take_parts(weights))
+        ):
             metrics.add(samples, outputs)
             if metrics.has_loss:
                 break
-        metrics.check_measurable(self._dataset.name)
+        metrics.check_measurable(self._name)
 
     def measure(self, weights: Tensors, stopping: Callable[[], bool]) -> Measurement | None:
         """None if it was stopped."""
-        self._inference.predictor.set_weights(weights)
-        metrics, pairs = self._start_metrics(), []
-        for samples, outputs in self._inference.run_unchecked(self._dataset):
+        metrics, pairs, parts = self._start_metrics(), [], self._inference.take_parts(weights)
+        for samples, outputs in chain.from_iterable(map(self._inference.run_unchecked, parts)):
             if stopping():
                 return None
             metrics.add(samples, outputs)
             if any(map(callable, self._metrics.values())):
                 pairs.append((np.array(samples.targets), outputs))
-        scores = metrics.result(self._dataset.name)
+        scores = metrics.result(self._name)
         if not self._has_measured:
             self._has_measured = True
-            metrics.warn_of_unknown_classes(self._dataset.name)
+            metrics.warn_of_unknown_classes(self._name)
             if scores.positive is not None:
                 log.info("For ranking metrics and probabilities, the positive class is %r.", scores.positive)
         whole = [np.concatenate(parts) for parts in zip(*pairs, strict=True)]
@@ -107,7 +108,8 @@ class Validation:
 
     def _start_metrics(self) -> Metrics:
         outputs, loss_only = self._inference.predictor.plan.outputs.width, not self._metrics
-        return Metrics(objective_of(self._recipe), outputs, self._fitted, self._positive, loss_only=loss_only)
+        decision = self._recipe.positive, self._recipe.threshold
+        return Metrics(objective_of(self._recipe), outputs, self._fitted, *decision, loss_only=loss_only)
 
     def _wants_probabilities(self, function: Callable[..., float]) -> bool:
         try:

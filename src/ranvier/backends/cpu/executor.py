@@ -85,6 +85,10 @@ class CpuExecutor:
         self._run(samples, order, settings, losses)
         return np.asarray(losses.cumsum(axis=1)[:, -1])
 
+    def compile_for(self, samples: Samples, rows: np.ndarray) -> None:
+        """What training on these rows would otherwise compile when it begins."""
+        self._program_for(most_entries(self._plan, samples, rows))
+
     def predict(self, samples: Samples) -> np.ndarray:
         if isinstance(rows := samples.inputs, np.ndarray) and 0 < len(rows) <= self._most_few:
             return self.predict_unchecked(rows)[0]

@@ -70,6 +70,7 @@ class CodeGenerator:
         self._plan, self._state, self._entries = plan, state, entries
         self._updates = {update.parameter: update for update in plan.updates}
         self._missed: dict[Parameter, Buffer] = {}
+        self._row_losses: list[Buffer] = []
         self._transposed = find_transposed_tensors(plan)
         self._operand_type = "Bfloat16" if plan.precision == "bf16" else "float"
         self._rounded: dict[Parameter, Buffer] = {}
@@ -284,9 +285,19 @@ class CodeGenerator:
         written = map(kernel.writes, (self._values.allocate(op.out), row_losses))
         kernel.call(name, [width, lanes], *written, scope.feed, "rows", function)
         self._values.launch(kernel)
-        total = Kernel("total_loss")
-        total.call("add_up", [], f"{total.reads(self.feed)}->loss", total.reads(row_losses), "rows")
-        self._values.launch(total)
+        self._row_losses.append(row_losses)
+        if op is self._plan.losses[-1]:  # one kernel adds up all members' losses, since launches may overlap
+            total = Kernel("total_loss")
+            for goes_on, each in enumerate(self._row_losses):
+                total.call(
+                    "add_up",
+                    [],
+                    f"{total.reads(self.feed)}->loss",
+                    total.reads(each),
+                    "rows",
+                    min(goes_on, 1),
+                )
+            self._values.launch(total)
 
     def _tensors(self, update: ops.Update) -> list[Buffer]:
         return [self._state[name] for name in (update.parameter.name, *update.moments)]

@@ -3,15 +3,22 @@
 import re
 import unicodedata
 from collections.abc import Iterator
+from functools import partial, reduce
 
 import numpy as np
 
-from ranvier.data.preprocessor import CLIP, CategoryColumn, Columns, DateColumn, NumberColumn
+from ranvier.data.preprocessor import CLIP, CategoryColumn, Column, Columns, DateColumn, NumberColumn
 from ranvier.export.onnx.graph import Graph, integers, no_form
 from ranvier.plan.rules import Number
 from ranvier.preprocessing.columns.keys import Lookup, list_missing
 from ranvier.preprocessing.columns.numbers import list_numbers
 from ranvier.recipe import TableInput
+
+_INPUTS = {
+    NumberColumn: (np.float64, "A number as in training, or a duration in seconds. NaN is missing."),
+    DateColumn: (np.float64, "Days since 1970-01-01 00:00 UTC. NaN is missing."),
+    CategoryColumn: (str, "A category as it is written. The empty string is missing."),
+}
 
 
 def features_of(graph: Graph, table: Columns, settings: TableInput) -> str:
@@ -24,29 +31,55 @@ def features_of(graph: Graph, table: Columns, settings: TableInput) -> str:
                 f"the hashing of the column {column.name!r}",
                 "train with that column's role set to ignore, or predict with Ranvier",
             )
-        is_text = isinstance(column, CategoryColumn)
-        cells = graph.add("Unsqueeze", graph.input(column.name, str if is_text else np.float64), integers(1))
+        dtype, meaning = _INPUTS[type(column)]
+        cells = graph.add("Unsqueeze", graph.input(column.name, dtype, doc=meaning), integers(1))
         if isinstance(column, CategoryColumn):
-            patterns = _make_patterns(column, [*column.missing, *sorted(list_missing(settings))])
-            own = [graph.add("RegexFullMatch", cells, pattern=pattern) for pattern in patterns]
+            own = _look_up(graph, column, cells, [*column.missing, *sorted(list_missing(settings))])
         else:
             own = _measure(graph, column, cells, absent if isinstance(column, NumberColumn) else [])
         parts += (graph.cast(each, np.float32) for each in own)
     return graph.add("Concat", *parts, axis=1)
 
 
+def name_unit(column: Column) -> str:
+    """As far as training has shown it."""
+    if isinstance(column, DateColumn):
+        return "days since 1970-01-01 00:00 UTC"
+    return column.currency if isinstance(column, NumberColumn) else ""
+
+
+def _look_up(graph: Graph, column: CategoryColumn, cells: str, missing: list[str]) -> list[str]:
+    """Each pattern finds one bit of the value's number, so thousands of values need only a dozen.
+
+    The numbers begin at 1. ONNX cannot trim text, so the patterns allow for spaces.
+    """
+    patterns, bits = list(_make_patterns(column, missing)), []
+    for bit in range(len(patterns).bit_length()):
+        chosen = "|".join(each for number, each in enumerate(patterns, 1) if number >> bit & 1)
+        found = graph.add("RegexFullMatch", cells, pattern=rf"\p{{Zs}}*(?:{chosen})\p{{Zs}}*")
+        bits.append(graph.add("Mul", graph.cast(found, np.int64), integers(1 << bit)))
+    numbers = reduce(partial(graph.add, "Add"), bits)
+    parts = [graph.add("Equal", numbers, np.arange(1, column.one_hot_width + 1, dtype=np.int64))]
+    if column.statistics:
+        table = np.pad(
+            np.array(column.statistics, np.float32).T, [(1, 2 ** len(bits) - 1 - len(patterns)), (0, 0)]
+        )
+        parts.append(graph.add("Gather", table, graph.add("Squeeze", numbers, integers(1))))
+    return parts
+
+
 def _make_patterns(column: CategoryColumn, missing: list[str]) -> Iterator[str]:
-    """ONNX cannot trim text, and its change of case needs a locale, so a pattern allows for both."""
+    """One for each value. ONNX's change of case needs a locale, so a pattern allows for case itself."""
     lookup = Lookup(column.values, fold_case=column.fold_case, missing=missing)
     for number, value in enumerate(column.values):
         truths = [word for word in ("true", "false", "1", "0") if lookup.find(word) == number]
-        words = [value, *truths] if value else missing
+        words = [value, *truths] if value else [each for each in missing if lookup.find(each) == number]
         choices = [re.escape(unicodedata.normalize(form, word)) for word in words for form in ("NFC", "NFD")]
         for word in filter(re.compile("-?[0-9]{1,30}").fullmatch, words):
             is_alone = value and lookup.find(re.sub("(?=[0-9])", "0" * 40, word, count=1)) == number
-            choices.append((re.sub("^(-?)0*(?=.)", r"\g<1>0*", word) if is_alone else word) + r"(\.0+)?")
-        flags = "(?i)" * (column.fold_case or not value)
-        yield rf"{flags}\p{{Zs}}*({'|'.join(dict.fromkeys(choices))})\p{{Zs}}*"
+            choices.append((re.sub("^(-?)0*(?=.)", r"\g<1>0*", word) if is_alone else word) + r"(?:\.0+)?")
+        flags = "i" * (column.fold_case or not value)
+        yield f"(?{flags}:{'|'.join(dict.fromkeys(choices))})"
 
 
 def _measure(graph: Graph, column: NumberColumn | DateColumn, cells: str, absent: list[float]) -> list[str]:
@@ -57,7 +90,7 @@ def _measure(graph: Graph, column: NumberColumn | DateColumn, cells: str, absent
         return z / np.sqrt(1 + (z / CLIP) * (z / CLIP))
 
     def between(value: Number, low: Number, high: Number) -> Number:
-        return np.clip((value - low) / (high - low), 0, 1) - 0.5
+        return column.ramp_height * (np.clip((value - low) / (high - low), 0, 1) - 0.5)
 
     missing = graph.add("IsNaN", cells)
     for number in absent:

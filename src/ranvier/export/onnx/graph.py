@@ -1,6 +1,7 @@
 """Builds an ONNX graph. A tensor is known by its name, and an array stands for a constant."""
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,15 +62,19 @@ class Graph:
         self._graph.name = "model"
         self._names, self._bytes = set(reserved), 0
 
-    def input(self, name: str, dtype: DTypeLike, *shape: int | str) -> str:
+    def input(self, name: str, dtype: DTypeLike, *shape: int | str, doc: str = "") -> str:
         self._names.add(name)
-        self._graph.input.append(_describe_tensor(name, dtype, shape))
+        self._graph.input.append(_describe_tensor(name, dtype, shape, doc))
         return name
 
-    def output(self, name: str, tensor: str, dtype: DTypeLike, *shape: int | str) -> None:
+    def output(self, name: str, tensor: str, dtype: DTypeLike, *shape: int | str, doc: str = "") -> None:
         name = self._unique(name)
         self._graph.node.append(helper.make_node("Identity", [tensor], [name]))
-        self._graph.output.append(_describe_tensor(name, dtype, shape))
+        self._graph.output.append(_describe_tensor(name, dtype, shape, doc))
+
+    def describe(self, facts: Mapping[str, object]) -> None:
+        """As the model's metadata, with each value in JSON."""
+        helper.set_model_props(self._model, {key: json.dumps(value) for key, value in facts.items()})
 
     def constant(self, values: np.ndarray, name: str | None = None) -> str:
         self._bytes += values.nbytes
@@ -121,5 +126,7 @@ def _element_type(dtype: DTypeLike) -> int:
     return int(onnx.TensorProto.STRING if is_text else helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
 
-def _describe_tensor(name: str, dtype: DTypeLike, shape: Sequence[int | str]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, _element_type(dtype), ["samples", *shape])
+def _describe_tensor(
+    name: str, dtype: DTypeLike, shape: Sequence[int | str], doc: str
+) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, _element_type(dtype), ["samples", *shape], doc)

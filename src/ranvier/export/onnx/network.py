@@ -8,11 +8,12 @@ import numpy as np
 from ranvier.backends.engine import transform_weights
 from ranvier.backends.executor import Tensors
 from ranvier.data.preprocessor import Classes, Columns, Standardized
-from ranvier.export.onnx.columns import features_of
+from ranvier.export.onnx.columns import features_of, name_unit
 from ranvier.export.onnx.graph import Graph, integers, no_form
 from ranvier.export.subject import Trained
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import Features, Parameter, Value
+from ranvier.preprocessing.decisions import Decider, make_decider
 from ranvier.recipe import (
     BinaryCrossEntropy,
     DenseInput,
@@ -122,25 +123,57 @@ class _NodeGenerator:
 
 def _add_outputs(graph: Graph, model: Trained, outputs: str, width: int) -> None:
     """What `predict` gives, and for the cross-entropies what `predict_proba` gives."""
-    loss, target = model.recipe.loss, model.fitted.target
+    loss, target, outputs_width = model.recipe.loss, model.fitted.target, width
     is_softmax = isinstance(loss, SoftmaxCrossEntropy)
     values = graph.add("Softmax", outputs, axis=1) if is_softmax else graph.map(loss.predictions, outputs)
     if isinstance(target, Classes) and width < len(target.labels):
         values = graph.add("Concat", graph.map(lambda z: loss.predictions(-z), outputs), values, axis=1)
         width = 2
-    if is_softmax or isinstance(target, Classes):
-        labels = np.array(target.labels) if isinstance(target, Classes) else np.arange(width, dtype=np.int64)
-        best = graph.add("ArgMax", values, axis=1, keepdims=0)
+    decider = make_decider(model.recipe, outputs_width, model.fitted)
+    graph.describe(_list_facts(model, decider))
+    if decider.threshold and not decider.has_one_class:
+        chosen = graph.add("GreaterOrEqual", values, np.array(decider.threshold, np.float32))
+        graph.output("prediction", chosen, np.bool_, width, doc="Whether the row has each label.")
+    elif is_softmax or isinstance(target, Classes) or decider.threshold:
+        labels = np.array(decider.labels)
         stored = labels.astype(object) if labels.dtype.kind == "U" else labels
-        graph.output("prediction", graph.add("Gather", stored, best), labels.dtype)
+        best = graph.add("Gather", stored, _choose_classes(graph, decider, values, width))
+        graph.output("prediction", best, labels.dtype, doc="One of the metadata's classes.")
     else:
         numbers, dtype = values, np.dtype("float64" if isinstance(target, Standardized) else "float32")
         if isinstance(target, Standardized):
             scaled = graph.add("Mul", graph.cast(values, dtype), np.array(target.deviation, dtype))
             numbers = graph.add("Add", scaled, np.array(target.mean, dtype))
+        doc = "In the units that the target had in training."
         if width == 1:
-            graph.output("prediction", graph.add("Squeeze", numbers, integers(1)), dtype)
+            graph.output("prediction", graph.add("Squeeze", numbers, integers(1)), dtype, doc=doc)
         else:
-            graph.output("prediction", numbers, dtype, width)
+            graph.output("prediction", numbers, dtype, width, doc=doc)
     if isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
-        graph.output("probabilities", values, np.float32, width)
+        graph.output("probabilities", values, np.float32, width, doc="A column for each class or label.")
+
+
+def _choose_classes(graph: Graph, decider: Decider, probabilities: str, width: int) -> str:
+    """As `Decider` does. The positive class counts as 2 if it reaches the threshold, or else as -1."""
+    if width == 1:
+        probabilities = graph.add("Concat", graph.map(lambda p: 1 - p, probabilities), probabilities, axis=1)
+    if threshold := decider.threshold:
+        is_positive = np.arange(len(decider.labels)) == decider.positive
+        decided = graph.map(lambda p: np.where(p >= threshold, 2, -1), probabilities)
+        probabilities = graph.add("Where", is_positive, decided, probabilities)
+    return graph.add("ArgMax", probabilities, axis=1, keepdims=0)
+
+
+def _list_facts(model: Trained, decider: Decider) -> dict[str, object]:
+    recipe, columns = model.recipe, model.fitted.inputs
+    facts: dict[str, object] = {"loss": recipe.loss.__struct_config__.tag}
+    if isinstance(recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+        facts["classes"] = list(decider.labels)
+    if decider.positive is not None:
+        facts["positive"] = decider.labels[decider.positive]
+    if decider.threshold:
+        facts["threshold"] = decider.threshold
+    if isinstance(recipe.input, TableInput) and isinstance(columns, Columns):
+        facts["targets"] = recipe.input.targets
+        facts["units"] = {column.name: unit for column in columns.columns if (unit := name_unit(column))}
+    return facts

@@ -1,6 +1,7 @@
 """A table that has been transformed, as a dataset."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -8,47 +9,81 @@ from ranvier.data import Dataset, Layout
 from ranvier.data.cells import Cells, CellStore, cut_pages
 from ranvier.data.dataset import digest
 from ranvier.data.external_shuffle import shuffle_on_disk
-from ranvier.data.holdout import HeldOut
 from ranvier.data.permutation import derive_key
 from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, HashedColumn, Preprocessor, TextColumn
 from ranvier.errors import InputError, spell_setting, warn
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
-from ranvier.preprocessing.columns.features import make_features
+from ranvier.preprocessing.columns.features import Features, make_features
+from ranvier.preprocessing.columns.split import Split
+from ranvier.preprocessing.columns.statistics import OutOfFold
 from ranvier.preprocessing.columns.totals import refuse_totals
-from ranvier.preprocessing.columns.transform import Transform, Unseen
+from ranvier.preprocessing.columns.transform import Transform, Unseen, has_label_lists
+from ranvier.preprocessing.labels import weigh_by_class
 from ranvier.readers.spellings import make_key
 from ranvier.readers.table import Table
 from ranvier.recipe import Poisson, Recipe, SparseInput, TableInput
 
 # Shuffling a pile takes a few copies of it.
 _PILES_A_BUFFER = 4
+_BLOCK_CELLS = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class _Reading:
+    """How stored cells become samples. After the inputs they hold the targets, any weight, and any fold."""
+
+    columns: Columns
+    layout: Layout  # without class weights and the column of folds
+    out_of_fold: OutOfFold = field(default_factory=dict)
+    class_weights: np.ndarray | None = None
+    shows_folds: bool = False  # as `Recipe.reads_folds` asks
+    holds_out_folds: bool = False
+
+
+def _read_targets(cells: Cells, first: int, count: int) -> np.ndarray:
+    if first not in cells.words:
+        return cells.values[:, first : first + count].astype(np.float32)
+    targets = np.zeros((len(cells), count + 1), np.float32)  # the last stands for a list with no label
+    targets[np.repeat(np.arange(len(cells)), cells.values[:, first].astype(np.int64)), cells.words[first]] = 1
+    return targets[:, :-1].copy()
 
 
 class TableDataset(Dataset):
     """It holds cells, and widens them to features as they are read. It outlives its `Table`."""
 
-    def __init__(self, name: str, store: CellStore, columns: Columns, layout: Layout) -> None:
-        self.name, self.rows, self.layout = name, store.rows, layout
-        self._store, self._columns = store, columns
-        self._features = make_features(columns, layout.kind == "sparse")
+    def __init__(self, name: str, store: CellStore, reading: _Reading) -> None:
+        self.name, self.rows, self._store, self._reading = name, store.rows, store, reading
+        layout, columns = reading.layout, reading.columns
+        self.layout = layout = replace(
+            layout,
+            features=layout.features + reading.shows_folds,
+            weighted=layout.weighted or reading.class_weights is not None,
+        )
+        if reading.out_of_fold or reading.shows_folds:
+            self._features = Features(
+                columns, layout.kind == "sparse", reading.out_of_fold, reading.shows_folds
+            )
+        else:
+            self._features = make_features(columns, layout.kind == "sparse")
         entries = self._features.entries + store.words / store.rows
         self.row_bytes = 4 * layout.features if layout.kind == "dense" else 8 + 8 * entries
         self.row_bytes += 4 * (layout.target_columns + layout.weighted)
 
     def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
-        cells = self._store.read(start, stop)
-        target = len(self._columns.columns)
-        listed = cells.words.pop(target, None)
-        labels = cells.values[:, target:].astype(np.float32)
-        targets = labels[:, :1].copy()
-        if listed is not None:
-            targets = np.zeros((len(cells), self.layout.target_columns), np.float32)
-            targets[np.repeat(np.arange(len(cells)), labels[:, 0].astype(np.int64)), listed] = 1
-        return Samples(
-            self._features.widen(cells),
-            targets if self.layout.target_columns else None,
-            labels[:, 1].copy() if self.layout.weighted else None,
-        )
+        cells, reading, count = self._store.read(start, stop), self._reading, self.layout.target_columns
+        first = len(reading.columns.columns)
+        targets, weights = _read_targets(cells, first, count) if count else None, None
+        after = first + (1 if cells.words.pop(first, None) is not None else count)
+        if reading.layout.weighted:
+            weights = cells.values[:, after].astype(np.float32)
+        inputs = self._features.widen(cells)
+        if reading.shows_folds and isinstance(inputs, np.ndarray):
+            inputs[:, -1] = cells.values[:, -1] if reading.holds_out_folds else -1
+        samples = Samples(inputs, targets, weights)
+        return samples if reading.class_weights is None else weigh_by_class(samples, reading.class_weights)
+
+    def as_predicted(self) -> "TableDataset":
+        return TableDataset(self.name, self._store, replace(self._reading, out_of_fold={}, shows_folds=False))
 
     def place(self, row: int, *, of_target: bool = False) -> str:
         return self.name  # rows have been dropped and moved since
@@ -66,7 +101,7 @@ class TableDataset(Dataset):
         piles = shuffle_on_disk(self._store.drain(), self._store.size, buffer_bytes / _PILES_A_BUFFER, key)
         for pile in piles:
             store.append(pile)
-        return TableDataset(self.name, store, self._columns, self.layout)
+        return TableDataset(self.name, store, self._reading)
 
 
 def _read_cells(
@@ -83,7 +118,7 @@ def _read_cells(
         known.update(*(each.values for each in fitted.inputs.columns if isinstance(each, CategoryColumn)))
         refuse_totals(table, transform, known if is_new else ())
     unseen = Unseen(table, fitted.inputs)
-    for cells in cut_pages(transform, min(2**21 // len(table.names), 2**16)):
+    for cells in cut_pages(transform, min(_BLOCK_CELLS // len(table.names), 2**16)):
         unseen.add(cells)
         yield cells
     if is_new:
@@ -98,69 +133,139 @@ def read_inputs(table: Table, recipe: Recipe, fitted: Preprocessor) -> TableData
         table, Transform(table, recipe.input, fitted, labelled=False), fitted, is_new=True, labelled=False
     ):
         store.append(cells)
-    return _make_dataset(table, store, recipe, fitted, targets=0, weighted=False)
+    return TableDataset(table.name, store, _describe_reading(recipe, fitted, targets=0, weighted=False))
 
 
-def read_examples(
-    table: Table,
-    recipe: Recipe,
-    fitted: Preprocessor,
-    held_out: HeldOut | None = None,
-    *,
-    is_new: bool = True,
-    to_train: bool = False,
-) -> list[TableDataset]:
-    """The rows that have a target, and then apart from them any that are `held_out`."""
-    assert isinstance(recipe.input, TableInput)
-    assert isinstance(fitted.inputs, Columns)
-    transform, stores = (
-        Transform(table, recipe.input, fitted, labelled=True),
-        [CellStore() for _ in range(1 + bool(held_out))],
-    )
-    listed = len(fitted.target.labels) if isinstance(fitted.target, Classes) and fitted.target.several else 0
-    start, first_dropped, target = 0, None, table.position(recipe.input.target or "")
-    for cells in _read_cells(table, transform, fitted, is_new=is_new, labelled=True):
-        targets = cells.values[:, len(fitted.inputs.columns)]
-        labelled = targets > 0 if listed else ~np.isnan(targets)
-        if to_train and isinstance(fitted.target, Classes) and (unknown := targets == UNKNOWN_CLASS).any():
-            place, cell = table.quote(start + int(unknown.argmax()), target)
-            raise InputError(f"{place}: {cell!r} is none of the classes that the model was trained on")
-        if isinstance(recipe.loss, Poisson) and (targets < 0).any():
-            place, cell = table.quote(start + int((targets < 0).argmax()), target)
-            raise InputError(f"{place}: {cell!r} is not a count or a rate of 0 or more")
-        if first_dropped is None and not labelled.all():
-            first_dropped = start + int(labelled.argmin())
-        sides = held_out(range(start, start + len(cells))) if held_out else 0
-        for side, store in enumerate(stores):
-            chosen = labelled & (sides == side)
-            store.append(cells if chosen.all() else cells.take(np.flatnonzero(chosen)))
-        start += len(cells)
-    if not all(store.rows for store in stores):
-        rows = "the training rows or the validation rows" if held_out else "its rows"
-        raise InputError(f"{table.name}: none of {rows} has a value for the target {recipe.input.target!r}")
-    if first_dropped is not None:
-        place, cell = table.quote(first_dropped, target)
-        is_word = (
-            cell.strip() and isinstance(fitted.target, Classes) and not is_new and not recipe.input.missing
+@dataclass(frozen=True)
+class Datasets:
+    training: TableDataset
+    valid: TableDataset | None
+    folds: dict[int, TableDataset]
+
+
+@dataclass(frozen=True)
+class Examples:
+    """The cells of a table's rows that have a target. `folds` holds copies of some `training` rows."""
+
+    name: str
+    fitted: Preprocessor
+    target_columns: int
+    weighted: bool
+    training: CellStore
+    valid: CellStore | None
+    folds: dict[int, CellStore]
+
+    def read_training(self) -> Iterator[tuple[Cells, np.ndarray]]:
+        """Blocks with their targets."""
+        assert isinstance(self.fitted.inputs, Columns)
+        rows, first = self.training.rows, len(self.fitted.inputs.columns)
+        step = max(1, _BLOCK_CELLS // (first + self.target_columns))
+        for start in range(0, rows, step):
+            cells = self.training.read(start, min(start + step, rows))
+            yield cells, _read_targets(cells, first, self.target_columns)
+
+    def count_classes(self) -> np.ndarray:
+        """The training rows of each class or label."""
+        if not isinstance(classes := self.fitted.target, Classes):
+            return np.zeros(0)
+        sizes = np.zeros(len(classes.labels))
+        for _, targets in self.read_training():
+            numbers = targets[:, 0].astype(np.intp)
+            sizes += targets.sum(axis=0) if classes.several else np.bincount(numbers, minlength=len(sizes))
+        return sizes
+
+    def open(
+        self, recipe: Recipe, fitted: Preprocessor, out_of_fold: OutOfFold, class_weights: np.ndarray | None
+    ) -> Datasets:
+        plain = _describe_reading(recipe, fitted, targets=self.target_columns, weighted=self.weighted)
+        of_valid = replace(plain, class_weights=class_weights)
+        of_folds = replace(of_valid, out_of_fold=out_of_fold)
+        of_training = replace(of_folds, shows_folds=recipe.reads_folds, holds_out_folds=bool(self.folds))
+        return Datasets(
+            TableDataset(self.name, self.training, of_training),
+            TableDataset(self.name, self.valid, of_valid) if self.valid else None,
+            {member: TableDataset(self.name, store, of_folds) for member, store in self.folds.items()},
         )
+
+
+def read_examples(table: Table, recipe: Recipe, fitted: Preprocessor) -> TableDataset:
+    """The rows that have a target, to evaluate on."""
+    examples = store_examples(table, recipe, fitted, None, is_new=True)
+    reading = _describe_reading(recipe, fitted, targets=examples.target_columns, weighted=examples.weighted)
+    return TableDataset(table.name, examples.training, reading)
+
+
+def store_examples(
+    table: Table, recipe: Recipe, fitted: Preprocessor, split: Split | None, *, is_new: bool
+) -> Examples:
+    """Rows that are `split` are to train on."""
+    settings = recipe.input
+    assert isinstance(settings, TableInput) and isinstance(fitted.inputs, Columns)
+    transform, held_out = Transform(table, settings, fitted, labelled=True), split and split.held_out
+    training, valid = CellStore(), CellStore() if held_out else None
+    folds = [CellStore() for _ in range(split.validating if split else 0)]
+    first, listed = len(fitted.inputs.columns), has_label_lists(settings, fitted.target)
+    start, first_dropped = 0, None
+    for cells in _read_cells(table, transform, fitted, is_new=is_new, labelled=True):
+        rows, targets = (
+            range(start, start + len(cells)),
+            cells.values[:, first : first + len(settings.targets)],
+        )
+        _check_targets(table, recipe, fitted, rows, targets, to_train=bool(split))
+        lacking = targets == 0 if listed else np.isnan(targets)
+        labelled = ~lacking.any(axis=1)
+        if not (first_dropped or labelled.all()):
+            first_dropped = _quote_first(table, settings, rows, lacking)
+        if split and split.folds:
+            cells = Cells(np.column_stack([cells.values, split.folds(rows)]), cells.words)
+        is_valid = held_out(rows) if held_out else np.zeros(len(cells), bool)
+        sides = [(training, ~is_valid), (valid, is_valid)]
+        for store, side in sides + [(store, cells.values[:, -1] == at) for at, store in enumerate(folds)]:
+            if store and (chosen := labelled & side).any():
+                store.append(cells if chosen.all() else cells.take(np.flatnonzero(chosen)))
+        start = rows.stop
+    if not training.rows or (valid and not valid.rows) or (folds and not any(each.rows for each in folds)):
+        which = "the training rows or the validation rows" if held_out or folds else "its rows"
+        raise InputError(f"{table.name}: none of {which} has a value for the target {settings.target!r}")
+    if first_dropped:
+        place, cell = first_dropped
+        is_word = cell.strip() and isinstance(fitted.target, Classes) and not is_new and not settings.missing
         warn(
-            f"leaving out {table.rows - sum(store.rows for store in stores):,} row(s) with no "
+            f"leaving out {table.rows - training.rows - (valid.rows if valid else 0):,} row(s) with no "
             f"target, such as {place}."
             + f" If {cell!r} is a class, use {spell_setting('input.missing', [])}."
             * bool(is_word),
         )
-    return [
-        _make_dataset(table, each, recipe, fitted, targets=listed or 1, weighted=transform.weighted)
-        for each in stores
-    ]
+    count = (
+        len(fitted.target.labels) if listed and isinstance(fitted.target, Classes) else len(settings.targets)
+    )
+    filled = {member: store for member, store in enumerate(folds) if store.rows}
+    return Examples(table.name, fitted, count, transform.weighted, training, valid, filled)
 
 
-def _make_dataset(
-    table: Table, store: CellStore, recipe: Recipe, fitted: Preprocessor, *, targets: int, weighted: bool
-) -> TableDataset:
+def _check_targets(
+    table: Table, recipe: Recipe, fitted: Preprocessor, rows: range, targets: np.ndarray, *, to_train: bool
+) -> None:
+    assert isinstance(recipe.input, TableInput)
+    if to_train and isinstance(fitted.target, Classes) and (unknown := targets == UNKNOWN_CLASS).any():
+        place, cell = _quote_first(table, recipe.input, rows, unknown)
+        raise InputError(f"{place}: {cell!r} is none of the classes that the model was trained on")
+    if isinstance(recipe.loss, Poisson) and (targets < 0).any():
+        place, cell = _quote_first(table, recipe.input, rows, targets < 0)
+        raise InputError(f"{place}: {cell!r} is not a count or a rate of 0 or more")
+
+
+def _quote_first(table: Table, settings: TableInput, rows: range, marked: np.ndarray) -> tuple[str, str]:
+    """The place and the text of the first target that is marked."""
+    row, target = np.argwhere(marked)[0]
+    return table.quote(rows[row], table.position(settings.targets[target]))
+
+
+def _describe_reading(recipe: Recipe, fitted: Preprocessor, *, targets: int, weighted: bool) -> _Reading:
     assert isinstance(fitted.inputs, Columns)
     is_sparse = isinstance(recipe.network_input, SparseInput)
     if not is_sparse and any(isinstance(each, HashedColumn | TextColumn) for each in fitted.inputs.columns):
         raise InputError("the model has hashed columns, which need a sparse first layer")
-    layout = Layout("sparse" if is_sparse else "dense", fitted.inputs.width, targets, weighted)
-    return TableDataset(table.name, store, fitted.inputs, layout)
+    return _Reading(
+        fitted.inputs, Layout("sparse" if is_sparse else "dense", fitted.inputs.width, targets, weighted)
+    )

@@ -34,22 +34,26 @@ from ranvier.preprocessing.columns.keys import (
     list_missing,
     read_key,
 )
+from ranvier.preprocessing.columns.label_lists import split_labels
 from ranvier.preprocessing.columns.schema import Schema
 from ranvier.preprocessing.columns.transform import Transform
 from ranvier.readers.columns import factorize
 from ranvier.readers.spellings import Cell, is_number, make_key, spell_cell
 from ranvier.readers.table import Block
-from ranvier.recipe import TableInput
+from ranvier.recipe import DenseInput, Recipe, TableInput
 
 MAX_CLASSES = 100_000
 # As programs write a missing label. "None", "-" and "Na" may be answers.
 _NO_CLASS = ("NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "?")
 _BUCKETS_A_VALUE = 4
 _LEAST_SPREAD = 1e-30
+_ROOM_FOR_RARE_VALUES = 4
 
 
 class Fitter:
-    def __init__(self, schema: Schema, held_out: HeldOut | None) -> None:
+    def __init__(self, schema: Schema, held_out: HeldOut | None, recipe: Recipe) -> None:
+        assert isinstance(recipe.input, TableInput)
+        self._settings, self._is_dense = recipe.input, isinstance(recipe.network_input, DenseInput)
         self._schema, self._table, self._held_out = schema, schema.table, held_out
         self._unfitted = dict(zip(schema.inputs, schema.unfitted.columns, strict=True))
         self._sample = schema.table.sample
@@ -66,25 +70,48 @@ class Fitter:
     def _list_values(self) -> dict[int, tuple[str, ...]]:
         """One pass finds all rows' labels, and the training rows' categories unless they are too many."""
         schema = self._schema
-        most, missing = schema.settings.max_categories, list_missing(schema.settings)
-        keys = {at: set[str]() for at in schema.find("category") if schema.profiles[at].distinct <= most}
-        positions, has_classes = list(keys), schema.has_classes
+        most, missing = self._settings.max_categories, list_missing(schema.settings)
+        hashed = schema.find_hashed(most)
+        keys = {at: Counter[str]() for at in schema.find("category") if at not in hashed}
+        has_classes = schema.has_classes and len(schema.targets) == 1
+        positions, room = list(keys), most * (_ROOM_FOR_RARE_VALUES if self._is_dense else 1) + 1
 
-        def list_cells(block: Block) -> tuple[list[list[Cell]], dict[Cell, int]]:
+        def count_cells(column: Any) -> dict[Cell, int]:
+            cells, codes = factorize(column)
+            return dict(zip(cells, np.bincount(codes).tolist(), strict=True))
+
+        def count_block(block: Block) -> tuple[list[dict[Cell, int]], dict[Cell, int]]:
             training = ~self._held_out(block.rows) if self._held_out else np.ones(len(block.rows), bool)
-            cells = [block.columns[at].filter(training).unique().to_pylist() for at in positions]
-            labels, codes = factorize(block.columns[schema.target] if has_classes else [])
-            return cells, dict(zip(labels, np.bincount(codes).tolist(), strict=True))
+            cells = [count_cells(block.columns[at].filter(training)) for at in positions]
+            return cells, count_cells(block.columns[schema.target] if has_classes else [])
 
-        for cells, labels in self._table.map_blocks(list_cells) if keys or has_classes else ():
+        for cells, labels in self._table.map_blocks(count_block) if keys or has_classes else ():
             if len(self._labels) <= 2 * MAX_CLASSES:
-                self._labels.update(labels)
+                self._count_labels(labels)
             for at, own in zip(positions, cells, strict=True):
-                if len(keys[at]) <= most + 1:
-                    column = self._unfitted[at]
-                    assert isinstance(column, HashedColumn)
-                    keys[at].update(read_key(cell, column, missing) for cell in own)
-        return {at: tuple(sorted(own)) for at, own in keys.items() if len(own - {""}) <= most}
+                column = self._unfitted[at]
+                assert isinstance(column, HashedColumn)
+                for cell, count in own.items() if len(keys[at]) <= room else ():
+                    keys[at][read_key(cell, column, missing)] += count
+        return {
+            at: self._order_values(own)
+            for at, own in keys.items()
+            if self._is_dense or len(own.keys() - {""}) <= most
+        }
+
+    def _order_values(self, counts: Counter[str]) -> tuple[str, ...]:
+        """The commonest come first, if only some of them are kept, or get a feature of their own."""
+        most = self._settings.max_categories + ("" in counts)
+        if len(counts) <= min(most, self._settings.max_one_hot or most):
+            return tuple(sorted(counts))
+        return tuple(sorted(sorted(counts), key=lambda value: -counts[value])[:most])
+
+    def _count_labels(self, cells: Mapping[Cell, int]) -> None:
+        if not self._schema.has_label_lists:
+            self._labels.update(cells)
+            return
+        for cell, count in cells.items():
+            self._labels.update(dict.fromkeys(split_labels(cell, self._settings.label_separator), count))
 
     @property
     def hashed(self) -> list[int]:
@@ -92,10 +119,14 @@ class Fitter:
 
     @property
     def has_several_labels(self) -> bool:
+        if self._schema.has_label_lists or len(self._schema.targets) > 1:
+            return self._schema.has_classes
         return self._table.is_lines and any(" " in str(cell) for cell in self._labels)
 
     def list_classes(self) -> Classes:
         schema, counts = self._schema, Counter[str]()
+        if len(schema.targets) > 1:
+            return Classes(labels=schema.settings.targets, several=True)
         if not self._labels:  # a recipe asks for classes, of a column that looks like a quantity
             for block in self._table:
                 if len(self._labels) <= 2 * MAX_CLASSES:
@@ -144,10 +175,16 @@ class Fitter:
             )
         return not clashes
 
-    def read_targets(self) -> np.ndarray:
-        """The numbers in the training rows' target."""
-        values = self._transform.read_number(self._sample, self._schema.target)
-        return values[~np.isnan(values)]
+    def read_targets(self) -> list[np.ndarray]:
+        """The numbers that the training rows have in each target."""
+        targets = [self._transform.read_number(self._sample, at) for at in self._schema.targets]
+        for at, values in zip(self._schema.targets, targets, strict=True):
+            if np.isnan(values).all():
+                raise InputError(
+                    f"{self._table.name}: none of the training rows has a value for the target "
+                    f"{self._table.names[at]!r}"
+                )
+        return [values[~np.isnan(values)] for values in targets]
 
     @cached_property
     def _transform(self) -> Transform:
@@ -155,8 +192,9 @@ class Fitter:
             self._table, self._schema.settings, Preprocessor(inputs=self._schema.unfitted), labelled=False
         )
 
-    def fit_columns(self, settings: TableInput) -> Columns:
-        """`settings` are those of the recipe that was picked."""
+    def fit_columns(self) -> Columns:
+        """All but the categories' statistics, which need the rows' cells."""
+        settings = self._settings
         buckets, columns = self._share_buckets(settings), list[Column]()
         for at, column in self._unfitted.items():
             match column:
@@ -171,7 +209,10 @@ class Fitter:
                     )
                 case HashedColumn() if at in self._categories:
                     column = CategoryColumn(
-                        name=column.name, values=self._categories[at], **self._schema.describe_keys(at)
+                        name=column.name,
+                        values=self._categories[at],
+                        one_hot=settings.max_one_hot,
+                        **self._schema.describe_keys(at),
                     )
                 case HashedColumn():
                     trims_zeros = self._schema.profiles[at].are_zeros_padding
@@ -221,6 +262,7 @@ def _measure(values: np.ndarray, bins: int) -> dict[str, Any]:
         "center": median,
         "scale": 1 / spread,
         "knots": tuple(knots.tolist()) if len(knots) > 2 else (),
+        "ramp_height": min(2 / math.sqrt(max(len(knots) - 1, 1)), 1),  # many ramps weigh no more than four
         "flag_missing": len(present) < len(values),
     }
 

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ranvier.data.preprocessor import KeyedColumn
+from ranvier.data.preprocessor import MISSING, KeyedColumn
 from ranvier.readers.columns import Column, factorize
 from ranvier.readers.spellings import TRUTHS, Cell, make_key, parse_date, parse_number
 from ranvier.recipe import TableInput
@@ -58,6 +58,15 @@ class Lookup:
             meaning = _interpret(key)
             numbers[meaning] = UNSEEN if meaning in numbers else number
         return numbers
+
+
+def read_answers(column: Column, missing: Collection[str]) -> np.ndarray:
+    """1 for yes or true, 0 for no or false, NaN for a missing cell, and infinity for any other."""
+    lookup = Lookup(
+        ("0", "1", "no", "yes", "n", "y"), fold_case=True, missing={*MISSING, *missing}, absent=ABSENT
+    )
+    numbers = lookup.read(column)
+    return np.where(numbers == ABSENT, np.nan, np.where(numbers == UNSEEN, np.inf, numbers % 2))
 
 
 def _interpret(key: str) -> Hashable:

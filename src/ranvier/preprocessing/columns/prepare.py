@@ -1,33 +1,40 @@
-"""Prepares a run on a table: holds out rows, picks the recipe, and fits the columns to the other rows."""
+"""Prepares a run on a table: picks the recipe, splits the rows, and fits the columns to those that train."""
 
 import logging
 
+import numpy as np
 import pyarrow as pa
+from msgspec import structs
 
-from ranvier.data.holdout import HeldOut
-from ranvier.data.preprocessor import Classes, Columns, Preprocessor, Standardized
+from ranvier.data.composite import chain_datasets
+from ranvier.data.preprocessor import Classes, Columns, HeldOutFit, Preprocessor, Standardized
 from ranvier.errors import InputError, spell_option, spell_setting
-from ranvier.preprocessing.columns.dataset import TableDataset, read_examples
+from ranvier.preprocessing.columns.dataset import Examples, store_examples
+from ranvier.preprocessing.columns.effort import pick_recipe
 from ranvier.preprocessing.columns.fit import Fitter
 from ranvier.preprocessing.columns.roles import spell_role
 from ranvier.preprocessing.columns.schema import Schema, name_labels
-from ranvier.preprocessing.columns.split import hold_out, hold_out_by_place
+from ranvier.preprocessing.columns.split import Split, split_rows
+from ranvier.preprocessing.columns.statistics import OutOfFold, fit_statistics
 from ranvier.preprocessing.columns.summary import describe_run
+from ranvier.preprocessing.labels import find_class
 from ranvier.preprocessing.request import Prepared, Request
 from ranvier.preprocessing.scaling import scale_counts
 from ranvier.preprocessing.shapes import (
     adapt_examples,
     announce_recipe,
     apply_filter,
-    choose_batch_size,
+    check_targets,
     count_outputs,
 )
 from ranvier.readers.datasets import read_table
-from ranvier.readers.table import Table
 from ranvier.recipe import (
+    AbsoluteError,
     BinaryCrossEntropy,
+    CustomLoss,
     DenseInput,
     Poisson,
+    Quantile,
     Recipe,
     SoftmaxCrossEntropy,
     SquaredError,
@@ -37,125 +44,151 @@ from ranvier.recipe import (
 )
 from ranvier.recipe.layers import WeightedLayer
 
-# A picked recipe takes larger batches and fewer epochs of a large table, to keep within these.
-_MOST_STEPS_AN_EPOCH, _MOST_PICKED_BATCH = 2048, 4096
-_MOST_PICKED_SAMPLES, _LEAST_PICKED_EPOCHS = 3 * 10**7, 2
-# Every recipe that a table can pick has the same values for these.
-_KEYS_BEFORE_PICKING = ("input", "seed", "valid_fraction", "valid_last")
-
 log = logging.getLogger("ranvier")
 
 
 def prepare_table(request: Request) -> Prepared:
-    recipe, fitted, (training, *others) = _read_and_fit(request)
+    recipe, fitted, split, examples = _read_and_fit(request)
     pa.default_memory_pool().release_unused()
-    outputs = count_outputs(recipe)
-    dataset = apply_filter(adapt_examples(training.shuffle(recipe), recipe, outputs), recipe)
-    valid = adapt_examples(others[0], recipe, outputs) if others else None
-    return Prepared(recipe, fitted, outputs, dataset, valid)
+    assert isinstance(recipe.input, TableInput)
+    sizes = examples.count_classes()
+    fitted, out_of_fold = _fit_statistics(recipe.input, fitted, split, examples, sizes)
+    class_weights = _weigh_classes(recipe.input, fitted, sizes)
+    recipe = _complete(recipe, fitted)
+    outputs, datasets = count_outputs(recipe), examples.open(recipe, fitted, out_of_fold, class_weights)
+    training = datasets.training.shuffle(recipe)
+    as_predicted = adapt_examples(training.as_predicted(), recipe, outputs)
+    valid = datasets.valid and adapt_examples(datasets.valid, recipe, outputs)
+    return Prepared(
+        recipe,
+        fitted,
+        outputs,
+        apply_filter(check_targets(training, recipe, outputs), recipe),
+        chain_datasets(list(datasets.folds.values())) if datasets.folds else valid,
+        own_data=[as_predicted, *filter(None, [valid])],
+        folds=datasets.folds,
+        class_weights=class_weights,
+    )
 
 
-def _read_and_fit(request: Request) -> tuple[Recipe, Preprocessor, list[TableDataset]]:
+def _read_and_fit(request: Request) -> tuple[Recipe, Preprocessor, Split, Examples]:
     """The table and its temporary file are freed on return."""
-    recipe, fitted = _find_early_recipe(request), request.fitted
-    assert isinstance(recipe.input, TableInput)
-    settings, beside = name_labels(recipe.input, request.data, request.target, request.sample_weight)
-    columns = fitted.inputs if request.known and isinstance(fitted.inputs, Columns) else None
+    known, fitted = request.known, structs.replace(request.fitted, held_out=HeldOutFit())
+    settings, beside = name_labels(
+        _find_settings(request), request.data, request.target, request.sample_weight, request.group
+    )
+    columns = fitted.inputs if known and isinstance(fitted.inputs, Columns) else None
     table = read_table(request.data, settings, columns, beside)
-    if columns:
-        recipe = _complete(recipe, settings, fitted)
-        held_out = _hold_out(table, request, recipe, columns)
+    if known and columns:
+        recipe = _name_columns(known, settings)
+        split = split_rows(table, request, recipe, columns)
     else:
-        schema = Schema(table, settings)
-        recipe = text.apply_changes(recipe, {"input.target": schema.settings.target})
-        held_out = _hold_out(table, request, recipe, schema.unfitted)
-        recipe, fitted = _fit(schema, Fitter(schema, held_out), request)
-    return recipe, fitted, read_examples(table, recipe, fitted, held_out, is_new=bool(columns), to_train=True)
+        recipe, fitted, split = _fit(Schema(table, settings), request)
+    return recipe, fitted, split, store_examples(table, recipe, fitted, split, is_new=bool(columns))
 
 
-def _find_early_recipe(request: Request) -> Recipe:
-    """One that says how to read the table and split it."""
-    changes = {
-        key: value for key, value in request.changes.items() if key.partition(".")[0] in _KEYS_BEFORE_PICKING
-    }
-    recipe = request.known or text.apply_changes(builtin.find("table-classifier"), changes)
-    if not isinstance(recipe.input, TableInput):
+def _find_settings(request: Request) -> TableInput:
+    """How to read the table. Every recipe that a table can pick reads it alike."""
+    changes = {key: value for key, value in request.changes.items() if key.partition(".")[0] == "input"}
+    settings = (request.known or text.apply_changes(builtin.find("table-classifier"), changes)).input
+    if not isinstance(settings, TableInput):
         raise InputError('the data is a table, which needs an input of type = "table"')
-    if recipe.input.target is None and request.earlier and isinstance(request.earlier.input, TableInput):
-        recipe = text.apply_changes(recipe, {"input.target": request.earlier.input.target})
-    return recipe
+    if settings.target is None and request.earlier and isinstance(request.earlier.input, TableInput):
+        return structs.replace(settings, target=request.earlier.input.target)
+    return settings
 
 
-def _hold_out(table: Table, request: Request, recipe: Recipe, columns: Columns) -> HeldOut | None:
-    if (share := request.valid_fraction(recipe)) is None:
-        return None
-    if recipe.valid_last or not request.splits_by_content:
-        return hold_out_by_place(table.name, table.rows, share, recipe)
-    return hold_out(table, recipe, columns, share)
+def _name_columns(recipe: Recipe, settings: TableInput) -> Recipe:
+    return text.apply_changes(recipe, {"input.target": settings.target, "input.roles": settings.roles})
 
 
-def _fit(schema: Schema, fitter: Fitter, request: Request) -> tuple[Recipe, Preprocessor]:
-    recipe = request.known or text.apply_changes(_pick(schema, fitter, request), request.changes)
-    assert isinstance(recipe.input, TableInput)
+def _fit(schema: Schema, request: Request) -> tuple[Recipe, Preprocessor, Split]:
+    if not (recipe := request.known):
+        name, changes = pick_recipe(schema, request.changes)
+        recipe = text.apply_changes(builtin.find(name), {**changes, **request.changes})
+    recipe = _name_columns(recipe, schema.settings)
+    split = split_rows(schema.table, request, recipe, schema.unfitted)
+    fitter = Fitter(schema, split.held_out, recipe)
+    if not request.known:
+        if fitter.has_several_labels and name.endswith("classifier"):
+            changes["loss.type"] = "binary-cross-entropy"
+            changes |= {} if schema.table.is_lines else {"threshold": 0.5}
+        picked = text.apply_changes(announce_recipe(name, changes, request.changes), request.changes)
+        recipe = _name_columns(picked, schema.settings)
     if fitter.hashed and isinstance(recipe.network_input, DenseInput):
-        name, sparse = (
-            schema.table.names[fitter.hashed[0]],
-            f"sparse-table-{'classifier' if schema.has_classes else 'regressor'}",
-        )
+        column = schema.table.names[fitter.hashed[0]]
+        sparse = f"sparse-table-{'classifier' if schema.has_classes else 'regressor'}"
         raise InputError(
-            f"{schema.table.name}: the column {name!r} is hashed, which needs a sparse first layer; use "
-            f"{spell_option('recipe', sparse)}, or {spell_role(name, 'ignore')}"
+            f"{schema.table.name}: the column {column!r} is hashed, which needs a sparse first layer; use "
+            f"{spell_option('recipe', sparse)}, or {spell_role(column, 'ignore')}"
         )
-    fitted = Preprocessor(inputs=fitter.fit_columns(recipe.input), target=_fit_target(schema, fitter, recipe))
+    fitted = Preprocessor(inputs=fitter.fit_columns(), target=_fit_target(schema, fitter, recipe))
     log.info("%s", describe_run(schema, fitted))
-    return _complete(recipe, schema.settings, fitted), fitted
-
-
-def _pick(schema: Schema, fitter: Fitter, request: Request) -> Recipe:
-    task = "classifier" if schema.has_classes else "regressor"
-    name, rows = f"{'sparse-' if fitter.hashed else ''}table-{task}", schema.table.rows
-    recipe = builtin.find(name)
-    batch_size = choose_batch_size(recipe.batch_size, rows)
-    while batch_size < _MOST_PICKED_BATCH and batch_size * _MOST_STEPS_AN_EPOCH < rows:
-        batch_size *= 2
-    epochs = min(recipe.epochs, max(_MOST_PICKED_SAMPLES // rows, _LEAST_PICKED_EPOCHS))
-    patience = min(recipe.patience or epochs, max(epochs // 2, 1))
-    changes: dict[str, object] = {"batch_size": batch_size, "epochs": epochs, "patience": patience}
-    if fitter.has_several_labels:
-        changes["loss.type"] = "binary-cross-entropy"
-    return announce_recipe(name, changes, request.changes)
+    return recipe, fitted, split
 
 
 def _fit_target(schema: Schema, fitter: Fitter, recipe: Recipe) -> Classes | Standardized | None:
-    match recipe.loss:
+    match loss := recipe.loss:
         case SoftmaxCrossEntropy():
-            if fitter.has_several_labels:
+            if fitter.has_several_labels or len(schema.targets) > 1:
                 remedy = spell_setting("loss.type", "binary-cross-entropy")
-                raise InputError(f"{schema.table.name}: a line has several labels; use {remedy}")
+                raise InputError(f"{schema.table.name}: a row has several labels; use {remedy}")
             return fitter.list_classes()
         case BinaryCrossEntropy():  # its target may be a share
             return fitter.list_classes() if schema.has_classes else None
-        case SquaredError():
-            values = fitter.read_targets()
-            return Standardized(mean=float(values.mean()), deviation=float(values.std()) or 1)
+        case SquaredError() | AbsoluteError() | Quantile():
+            targets = fitter.read_targets()
+            means, deviations = zip(*((float(y.mean()), float(y.std()) or 1) for y in targets), strict=True)
+            if len(targets) == 1:
+                return Standardized(mean=means[0], deviation=deviations[0])
+            return Standardized(mean=means, deviation=deviations)
+        case CustomLoss():  # one rule serves all outputs, so they share a scale
+            values = np.concatenate(fitter.read_targets())
+            mean = float(values.mean()) if loss.mean is None else loss.mean
+            return Standardized(mean=mean, deviation=loss.deviation or float(values.std()) or 1)
         case Poisson():
-            return scale_counts(fitter.read_targets().mean())
+            return scale_counts(np.array([each.mean() for each in fitter.read_targets()]))
     raise InputError(f"recipe: the loss {recipe.loss.__struct_config__.tag} cannot be used with a table")
 
 
-def _complete(recipe: Recipe, settings: TableInput, fitted: Preprocessor) -> Recipe:
+def _fit_statistics(
+    settings: TableInput, fitted: Preprocessor, split: Split, examples: Examples, sizes: np.ndarray
+) -> tuple[Preprocessor, OutOfFold]:
+    """A model that goes on with far fewer rows keeps its statistics, which those rows could not replace."""
     assert isinstance(fitted.inputs, Columns)
-    changes = {
-        "input.target": settings.target,
-        "input.roles": settings.roles,
-        "input.features": fitted.inputs.width,
-    }
-    classes = len(fitted.target.labels) if isinstance(fitted.target, Classes) else 1
-    several = isinstance(fitted.target, Classes) and fitted.target.several
-    is_binary = isinstance(recipe.loss, BinaryCrossEntropy) and not several
-    if is_binary and classes > 2:
-        raise InputError(f"the target {settings.target!r} has {classes} classes; use softmax-cross-entropy")
-    needed, last = 1 if is_binary else classes, recipe.layers[-1]
+    if not settings.target_statistics or 2 * examples.training.rows < fitted.inputs.statistics_rows:
+        return fitted, {}
+    return fit_statistics(fitted, examples.read_training(), split.fold_count, sizes)
+
+
+def _weigh_classes(settings: TableInput, fitted: Preprocessor, sizes: np.ndarray) -> np.ndarray | None:
+    if not (asked := settings.class_weights):
+        return None
+    if not isinstance(fitted.target, Classes) or fitted.target.several:
+        raise InputError("recipe: input.class_weights needs a target with one class in each row")
+    if asked == "balanced":
+        return np.asarray(sizes.sum() / (np.count_nonzero(sizes) * np.maximum(sizes, 1)), np.float32)
+    weights = np.ones(len(sizes), np.float32)
+    for label, weight in asked.items():
+        weights[find_class(fitted.target.labels, label, f"input.class_weights, {label!r}")] = weight
+    return weights
+
+
+def _complete(recipe: Recipe, fitted: Preprocessor) -> Recipe:
+    settings = recipe.input
+    assert isinstance(fitted.inputs, Columns) and isinstance(settings, TableInput)
+    changes: dict[str, object] = {"input.features": fitted.inputs.width}
+    if isinstance(recipe.loss, CustomLoss) and isinstance(fitted.target, Standardized):
+        changes |= {"loss.mean": fitted.target.mean, "loss.deviation": fitted.target.deviation}
+    needed, last = len(settings.targets), recipe.layers[-1]
+    if isinstance(fitted.target, Classes):
+        needed = len(fitted.target.labels)
+        if isinstance(recipe.loss, BinaryCrossEntropy) and not fitted.target.several:
+            if needed > 2:
+                raise InputError(
+                    f"the target {settings.target!r} has {needed} classes; use softmax-cross-entropy"
+                )
+            needed = 1
     if isinstance(last, WeightedLayer) and last.units is None:
         changes[f"layers.{len(recipe.layers) - 1}.units"] = needed
     recipe = text.apply_changes(recipe, changes)

@@ -30,7 +30,7 @@ _NEARLY_ALL = 0.9
 _MANY_NUMBERS, _FEW_WORDS = 10, 2
 _LEAST_ID_ROWS = 20
 LEAST_WORDS_OF_TEXT = 2.5
-_LEAST_DIFFERENT_TEXTS = 0.3
+_LEAST_DIFFERENT_TEXTS, _MOST_PHRASES = 0.3, 1000
 _MOST_WORDS_PARSED = 2000
 _MOST_COPIES = 10
 
@@ -175,7 +175,8 @@ def guess_role(table: Table, settings: TableInput, position: int, profile: Profi
         # pandas and R write their row numbers under an empty name.
         is_index = name == "column1" and table.parts[0].has_header and is_unique and profile.is_whole
         return "id" if is_index else "number"
-    is_varied = profile.distinct > min(_LEAST_DIFFERENT_TEXTS * profile.present, settings.max_categories)
+    is_varied = profile.distinct > min(_LEAST_DIFFERENT_TEXTS * profile.present, _MOST_PHRASES)
+    is_varied |= profile.distinct > settings.max_categories
     if profile.words >= LEAST_WORDS_OF_TEXT and is_varied:
         return "text"
     return "id" if is_unique and (is_named_id or profile.present >= _LEAST_ID_ROWS) else "category"

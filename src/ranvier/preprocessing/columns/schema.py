@@ -22,7 +22,8 @@ from ranvier.data.preprocessor import (
 )
 from ranvier.errors import InputError, spell_option, spell_setting
 from ranvier.preprocessing.columns.dates import fit_century, settle_day_first
-from ranvier.preprocessing.columns.keys import are_codes, list_missing
+from ranvier.preprocessing.columns.keys import are_codes, list_missing, read_answers
+from ranvier.preprocessing.columns.label_lists import are_labels, split_labels
 from ranvier.preprocessing.columns.numbers import read_numbers, settle_decimal
 from ranvier.preprocessing.columns.roles import (
     LEAST_WORDS_OF_TEXT,
@@ -45,11 +46,15 @@ _LEAST_ROWS_A_CLASS = 5
 
 
 def name_labels(
-    settings: TableInput, data: Data, target: Data | None, weight: Data | None
+    settings: TableInput, data: Data, target: Data | None, weight: Data | None, group: Data | None = None
 ) -> tuple[TableInput, dict[str, Data]]:
     """Each is the name of a column or, beside a frame, its values. Also gives the columns to add."""
     beside: dict[str, Data] = {}
-    own = dict(list_columns(data)) if is_frame(data) and (target is not None or weight is not None) else {}
+    own = (
+        dict(list_columns(data))
+        if is_frame(data) and any(each is not None for each in (target, weight, group))
+        else {}
+    )
 
     def name_column(given: Data, kind: str, known: str | None) -> str:
         names = given if isinstance(given, list | tuple) else [given]
@@ -63,6 +68,8 @@ def name_labels(
         labels = getattr(given, "column_names", getattr(given, "columns", [getattr(given, "name", None)]))
         label = next(iter(labels), None)
         name = known or (kind if label in (None, "") else str(label))
+        while not known and name in beside:
+            name = f"{kind}{len(beside) + 1}" if name == kind else f"{name}_"
         while not known and name in own and not _are_equal(own[name], to_sequence(name, given)):
             if label not in (None, ""):
                 raise InputError(
@@ -75,16 +82,45 @@ def name_labels(
         return name
 
     if target is not None:
-        name = name_column(target, "target", settings.target)
-        if Names([settings.target or ""]).find(name) is None:
-            settings = structs.replace(settings, target=name)
-    if weight is not None:
-        others = {name: role for name, role in settings.roles.items() if role != "weight"}
-        known = next((name for name in settings.roles if name not in others), None)
-        settings = structs.replace(
-            settings, roles=others | {name_column(weight, "sample_weight", known): "weight"}
+        given = _split_targets(target, own)
+        known = (
+            settings.targets
+            if settings.target and len(settings.targets) == len(given)
+            else [None] * len(given)
         )
+        given = _match_targets(given, known)
+        names = [name_column(each, "target", name) for each, name in zip(given, known, strict=True)]
+        if [Names(settings.targets).find(name) for name in names] != list(range(len(settings.targets))):
+            settings = structs.replace(settings, target=tuple(names) if len(names) > 1 else names[0])
+    labels: dict[Role, tuple[str, Data | None]] = {
+        "weight": ("sample_weight", weight),
+        "group": ("group", group),
+    }
+    for role, (kind, values) in labels.items():
+        if values is not None:
+            others = {name: each for name, each in settings.roles.items() if each != role}
+            earlier = next((name for name in settings.roles if name not in others), None)
+            settings = structs.replace(settings, roles=others | {name_column(values, kind, earlier): role})
     return settings, beside
+
+
+def _split_targets(target: Any, own: Mapping[str, Any]) -> list[Any]:
+    """Several names, or the columns of a frame or a matrix. Anything else is one target."""
+    if isinstance(target, list | tuple) and target and all(isinstance(each, str) for each in target):
+        is_a_column = len(target) in {len(each) for each in own.values()} and not own.keys() >= set(target)
+        return [target] if is_a_column or str(target) in own else list(target)
+    if getattr(target, "shape", ())[1:] in ((), (1,)):
+        return [target]
+    if hasattr(type(target), "column_names"):
+        return [target.select([name]) for name in target.column_names]
+    return [target[name] for name in target.columns] if is_frame(target) else list(np.asarray(target).T)
+
+
+def _match_targets(given: list[Any], known: Sequence[str | None]) -> list[Any]:
+    """Targets that have a model's names are put in its order."""
+    labels = [each if isinstance(each, str) else getattr(each, "name", "") for each in given]
+    places = [Names(list(map(str, labels))).find(name) if name else None for name in known]
+    return [given[at] for at in places if at is not None] if None not in places else given
 
 
 def _are_equal(first: Any, second: Any) -> bool:
@@ -96,14 +132,25 @@ class Schema:
     def __init__(self, table: Table, settings: TableInput) -> None:
         self.table, self.profiles = table, profile_columns(table, settings)
         asked = {table.position(name, " for input.roles"): role for name, role in settings.roles.items()}
-        self.target = _find_target(table, settings.target, self.profiles, asked)
-        self._target_role = asked.pop(self.target, None)
+        names = settings.targets if settings.target else [None]
+        self.targets = [_find_target(table, name, self.profiles, asked) for name in names]
+        if len(set(self.targets)) < len(self.targets):
+            raise InputError(f"{table.name}: a column is named twice as the target")
+        self.target = self.targets[0]
+        self._target_roles = {at: asked.pop(at, None) for at in self.targets}
         self._asked = set(asked)
-        self._check_target(settings)
-        self.settings = structs.replace(settings, target=table.names[self.target])
+        example = self.profiles[self.target].list_example
+        self.has_label_lists = len(self.targets) == 1 and bool(
+            settings.label_separator
+            or (example and not self._target_roles[self.target] and are_labels(split_labels(example, None)))
+        )
+        for at in self.targets:
+            self._check_target(settings, at)
+        targets = tuple(table.names[at] for at in self.targets)
+        self.settings = structs.replace(settings, target=targets if len(targets) > 1 else targets[0])
         self.roles: dict[int, Role] = {}
         for at, profile in enumerate(self.profiles):
-            if at != self.target:
+            if at not in self._target_roles:
                 self.roles[at] = asked.get(at) or guess_role(table, settings, at, profile)
                 if at not in asked:
                     check_guess(table, at, profile, self.roles[at])
@@ -117,43 +164,58 @@ class Schema:
             )
         if len(self.find("weight")) > 1:
             raise InputError("recipe: input.roles has more than one weight")
-        numeric_target = [self.target] * self.profiles[self.target].is_mostly_numeric
+        numeric_target = [
+            at for at in self.targets if self.profiles[at].is_mostly_numeric and not self.has_label_lists
+        ]
         self.decimal = settle_decimal(
             table, self.find("number", "weight") + numeric_target, settings.decimal, None
         )
         self.day_first = settle_day_first(table, self.find("date"), settings.day_first, None)
 
-    def _check_target(self, settings: TableInput) -> None:
-        table, name, profile = self.table, self.table.names[self.target], self.profiles[self.target]
+    def _check_target(self, settings: TableInput, at: int) -> None:
+        table, name, profile, asked = (
+            self.table,
+            self.table.names[at],
+            self.profiles[at],
+            self._target_roles[at],
+        )
         other = f"choose another {spell_option('target')}"
-        if self._target_role not in (None, "number", "category"):
+        if asked not in (None, "number", "category"):
             raise InputError(
-                f"{table.name}: {name!r} is the target, so it cannot have the role {self._target_role}; "
+                f"{table.name}: {name!r} is the target, so it cannot have the role {asked}; "
                 f"name another column, or {other}"
             )
-        if self._target_role or table.is_lines or table.declared.get(self.target) == "category":
+        if asked or table.is_lines or self.has_label_lists or table.declared.get(at) == "category":
             return
-        role = guess_role(table, settings, self.target, profile)
+        role = guess_role(table, settings, at, profile)
         is_prose = not table.parts[0].has_header and profile.words >= LEAST_WORDS_OF_TEXT
         is_unlikely = not (settings.target or profile.is_mostly_numeric) and (
             role in ("text", "id") or is_prose
         )
         if profile.is_dates or profile.list_example or is_unlikely:
-            held = "dates" if profile.is_dates else "lists" if profile.list_example else "texts or names"
+            held = (
+                "dates"
+                if profile.is_dates
+                else "lists of numbers"
+                if profile.list_example
+                else "texts or names"
+            )
             raise InputError(
                 f"{table.name}: the target {name!r} holds {held}; {other}, or make each of them a class with "
                 + spell_role(name, "category")
             )
-        check_guess(table, self.target, profile, role)
+        check_guess(table, at, profile, role)
 
     def find(self, *roles: Role) -> list[int]:
         return [at for at, role in self.roles.items() if role in roles]
 
     @cached_property
     def has_classes(self) -> bool:
+        if len(self.targets) > 1:
+            return False not in set(map(self._holds_answers, self.targets))  # each is checked
         profile = self.profiles[self.target]
-        role = self._target_role or self.table.declared.get(self.target)
-        if role in ("number", "category") or self.table.is_lines:
+        role = self._target_roles[self.target] or self.table.declared.get(self.target)
+        if role in ("number", "category") or self.table.is_lines or self.has_label_lists:
             return role != "number"
         if not profile.is_mostly_numeric:
             return True
@@ -164,6 +226,26 @@ class Schema:
             raise InputError(f"{self.table.name}: the target {self.settings.target!r} has no values")
         most = min(_MOST_GUESSED_CLASSES, max(2, profile.present // _LEAST_ROWS_A_CLASS))
         return len(values) <= most and bool((values == np.rint(values)).all() and np.isfinite(values).all())
+
+    def _holds_answers(self, at: int) -> bool:
+        """Whether one of several targets says yes or no."""
+        answers = read_answers(self.table.sample.columns[at], list_missing(self.settings))
+        is_answer = self._target_roles[at] != "number" and not np.isinf(answers).any()
+        if not (is_answer or self._target_roles[at] == "number" or self.profiles[at].is_mostly_numeric):
+            raise InputError(
+                f"{self.table.name}: the target {self.table.names[at]!r} holds classes, but several targets "
+                "must all be numbers, or all be yes or no; train a model of its own for it"
+            )
+        return is_answer
+
+    def find_hashed(self, most_categories: int) -> list[int]:
+        """The columns that have too many values to list, as far as the sample shows."""
+        texts = self.find("text")
+        return [
+            at
+            for at in self.find("text", "category")
+            if at in texts or self.profiles[at].distinct > most_categories
+        ]
 
     def describe_keys(self, position: int) -> dict[str, Any]:
         """The fields of a `KeyedColumn`. Several words for a missing value stay apart."""
@@ -210,6 +292,7 @@ class Schema:
         return Columns(
             columns=tuple(columns),
             names=names,
+            ids=tuple(names[at] for at in self.find("id")),
             weight=next((names[at] for at in self.find("weight")), None),
             decimal=self.decimal,
             day_first=self.day_first,

@@ -1,7 +1,12 @@
-"""Which rows of a table are held out. Rows are equal if the network would read the same of them."""
+"""Which rows of a table are held out, and which fold each other row is in.
+
+Rows are equal if the network would read the same of them.
+"""
 
 import math
-from functools import partial
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
 
 import numpy as np
 from msgspec import structs
@@ -9,10 +14,13 @@ from msgspec import structs
 from ranvier.data.cells import Cells
 from ranvier.data.holdout import (
     MOST_DISCRETE_VALUES,
+    Folds,
     Hashes,
     HeldOut,
+    choose_folds,
     choose_held_out,
     count_held_out,
+    describe_empty_side,
     hash_ragged,
     hash_rows,
 )
@@ -26,22 +34,72 @@ from ranvier.data.preprocessor import (
     Preprocessor,
     TextColumn,
 )
+from ranvier.errors import InputError
 from ranvier.preprocessing.columns.hashing import hash_categories
 from ranvier.preprocessing.columns.numbers import read_numbers
 from ranvier.preprocessing.columns.transform import Transform
+from ranvier.preprocessing.request import Request
 from ranvier.readers.columns import take_rows
 from ranvier.readers.table import Block, Table
 from ranvier.recipe import Recipe, TableInput
+from ranvier.recipe.members import MAX_MEMBERS
 
 _LABEL = HashedColumn(name="", buckets=1, hash="fnv", fold_case=False, missing=())
+_GROUP = HashedColumn(name="", buckets=1, hash="fnv", missing=())
+_USUAL_FOLDS = 10
 
 
-def hold_out(table: Table, recipe: Recipe, columns: Columns, share: float) -> HeldOut:
-    """It uses nothing that is fitted, so a run holds out the same rows before fitting and when it resumes."""
+@dataclass(frozen=True)
+class Split:
+    """`held_out` rows only validate. The others lie in `folds`, if the recipe needs those.
+
+    Each of an ensemble's first `validating` members holds out the fold with its number.
+    """
+
+    held_out: HeldOut | None = None
+    folds: Folds | None = None
+    fold_count: int = 0
+    validating: int = 0
+
+
+def split_rows(table: Table, request: Request, recipe: Recipe, columns: Columns) -> Split:
+    """It uses nothing that is fitted, so a run splits its rows alike before fitting and when it resumes."""
     assert isinstance(recipe.input, TableInput)
+    share, held_out = request.valid_fraction(recipe), None
+    by_member = recipe.reads_folds and bool(share) and request.valid is None and not recipe.valid_last
+    if recipe.valid_last and "group" in recipe.input.roles.values():
+        raise InputError("recipe: valid_last holds out the last rows, so it cannot keep groups together")
+    if share is not None and (recipe.valid_last or not request.splits_by_content):
+        held_out = _hold_out_by_place(table.name, table.rows, share, recipe)
+    elif share is not None and not by_member:
+        hashes, combinations = _hash_rows(table, recipe.input, columns)
+        held_out = choose_held_out(table.name, hashes, table.rows, share, recipe.seed, combinations)
+    if not (by_member or recipe.input.target_statistics):
+        return Split(held_out)
+    count = _USUAL_FOLDS
+    if by_member and share:
+        if table.rows < 2:
+            raise InputError(describe_empty_side(table.name, table.rows, share, to_train=False))
+        count = min(max(round(1 / share), recipe.members), MAX_MEMBERS)
+    hashes, combinations = _hash_rows(table, recipe.input, columns)
+    folds = choose_folds(hashes, table.rows, count, recipe.seed, combinations)
+    return Split(held_out, folds, count, recipe.members * by_member)
+
+
+def _hash_rows(table: Table, settings: TableInput, columns: Columns) -> tuple[Iterable[Hashes], float | None]:
+    """The arguments that say which rows belong together."""
+    if groups := [name for name, role in settings.roles.items() if role == "group"]:
+        return _hash_groups(table, groups), None
     columns = structs.replace(columns, columns=tuple(map(_unfit, columns.columns)))
-    transform = Transform(table, recipe.input, Preprocessor(inputs=columns), labelled=False)
-    target = table.position(recipe.input.target or "", " to be the target")
+    transform = Transform(table, settings, Preprocessor(inputs=columns), labelled=False)
+    targets = [table.position(name, " to be the target") for name in settings.targets]
+
+    def hash_target(block: Block, target: int) -> np.ndarray:
+        numbers = read_numbers(block.columns[target], columns.decimal)
+        hashes = hash_rows(numbers.reshape(-1, 1).copy())
+        if len(labelled := np.flatnonzero(np.isinf(numbers))):
+            hashes[labelled] = hash_categories(take_rows(block.columns[target], labelled), _LABEL, ())
+        return hashes
 
     def hash_block(block: Block) -> Hashes:
         cells = transform.read(block)
@@ -49,16 +107,23 @@ def hold_out(table: Table, recipe: Recipe, columns: Columns, share: float) -> He
         for index, words in cells.words.items():
             starts = np.append(0, np.cumsum(cells.values[:, index], dtype=np.int64))
             inputs = random_bits(inputs, hash_ragged(starts, words, None))
-        numbers = read_numbers(block.columns[target], columns.decimal)
-        targets = hash_rows(numbers.reshape(-1, 1).copy())
-        if len(labelled := np.flatnonzero(np.isinf(numbers))):
-            targets[labelled] = hash_categories(take_rows(block.columns[target], labelled), _LABEL, ())
-        return inputs, targets
+        return inputs, reduce(random_bits, (hash_target(block, each) for each in targets))
 
-    combinations = _count_combinations(transform.read(table.sample), columns)
-    return choose_held_out(
-        table.name, table.map_blocks(hash_block), table.rows, share, recipe.seed, combinations
-    )
+    return table.map_blocks(hash_block), _count_combinations(transform.read(table.sample), columns)
+
+
+def _hash_groups(table: Table, names: Sequence[str]) -> Iterable[Hashes]:
+    if len(names) > 1:
+        raise InputError("recipe: input.roles has more than one group")
+    at = table.position(names[0], " to be the group")
+
+    def hash_block(block: Block) -> Hashes:
+        hashes = hash_categories(block.columns[at], _GROUP, ())
+        return hashes, hashes
+
+    if len(np.unique(hash_block(table.sample)[0])) < 2:
+        raise InputError(f"{table.name}: the column {names[0]!r} has only one group, so none can be held out")
+    return table.map_blocks(hash_block)
 
 
 def _unfit(column: Column) -> Column:
@@ -88,7 +153,7 @@ def _count_combinations(sample: Cells, columns: Columns) -> float:
     return combinations
 
 
-def hold_out_by_place(name: str, rows: int, share: float, recipe: Recipe) -> HeldOut:
+def _hold_out_by_place(name: str, rows: int, share: float, recipe: Recipe) -> HeldOut:
     """The last rows, or for a resumed run of format 1 a row of each stretch."""
     count = count_held_out(name, rows, share)
     if recipe.valid_last:

@@ -39,12 +39,14 @@ def describe_run(schema: Schema, fitted: Preprocessor) -> str:
         for at in range(len(table.names))
         if len(table.names) <= _MOST_LINES or schema.roles.get(at) != "number"
     ]
-    names = {at: _show_name(table.names[at]) for at in shown}
+    names = {at: show_name(table.names[at]) for at in shown}
     width = max(map(len, names.values()))
     for at, name in names.items():
         profile, role = schema.profiles[at], schema.roles.get(at, "target")
         details = [
-            _describe_target(fitted) if role == "target" else _describe_column(columns.get(table.names[at]))
+            _describe_target(schema, fitted)
+            if role == "target"
+            else _describe_column(columns.get(table.names[at]))
         ]
         if role in ("category", "id", "text") and _NOTABLE_SHARE <= profile.numbers < 1:
             details.append(f"though {profile.numbers:.0%} of its cells are numbers")
@@ -75,16 +77,19 @@ def _describe_merging(profile: Profile, column: Column | None, as_target: Prepro
     return details
 
 
-def _show_name(name: str) -> str:
+def show_name(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
-def _describe_target(fitted: Preprocessor) -> str:
+def _describe_target(schema: Schema, fitted: Preprocessor) -> str:
     if not isinstance(fitted.target, Classes):
         return "a number to predict"
+    if len(schema.targets) > 1:
+        return "yes or no"
     labels = fitted.target.labels
     more = ", …" if len(labels) > _LABELS_SHOWN else ""
-    return f"{len(labels):,} classes: {', '.join(map(repr, labels[:_LABELS_SHOWN]))}{more}"
+    kind = "labels in lists" if schema.has_label_lists else "classes"
+    return f"{len(labels):,} {kind}: {', '.join(map(repr, labels[:_LABELS_SHOWN]))}{more}"
 
 
 def _describe_column(column: Column | None) -> str:
@@ -118,7 +123,7 @@ def list_facts(table: Table, settings: TableInput) -> dict[str, Any]:
 
 def format_facts(facts: dict[str, Any]) -> str:
     """The columns of `list_facts`, for reading."""
-    columns = {_show_name(name): column for name, column in facts["columns"].items()}
+    columns = {show_name(name): column for name, column in facts["columns"].items()}
     width = max(map(len, columns))
     lines = [
         f"  {name:<{width}}  {each['role']:<8}  {each['distinct']:,} values, {each['missing']:.1%} missing"

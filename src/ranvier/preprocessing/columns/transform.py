@@ -24,11 +24,19 @@ from ranvier.errors import InputError, spell_setting, warn
 from ranvier.plan.samples import UNKNOWN_CLASS
 from ranvier.preprocessing.columns.dates import DateReader, settle_day_first
 from ranvier.preprocessing.columns.hashing import hash_categories, hash_text
-from ranvier.preprocessing.columns.keys import ABSENT, UNSEEN, Lookup, find_case_clashes, list_missing
+from ranvier.preprocessing.columns.keys import (
+    ABSENT,
+    UNSEEN,
+    Lookup,
+    find_case_clashes,
+    list_missing,
+    read_answers,
+)
+from ranvier.preprocessing.columns.label_lists import split_labels
 from ranvier.preprocessing.columns.numbers import read_number, read_numbers, settle_decimal
 from ranvier.preprocessing.columns.roles import spell_role
 from ranvier.readers.columns import factorize, list_cells
-from ranvier.readers.spellings import CURRENCIES, is_number, parse_date, spell_cell
+from ranvier.readers.spellings import CURRENCIES, Cell, is_number, make_key, parse_date, spell_cell
 from ranvier.readers.table import Block, Table
 from ranvier.recipe import TableInput
 
@@ -44,6 +52,11 @@ def _make_lookups(columns: Columns, missing: Collection[str]) -> dict[int, Looku
     }
 
 
+def has_label_lists(settings: TableInput, target: object) -> bool:
+    """Whether one column lists each row's labels, so that cells hold them as they hold a text's words."""
+    return isinstance(target, Classes) and target.several and len(settings.targets) == 1
+
+
 class Transform:
     """From blocks of a table to `Cells`. If they are `labelled`, a missing target is NaN."""
 
@@ -53,8 +66,8 @@ class Transform:
         self._columns, self._missing = fitted.inputs.columns, list_missing(settings)
         self._lookups = _make_lookups(fitted.inputs, self._missing)
         self._positions = [table.position(column.name, ", which the model reads") for column in self._columns]
-        self._target_at = table.position(settings.target or "", " to be the target") if labelled else None
-        used = [*self._positions, *[self._target_at] * labelled]
+        self._targets = [table.position(name, " to be the target") for name in settings.targets if labelled]
+        used = [*self._positions, *self._targets]
         if len(set(used)) < len(used):
             twice = table.names[Counter(used).most_common(1)[0][0] or 0]
             raise InputError(
@@ -64,9 +77,9 @@ class Transform:
         self._weight_at = table.find(fitted.inputs.weight) if labelled and fitted.inputs.weight else None
         self.weighted = self._weight_at is not None
         columns = dict(zip(self._positions, self._columns, strict=True))
-        numeric_target = None if isinstance(self._target, Classes) else self._target_at
         self.numbers = [at for at, column in columns.items() if type(column) is NumberColumn]
-        self.numbers += [at for at in (numeric_target, self._weight_at) if at is not None]
+        self.numbers += [] if isinstance(self._target, Classes) else self._targets
+        self.numbers += [] if self._weight_at is None else [self._weight_at]
         self._decimal = settle_decimal(table, self.numbers, settings.decimal, fitted.inputs.decimal)
         dates = {at: column for at, column in columns.items() if isinstance(column, DateColumn)}
         day_first = settle_day_first(table, list(dates), settings.day_first, fitted.inputs.day_first)
@@ -77,7 +90,7 @@ class Transform:
         return self._table.map_blocks(self.read)
 
     def read(self, block: Block) -> Cells:
-        width = len(self._columns) + (self._target_at is not None) + self.weighted
+        width = len(self._columns) + len(self._targets) + self.weighted
         values, words = np.empty((width, len(block.rows))), {}
         for index, (at, column) in enumerate(zip(self._positions, self._columns, strict=True)):
             match column:
@@ -95,11 +108,12 @@ class Transform:
                     )
                 case TextColumn():
                     values[index], words[index] = hash_text(block.columns[at], column, self._missing)
-        index = len(self._columns)
-        if self._target_at is not None and isinstance(self._target, Classes) and self._target.several:
-            values[index], words[index] = self._read_listed_classes(block, self._target_at)
-        elif self._target_at is not None:
-            values[index] = self._read_target(block, self._target_at)
+        for number, at in enumerate(self._targets):
+            index = len(self._columns) + number
+            if has_label_lists(self._settings, self._target):
+                values[index], words[index] = self._read_listed_classes(block, at)
+            else:
+                values[index] = self._read_target(block, at, number)
         if self._weight_at is not None:
             values[-1] = self.read_number(block, self._weight_at)
             if (bad := ~(values[-1] >= 0)).any():
@@ -149,7 +163,15 @@ class Transform:
             f"{spell_role(self._table.names[position], 'category')}"
         )
 
-    def _read_target(self, block: Block, position: int) -> np.ndarray:
+    def _read_target(self, block: Block, position: int, number: int) -> np.ndarray:
+        if isinstance(self._target, Classes) and self._target.several:
+            values = read_answers(block.columns[position], self._missing)
+            if (bad := np.isinf(values)).any():
+                place, answer = self._table.quote(block.rows[bad.argmax()], position)
+                raise InputError(
+                    f"{place}: {answer!r} is neither yes nor no, as each of these targets must be"
+                )
+            return values
         if isinstance(self._target, Classes):
             for row, cell in enumerate(list_cells(block.columns[position]) if self._table.is_lines else ()):
                 if " " in str(cell):
@@ -160,7 +182,9 @@ class Transform:
             return np.where(numbers == ABSENT, np.nan, np.where(numbers == UNSEEN, UNKNOWN_CLASS, numbers))
         values = self.read_number(block, position)
         if isinstance(self._target, Standardized):
-            return np.asarray((values - self._target.mean) / self._target.deviation)
+            mean, deviation = self._target.mean, self._target.deviation
+            values = values - (mean[number] if isinstance(mean, tuple) else mean)
+            return values / (deviation[number] if isinstance(deviation, tuple) else deviation)
         return values
 
     @cached_property
@@ -172,11 +196,20 @@ class Transform:
 
     def _read_listed_classes(self, block: Block, position: int) -> tuple[np.ndarray, np.ndarray]:
         """How many of the model's classes each row has, and those classes."""
-        found = [
-            map(self._classes.find, spell_cell(cell).split()) for cell in list_cells(block.columns[position])
-        ]
-        known = [[number for number in numbers if number >= 0] for numbers in found]
+        cells, codes = factorize(block.columns[position])
+        distinct = list(map(self._find_classes, cells))
+        known = [distinct[code] for code in codes.tolist()]
         return np.array(list(map(len, known))), np.array([each for row in known for each in row], np.int32)
+
+    def _find_classes(self, cell: Cell) -> list[int]:
+        """A list that has none of them gives the number after the last class, to tell it from no list."""
+        assert isinstance(self._target, Classes)
+        if self._table.is_lines:
+            return [each for each in map(self._classes.find, spell_cell(cell).split()) if each >= 0]
+        found = list(map(self._classes.find, split_labels(cell, self._settings.label_separator)))
+        if make_key(cell) in self._missing or (make_key(cell) in MISSING and max(found, default=-1) < 0):
+            return []
+        return [each for each in found if each >= 0] or [len(self._target.labels)]
 
 
 class Unseen:

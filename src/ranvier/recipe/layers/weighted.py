@@ -109,12 +109,21 @@ class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
 
     With `shared_units`, it is a stack of layers of that many units, one for each output bucket. They start
     alike, and all train one more such layer, which starts at zero and is folded in for prediction.
+
+    With a `gain_rate`, each input is first multiplied by `1 + gain_rate * gain`. The tensor `gain` starts at
+    zero, so Adam moves that factor so many times faster than a weight, and soon turns useless inputs down.
+    Weight decay leaves it alone.
     """
 
     shared_units: Units | None = None
+    gain_rate: Positive | None = None
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
-        return self._lower_affine(builder, name, one_value(inputs))
+        value = one_value(inputs)
+        if rate := self.gain_rate:
+            gain = self._declare(builder, Parameter(f"{name}.gain", (value.width,), Given(0), decays=False))
+            value = builder.map(lambda x, g: x * (1 + rate * g), value, builder.broadcast(gain, value.width))
+        return self._lower_affine(builder, name, value)
 
     def _factorize(self, builder: Builder, parameter: Parameter) -> tuple[Parameter, Transform]:
         if not (units := self.shared_units):

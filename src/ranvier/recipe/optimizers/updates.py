@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from msgspec import structs
 
 from ranvier.errors import InputError
 from ranvier.plan.builder import Builder
@@ -110,6 +111,8 @@ def _lower_update(
     measured: Mapping[str, int | None],
     compensates: bool,
 ) -> None:
+    if not parameter.decays:
+        optimizer = structs.replace(optimizer, weight_decay=0)
     method, is_matrix = optimizer._method(), len(parameter.shape) == 2
     is_lazy = parameter in builder.tables and optimizer.sparse_updates == "lazy"
     copy, factors = _find_copy(optimizer), _factors(builder, parameter, optimizer)

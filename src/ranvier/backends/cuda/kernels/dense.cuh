@@ -95,10 +95,10 @@ template <int N, class Element> INLINE void add_squares(float* sums, Index size,
 }
 
 // Runs as one block.
-INLINE void add_up(float* total, const float* terms, int count) {
+INLINE void add_up(float* total, const float* terms, int count, bool goes_on = false) {
     int own = (count - (int)threadIdx.x + THREADS - 1) / THREADS;
     float sum = sum_over_block<1>(sum_parts<1>(terms + threadIdx.x, own, THREADS)).at[0];
-    if (threadIdx.x == 0) *total = sum;
+    if (threadIdx.x == 0) *total = goes_on ? *total + sum : sum;
 }
 
 // Shortens each unit's weights to the limit. A block takes LANES units, and rows lie ROW_STRIDE apart.

@@ -1,0 +1,58 @@
+"""Picks a table's recipe, and sizes it to the table."""
+
+from collections.abc import Mapping
+
+from ranvier.preprocessing.columns.schema import Schema
+from ranvier.preprocessing.shapes import choose_batch_size
+from ranvier.recipe import Recipe, TableInput, builtin
+
+# A large table gets larger batches, fewer epochs and fewer members, to keep within these.
+_MOST_STEPS_AN_EPOCH, _MOST_SPARSE_STEPS_AN_EPOCH, _MOST_BATCH = 128, 2048, 4096
+_MOST_SAMPLES, _LEAST_EPOCHS = 3 * 10**7, 2
+_MOST_MEMBER_ROWS = 600_000
+# A wide table gets fewer ramps for each number.
+_MOST_RAMPS = 1600
+_LEAST_ROWS_A_BIN = 10
+_LOSSES_OF_NUMBERS = ("squared-error", "absolute-error", "quantile", "poisson", "custom")
+
+
+def pick_recipe(schema: Schema, given: Mapping[str, object]) -> tuple[str, dict[str, object]]:
+    """A built-in recipe's name, and the changes that suit it to the table. The user's are `given`."""
+    loss = given.get("loss.type") or _find_type(given.get("loss"))
+    task = "classifier" if schema.has_classes and loss not in _LOSSES_OF_NUMBERS else "regressor"
+    is_sparse = bool(schema.find_hashed(schema.settings.max_categories))
+    name, rows = f"{'sparse-' * is_sparse}table-{task}", schema.table.rows
+    recipe = builtin.find(name)
+    batch_size = _choose_batch_size(recipe.batch_size, rows, is_sparse)
+    epochs = min(recipe.epochs, max(_MOST_SAMPLES // rows, _LEAST_EPOCHS))
+    changes: dict[str, object] = {
+        "batch_size": batch_size,
+        "epochs": epochs,
+        "patience": min(recipe.patience or epochs, max(epochs // 2, 1)),
+        "members": min(recipe.members, max(_MOST_MEMBER_ROWS // rows, 1)),
+    }
+    return name, changes | _choose_bins(schema, recipe)
+
+
+def _choose_batch_size(usual: int, rows: int, is_sparse: bool) -> int:
+    if is_sparse:
+        batch_size, steps, growth = choose_batch_size(usual, rows), _MOST_SPARSE_STEPS_AN_EPOCH, 1.0
+    else:  # half as many steps suit an ensemble, and a larger table gets more of them as well as larger ones
+        batch_size, steps, growth = choose_batch_size(usual, 2 * rows), _MOST_STEPS_AN_EPOCH, 1.5
+    while batch_size < _MOST_BATCH and batch_size * steps < rows:
+        batch_size, steps = 2 * batch_size, int(steps * growth)
+    return batch_size
+
+
+def _find_type(loss: object) -> object:
+    config = getattr(loss, "__struct_config__", None)
+    return loss.get("type") if isinstance(loss, Mapping) else config and config.tag
+
+
+def _choose_bins(schema: Schema, recipe: Recipe) -> dict[str, object]:
+    assert isinstance(recipe.input, TableInput)
+    steps = [schema.profiles[at].distinct - 1 for at in schema.find("number", "date")]
+    bins = min(recipe.input.bins, schema.table.rows // _LEAST_ROWS_A_BIN)
+    while bins and sum(min(each, bins) for each in steps if each > 1) > _MOST_RAMPS:
+        bins -= 1
+    return {} if bins == recipe.input.bins else {"input.bins": bins}

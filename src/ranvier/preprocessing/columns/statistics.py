@@ -1,0 +1,82 @@
+"""Target statistics: what the training rows say of each value of a large category.
+
+A row to train on gets those of the other folds, since its own target would give the answer away.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+from msgspec import structs
+
+from ranvier.data.cells import Cells
+from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, Preprocessor
+
+# A category with no more values than this is learnt well enough from its one-hot features.
+_MOST_PLAIN_VALUES = 8
+_MOST_MEANS = 8
+_LEAST_PRIOR_ROWS, _MOST_PRIOR_ROWS = 0.1, 300
+_DIGITS = 4
+
+# For each category's position: float32 (folds, statistics, values), each fold's from the other folds.
+OutOfFold = dict[int, np.ndarray]
+
+
+def fit_statistics(
+    fitted: Preprocessor, blocks: Iterable[tuple[Cells, np.ndarray]], folds: int, sizes: np.ndarray
+) -> tuple[Preprocessor, OutOfFold]:
+    """Each block comes with its targets, and its last column is the fold. `sizes` counts each class's rows.
+
+    The statistics are the logarithm of a value's count, and the mean of each standardised target.
+    """
+    assert isinstance(fitted.inputs, Columns)
+    columns = list(fitted.inputs.columns)
+    large = {
+        at: len(each.values)
+        for at, each in enumerate(columns)
+        if isinstance(each, CategoryColumn) and len(each.values) > _MOST_PLAIN_VALUES
+    }
+    sums, moments = dict[int, np.ndarray](), np.zeros((3, 1))
+    for cells, targets in blocks if large else ():
+        wanted = _choose_targets(targets.astype(np.float64), fitted, sizes)
+        moments = moments + np.array([np.ones_like(wanted), wanted, wanted * wanted]).sum(axis=1)
+        for at, count in large.items():
+            known = cells.values[:, at] >= 0
+            places = (cells.values[known, -1] * count + cells.values[known, at]).astype(np.intp)
+            terms = [np.bincount(places, each, folds * count) for each in (None, *wanted[known].T)]
+            sums[at] = sums.get(at, 0) + np.reshape(terms, (-1, folds, count)).swapaxes(0, 1)
+    out_of_fold = {}
+    for at, by_fold in sums.items():
+        whole, *others = _estimate_means(by_fold, moments)
+        columns[at] = structs.replace(columns[at], statistics=tuple(map(tuple, whole.tolist())))
+        out_of_fold[at] = np.array(others, np.float32)
+    inputs = structs.replace(fitted.inputs, columns=tuple(columns), statistics_rows=int(moments[0, 0]))
+    return structs.replace(fitted, inputs=inputs), out_of_fold
+
+
+def _choose_targets(targets: np.ndarray, fitted: Preprocessor, sizes: np.ndarray) -> np.ndarray:
+    """The first few numbers, or the commonest classes. Of two classes, one says all."""
+    if not isinstance(classes := fitted.target, Classes):
+        return targets[:, :_MOST_MEANS]
+    commonest = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_MEANS])
+    if classes.several:
+        return targets[:, commonest]
+    return 1.0 * (targets == commonest[-1 if len(commonest) == 2 else 0 :])
+
+
+def _estimate_means(by_fold: np.ndarray, moments: np.ndarray) -> np.ndarray:
+    """From counts and sums, (folds, 1 + targets, values), to statistics of all folds and of all but each.
+
+    A mean is drawn towards that of all rows, as if by `prior` more rows: the ratio of the target's variance
+    within the values to that between them.
+    """
+    rows, mean = moments[0, :, np.newaxis], (moments[1] / moments[0])[:, np.newaxis]
+    deviation = np.sqrt(np.maximum(moments[2, :, np.newaxis] / rows - mean * mean, 1e-12))
+    total = by_fold.sum(axis=0, keepdims=True)
+    parts = np.concatenate([total, total - by_fold])
+    counts = parts[:, :1]
+    sums = (parts[:, 1:] - counts * mean) / deviation
+    explained = (sums[0] ** 2 / np.maximum(counts[0], 1)).sum(axis=1, keepdims=True)
+    freedom = rows - np.count_nonzero(counts[0])
+    within = np.where(freedom > 0, (rows - explained) / np.maximum(freedom, 1), 1)
+    prior = np.clip(within / np.maximum(1 - within, 1e-3), _LEAST_PRIOR_ROWS, _MOST_PRIOR_ROWS)
+    return np.concatenate([np.log1p(counts) / 4, sums / (counts + prior)], axis=1).round(_DIGITS)
