@@ -1,4 +1,4 @@
-"""Trains on a generated click log with the command line's defaults; reports memory and calibration."""
+"""Trains on a generated click log with the command line's defaults, and then with LightGBM's."""
 
 import argparse
 import os
@@ -46,11 +46,30 @@ def write_log(path: Path, rows: range) -> None:
     )
 
 
-def measured(*arguments: object, output: Path) -> str:
+def run_lightgbm(log: Path, test: Path) -> None:
+    """With its defaults. It trains on all of the log, and each column of words is a category."""
+    import pandas as pd
+    from lightgbm import LGBMClassifier
+    from pyarrow import csv
+    from sklearn import metrics
+
+    def read(path: Path) -> tuple[pd.DataFrame, pd.Series]:
+        table = csv.read_csv(path).to_pandas(strings_to_categorical=True, self_destruct=True)
+        return table.assign(time=table.time.astype("int64")).drop(columns="clicked"), table.clicked
+
+    start = time.perf_counter()
+    model = LGBMClassifier(verbose=-1).fit(*read(log))
+    print(f"LightGBM has read the log and trained in {time.perf_counter() - start:.0f} s")
+    X, y = read(test)
+    chances = model.predict_proba(X)[:, 1]
+    print(f"log_loss {metrics.log_loss(y, chances):.6g}, roc_auc {metrics.roc_auc_score(y, chances):.6g}")
+
+
+def measured(*arguments: object, output: Path, module: str = "ranvier") -> str:
     """Runs a command, and gives its time and its peak resident memory."""
     start = time.perf_counter()
     with output.open("wb") as file:
-        process = subprocess.Popen([sys.executable, "-m", "ranvier", *map(str, arguments)], stdout=file)
+        process = subprocess.Popen([sys.executable, "-m", module, *map(str, arguments)], stdout=file)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"{arguments[0]} failed")
@@ -65,6 +84,7 @@ def main() -> None:
         "folder", type=Path, help="for the logs, which are kept for the next time, and the run"
     )
     parser.add_argument("--gigabytes", type=float, default=2)
+    parser.add_argument("--only-lightgbm", action="store_true", help="as the whole comparison runs it")
     options = parser.parse_args()
     rows, folder = round(options.gigabytes * 1e9 / _BYTES_A_ROW), options.folder / f"{options.gigabytes:g}"
     log, test, run, output = (folder / name for name in ("log.csv", "test.csv", "run", "output"))
@@ -72,11 +92,20 @@ def main() -> None:
         folder.mkdir(parents=True, exist_ok=True)
         write_log(log, range(rows))
         write_log(test, range(rows, rows + _TEST_ROWS))
+    if options.only_lightgbm:
+        run_lightgbm(log, test)
+        return
     training = ["--target", "clicked", "--set", "valid_last=true", "--out", run, "--overwrite"]
     print("train:", measured("train", log, *training, output=output))
     measured("evaluate", run, test, output=output)
     print(output.read_text(encoding="utf-8"), end="")
     print("predict:", measured("predict", run, test, output=output))
+    peer, peers_output = (
+        [options.folder, "--gigabytes", options.gigabytes, "--only-lightgbm"],
+        folder / "peer",
+    )
+    print("LightGBM:", measured(*peer, output=peers_output, module="benchmarks.clicks"))
+    print(peers_output.read_text(encoding="utf-8"), end="")
     # These come last, since a child's peak memory starts from its parent's.
     for name, query, path in [
         ("distinct users", "count(DISTINCT user_id)", log),
