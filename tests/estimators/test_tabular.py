@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from numpy.testing import assert_array_equal
 from sklearn.inspection import permutation_importance
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -59,3 +60,14 @@ def test_class_weights_and_thresholds_raise_the_recall():
         (TabularClassifier(**SMALL, **each).fit(X, y).predict(X) == "dear").sum() for each in options
     )
     assert min(others) > 1.3 * plain
+
+
+def test_several_labels_keep_their_spelling_and_mistakes_are_refused():
+    X = pd.DataFrame(np.random.default_rng(0).normal(size=(300, 2)))
+    y, classifier = np.where(X > 0, 1, -1), TabularClassifier(members=1, epochs=20)
+    assert (classifier.fit(X, y).predict(X) == y).mean() > 0.9
+    for argument in ("sample_weight", "groups"):
+        with pytest.raises(ranvier.InputError, match="in another order"):
+            classifier.fit(X, y, **{argument: pd.Series(range(300))[::-1]})
+    with pytest.raises(ranvier.InputError, match="use the argument `class_weight`"):
+        classifier.set_params(changes={"input.class_weights.1": 20}).fit(X, y[:, 0])

@@ -77,8 +77,10 @@ def test_importance_is_the_rise_of_the_loss_and_the_useless_column_is_last(regre
 def test_sparse_rows_are_shuffled_as_dense_ones():
     random = np.random.default_rng(0)
     dense = np.float32(random.random((30, 9)) * (random.random((30, 9)) < 0.4))
-    swap = 2, 6, random.permutation(30)
-    assert_array_equal(to_dense(_swap_features(to_sparse(dense), *swap)), _swap_features(dense, *swap))
+    given = random.permutation(dense)
+    swapped = to_dense(_swap_features(to_sparse(dense), to_sparse(given), 2, 6))
+    assert_array_equal(swapped, _swap_features(dense, given, 2, 6))
+    assert_array_equal(swapped, np.c_[dense[:, :2], given[:, 2:6], dense[:, 6:]])
 
 
 def test_a_threshold_decides_predictions_metrics_and_the_export(classifier, tmp_path):

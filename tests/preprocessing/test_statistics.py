@@ -72,3 +72,26 @@ def test_groups_stay_whole(tmp_path):
     )
     with pytest.raises(ranvier.InputError, match="only one group"):
         ranvier.train(None, frame, "price", group=np.zeros(1000))
+
+
+def test_rare_values_do_not_give_away_the_targets_that_are_held_out():
+    ratios = []
+    for seed in range(3):
+        frame = shops(3300, 100, seed)
+        frame["price"] += np.random.default_rng(seed + 9).normal(size=3300)
+        model = ranvier.train(None, frame[:300], "price", changes={"patience": None, "epochs": 60})
+        ratios.append(model.history[-1].valid_loss / model.evaluate(frame[300:])["loss"])
+    assert np.mean(ratios) > 0.9
+
+
+def test_a_column_that_is_constant_in_each_group_has_its_importance():
+    site, x = np.repeat(np.arange(10), 40), np.random.default_rng(0).normal(size=400)
+    rows = {"height": site * 10.0, "x": x, "price": site + x}
+    assert list(ranvier.train(None, rows, "price", group=site).importance()) == ["height", "x"]
+
+
+def test_rows_without_a_group_are_dealt_one_by_one():
+    frame = shops(600, 50).assign(site=["north", *[None] * 599])
+    assert {each.rows for each in prepared(frame, changes={"input.roles.site": "group"}).folds.values()} == {
+        60
+    }

@@ -110,3 +110,47 @@ def test_a_loss_finds_its_quantile(loss, share):
 def test_a_loss_for_numbers_makes_few_whole_numbers_a_quantity():
     preparation = prepared(FRAME.assign(stars=np.arange(1500) % 5), "stars", {"loss.type": "absolute-error"})
     assert preparation.outputs == 1 and preparation.fitted.target.mean == 2
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "several"),
+    [
+        (["[1 2 3]", "[2]", "[1 3]"], (1, 2, 3), True),
+        (["[18-25]", "[26-35]"], ("[18-25]", "[26-35]"), False),
+        ([["NA", "eu"], ["eu"], None], ("eu", "NA"), True),
+    ],
+)
+def test_what_only_looks_like_a_list_or_a_gap(cells, classes, several):
+    target = prepared({"x": range(30 * len(cells)), "y": cells * 30}, target="y").fitted.target
+    assert (target.labels, target.several) == (classes, several)
+
+
+def test_one_hot_vectors_are_no_labels():
+    with pytest.raises(InputError, match="lists of numbers"):
+        prepared({"x": range(60), "y": [[0, 1], [1, 0]] * 30}, target="y")
+
+
+def test_an_unknown_label_in_a_list_is_reported(tmp_path, caplog):
+    rows = {"x": range(60), "y": [["a", "b"], ["b"]] * 30}
+    model = ranvier.train(None, rows, "y", out=tmp_path, changes={"epochs": 1, "members": 1})
+    joined = model.evaluate(rows | {"y": ["a;b", "b"] * 30}, changes={"input.label_separator": ";"})
+    assert "label that" not in caplog.text
+    other = rows | {"y": [["a", "b"], ["b", "z"]] * 30}
+    assert model.evaluate(other) == joined
+    assert "30 of 60 rows have a label that the model was not trained on" in caplog.text
+    with pytest.raises(InputError, match=r"data row 2.*has a label that"):
+        ranvier.train(None, other, init=tmp_path)
+
+
+def squared_by_hand(output, target):
+    return (output - target) ** 2
+
+
+def test_the_units_of_the_target_change_no_step_of_a_users_loss():
+    ranvier.register(squared_by_hand)
+    x, changes = np.linspace(0, 1, 200), {"loss": ranvier.CustomLoss(function="squared_by_hand"), "epochs": 5}
+    small, usual, large = (
+        ranvier.train(None, {"x": x, "y": x * unit}, "y", changes=changes).predict({"x": x}) / unit
+        for unit in (1e-6, 1, 1e10)
+    )
+    assert_allclose([small, large], [usual, usual], atol=0.02)

@@ -7,6 +7,7 @@ import tempfile
 import time
 from contextlib import contextmanager
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,7 +50,8 @@ def disk():
     """Gives a function after which no file can grow past some bytes."""
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
-        yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
+        with mock.patch("sys.dont_write_bytecode", True):  # or an import would leave a cut file in its cache
+            yield lambda size: resource.setrlimit(resource.RLIMIT_FSIZE, (size, usual[1]))
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 

@@ -58,6 +58,8 @@ def test_the_manual_states_the_limits_of_the_code():
         "bytes of a model's recipe, labels, vocabulary and history": tensor_file.MAX_HEADER_BYTES,
         "columns of a table": table.MAX_COLUMNS,
         "classes in a table's target": fit.MAX_CLASSES,
+        "targets of a table": ranvier.recipe.inputs.MAX_TARGETS,
+        "members of an ensemble": most(ranvier.Recipe, "members"),
         "bytes in a line of a table": MAX_LINE_BYTES,
         "bytes in a line of svmlight": svmlight.MAX_LINE_BYTES,
         "letters of plain text with no space between": corpus.MOST_WORD_LETTERS,

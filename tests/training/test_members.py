@@ -129,3 +129,13 @@ def test_effort_follows_the_size(rows, members, batch_size):
 def test_a_wide_table_gets_fewer_ramps():
     columns = {f"x{at}": each for at, each in enumerate(np.random.default_rng(0).normal(size=(400, 500)))}
     assert prepared(columns | {"price": np.arange(500.0)}).recipe.input.bins == 4
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_new_run_holds_out_the_rows_that_the_model_has_not_seen(tmp_path, caplog, members):
+    rows, long = noise(), SMALL | {"members": members, "epochs": 40, "patience": None, "layers.0.units": 128}
+    assert ranvier.train(None, rows, "y", changes=long, out=tmp_path).history[-1].loss < 0.7
+    again = ranvier.train(None, rows[:0:-1], init=tmp_path, changes={"epochs": 1, "seed": 1})
+    assert again.history[0].valid_loss > 0.9 and "not held out as" not in caplog.text
+    ranvier.train(None, rows, init=tmp_path, valid=0.3, changes={"epochs": 1})
+    assert "not held out as in the model's own run" in caplog.text

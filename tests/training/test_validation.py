@@ -20,6 +20,7 @@ from ranvier.plan.samples import UNKNOWN_CLASS
 from ranvier.readers.datasets import open_dataset
 from ranvier.report.assessment import assess_model
 from ranvier.report.runs import read_runs
+from ranvier.training.held_out import HeldOutRows
 from ranvier.training.validation import Validation
 from tests.training.problems import DENSE, dense_classes
 
@@ -150,7 +151,6 @@ def test_metrics_by_name_and_functions_that_want_probabilities(loss):
         ({"metrics": ["r2"]}, "no metric 'r2'; its metrics are loss, accuracy"),
         ({"metrics": "accuracy"}, "must be a list of names"),
         ({"metrics": ["roc_auc"], "positive": 7}, "positive=7: the model has no such class"),
-        ({"positive": 1}, "give some"),
     ],
 )
 def test_metrics_that_cannot_be_measured_are_refused(arguments, message):
@@ -168,8 +168,8 @@ def test_a_class_that_only_validation_has_is_a_miss(caplog):
         seen.append(set(targets))
         return oracle.accuracy_score(targets, predictions)
 
-    arguments = model.recipe, model.fitted, source, model.weights, Hardware(), Strategy()
-    with closing(Validation(*arguments, ["accuracy", accuracy_score], None)) as validation:
+    arguments = model.recipe, model.fitted, HeldOutRows(source), model.weights, Hardware(), Strategy()
+    with closing(Validation(*arguments, ["accuracy", accuracy_score])) as validation:
         for _ in range(2):
             measured = validation.measure(model.weights, lambda: False)
     right = (model.predict(X) == target)[:270].sum() / 300

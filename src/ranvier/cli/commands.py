@@ -46,7 +46,7 @@ Positive = Annotated[
     str | None,
     Option(
         metavar="CLASS",
-        help="The class that metrics and --threshold are for. Default: 1 or true, or else the rarer of two.",
+        help="The class that metrics and --threshold are for. Default: 1 or true. Metrics else take the rarer.",
     ),
 ]
 Threshold = Annotated[

@@ -5,7 +5,7 @@ exception is data with so few possible inputs that new data will repeat them too
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ranvier.data.permutation import derive_key, random_bits
+from ranvier.data.preprocessor import Cuts
 from ranvier.errors import InputError
 from ranvier.plan.samples import ranges
 from ranvier.system.jit import compiled, inlined
@@ -112,24 +113,41 @@ def choose_held_out(
 
 
 def choose_folds(
-    hashes: Iterable[Hashes], rows: int, count: int, seed: int, combinations: float | None
-) -> Folds:
-    """Deal whole groups to `count` folds, at most 256. The other arguments are those of `choose_held_out`.
+    hashes: Iterable[Hashes],
+    rows: int,
+    shares: Sequence[float],
+    earlier: Cuts,
+    combinations: float | None,
+) -> tuple[Folds, Cuts]:
+    """Deal whole groups to at most 256 folds, which get about these `shares` of them.
 
-    Each stretch of `count` groups gives every fold one, so all folds cover data that is sorted by class.
+    A group's fold follows from its content and the cuts alone. So with `earlier` cuts, a row lies in the
+    same fold whatever other rows there are now. The other arguments are those of `choose_held_out`.
     """
-    key, blocks = derive_key(seed, "folds"), iter(hashes)
+    key, blocks = derive_key(earlier.seed, "folds"), iter(hashes)
     first = _take_first_rows(blocks)
-    repeats = _study_repeats(*first, combinations)
+    repeats, places = _study_repeats(*first, combinations), np.cumsum(shares[:-1])
     if rows > MOST_GROUPED_ROWS:
-        lots = _draw_lots(chain([first], blocks), repeats, key)
-        folds = np.concatenate([(each % np.uint64(count)).astype(np.uint8) for each in lots])
+        lots = map(_to_share, _draw_lots(chain([first], blocks), repeats, key))
     else:
-        stretches, places = np.divmod(_number_groups(first, repeats).astype(np.uint64), np.uint64(count))
-        # The first stretch is dealt in order, so that a few rows fill the first folds.
-        turns = random_bits(np.uint64(key), stretches) % np.uint64(count) * (stretches > 0)
-        folds = ((places + turns) % np.uint64(count)).astype(np.uint8)
-    return lambda part: folds[part.start : part.stop]
+        groups, pieces = _find_pieces(first, repeats)
+        if (groups == groups[0]).all() and not pieces.any():
+            pieces = np.arange(rows)  # all rows are the same, and yet each side needs one
+        own = _to_share(random_bits(random_bits(np.uint64(key), groups), pieces.astype(np.uint64)))
+        lots, places = map(np.asarray, [own]), _place_cuts(np.unique(own), places)
+    cuts = Cuts(seed=earlier.seed, shares=tuple(shares), places=earlier.places or tuple(places.tolist()))
+    folds = np.concatenate([np.searchsorted(cuts.places, each, "right").astype(np.uint8) for each in lots])
+    return lambda part: folds[part.start : part.stop], cuts
+
+
+def _to_share(bits: np.ndarray) -> np.ndarray:
+    return np.asarray((bits >> np.uint64(11)) / 2**53)
+
+
+def _place_cuts(lots: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """Before each cut lie about so many of the sorted lots. A few lots fill the first folds and the last."""
+    counts = np.maximum(np.rint(shares * len(lots)).astype(np.intp), 1 + np.arange(len(shares)))
+    return np.asarray(lots[np.minimum(counts, len(lots) - 1)])
 
 
 def choose_evenly(rows: int, held_out: int, key: int) -> HeldOut:
@@ -210,18 +228,26 @@ def _study_repeats(inputs: np.ndarray, targets: np.ndarray, combinations: float 
     return _Repeats(True, None, copies)
 
 
-def _number_groups(hashes: Hashes, repeats: _Repeats) -> np.ndarray:
-    """Each row's group. They are numbered in the order of their first rows, so that copies change nothing."""
+def _find_pieces(hashes: Hashes, repeats: _Repeats) -> tuple[np.ndarray, np.ndarray]:
+    """The hash of each row's group, and the number of its piece if that group is split up."""
     groups, loose = repeats.group(*hashes)
     order = np.argsort(groups, kind="stable")
     sizes = _count(groups)[1]
-    starts = np.repeat(np.cumsum(sizes) - sizes, sizes)
-    pieces = np.where(loose[order], np.repeat(sizes, sizes) // repeats.copies, 1)
-    leaders = np.empty_like(order)  # the first row of each row's group, or of its piece of one
-    leaders[order] = order[starts + (np.arange(len(order)) - starts) % pieces]
-    if not leaders.any():
-        leaders = np.arange(len(order))  # all rows are the same, and yet each side needs one
-    return np.asarray((np.cumsum(leaders == np.arange(len(order))) - 1)[leaders])
+    places = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    pieces = np.empty_like(order)
+    pieces[order] = places % np.where(loose[order], np.repeat(sizes, sizes) // repeats.copies, 1)
+    return groups, pieces
+
+
+def _number_groups(hashes: Hashes, repeats: _Repeats) -> np.ndarray:
+    """Each row's group. They are numbered in the order of their first rows, so that copies change nothing."""
+    groups, pieces = _find_pieces(hashes, repeats)
+    _, firsts, numbers = np.unique(
+        random_bits(groups, pieces.astype(np.uint64)), return_index=True, return_inverse=True
+    )
+    if len(firsts) == 1:
+        return np.arange(len(groups))  # all rows are the same, and yet each side needs one
+    return np.asarray(np.argsort(np.argsort(firsts))[numbers])
 
 
 def _draw_lots(blocks: Iterable[Hashes], repeats: _Repeats, key: int) -> Iterator[np.ndarray]:

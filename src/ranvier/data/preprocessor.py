@@ -226,6 +226,21 @@ class HeldOutFit(Step, frozen=True, kw_only=True):
     importance: tuple[float, ...] = ()
 
 
+class Cuts(Step, frozen=True, kw_only=True):
+    """How a table's rows were dealt to folds that get about these `shares` of them.
+
+    A row's lot in [0, 1) is a hash of the `seed` and its content. Its fold counts the `places` up to it.
+    """
+
+    seed: Annotated[int, Meta(ge=0, lt=2**32)]
+    shares: tuple[float, ...] = ()
+    places: Annotated[tuple[float, ...], Meta(max_length=255)] = ()
+
+    def __post_init__(self) -> None:
+        if self.shares and len(self.places) != len(self.shares) - 1:
+            raise ValueError("there must be a cut between each two folds")
+
+
 class Preprocessor(Step, frozen=True, kw_only=True):
     """Without `inputs` the network reads the data as it is; without `target` the loss reads its outputs."""
 
@@ -234,6 +249,7 @@ class Preprocessor(Step, frozen=True, kw_only=True):
     target_names: Names | None = None  # of several targets that were a frame
     input_scaling: Standardized | None = None  # a dense input reads `(value - mean) / deviation`
     held_out: HeldOutFit = HeldOutFit()
+    cuts: Cuts | None = None  # between the rows that validate and the others, or between the members' folds
 
 
 NOTHING_FITTED = Preprocessor()

@@ -47,6 +47,8 @@ class _Tabular(BaseEstimator):
     def feature_importances_(self) -> np.ndarray:
         """How much the loss on held-out rows rose when each column was shuffled. It is 0 for unused ones."""
         check_is_fitted(self)
+        if not self.model_.fitted.held_out.importance:
+            raise AttributeError("feature_importances_ needs held-out rows, and this fit had none")
         rises = self.model_.importance()
         return np.array([rises.get(name, 0) for name in self._names], np.float64)
 
@@ -69,10 +71,11 @@ class _Tabular(BaseEstimator):
                 raise InputError("two columns of X have the same name; rename one of them")
         return {name: values for name, (_, values) in zip(self._names, columns, strict=True)}
 
-    def _read_targets(self, X: Any, y: Any, dtype: Any) -> np.ndarray:
+    def _read_targets(self, X: Any, y: Any, dtype: Any, **beside: Any) -> np.ndarray:
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        check_row_order(X, y, "target")
+        for name, values in {"target": y, **beside}.items():
+            check_row_order(X, values, name)
         targets = check_array(y, dtype=dtype, ensure_2d=False, input_name="y", estimator=self)
         check_consistent_length(X, targets)
         return np.asarray(targets)
@@ -157,13 +160,17 @@ class TabularClassifier(ClassifierMixin, _Tabular):
         Rows with the same value in `groups` are held out together.
         """
         self._validate_params()
-        columns, targets = self._read_columns(X, to_fit=True), self._read_targets(X, y, dtype=None)
+        columns = self._read_columns(X, to_fit=True)
+        targets = self._read_targets(X, y, None, sample_weight=sample_weight, group=groups)
+        for key, argument in {"input.class_weights": "class_weight", "positive": "positive"}.items():
+            if any(each.startswith(key) for each in self.changes or ()):
+                raise InputError(f"`changes` cannot name a class in {key}; use the argument `{argument}`")
         check_classification_targets(targets)
         weights = None if sample_weight is None else _check_sample_weight(sample_weight, targets)
         if self.class_weight:
             weights = compute_sample_weight(self.class_weight, targets) * (1 if weights is None else weights)
-        self._label_type = targets.dtype if type_of_target(targets) == "multilabel-indicator" else None
-        if self._label_type is None:
+        self._answers = None  # how no and yes are written, if each row has several labels
+        if type_of_target(targets) != "multilabel-indicator":
             self.classes_, numbers = np.unique(column_or_1d(targets, warn=True), return_inverse=True)
             if len(self.classes_) < 2:
                 raise InputError(
@@ -171,12 +178,14 @@ class TabularClassifier(ClassifierMixin, _Tabular):
                 )
             targets = numbers[:, np.newaxis]
         else:
-            self.classes_ = np.arange(targets.shape[1])
+            yes = max(int(targets.max()), 1)
+            self._answers = np.array([min(int(targets.min()), yes - 1), yes], targets.dtype)
+            self.classes_, targets = np.arange(targets.shape[1]), (targets == yes).astype(np.int8)
         model = self._train(
             columns, targets, _name_targets(y, targets.shape[1]), "category", {}, weights, groups
         )
         # It has trained on the classes' numbers, so that no label could be read as missing or as another.
-        if self._label_type is None:
+        if self._answers is None:
             labels = (each if isinstance(each, Label) else str(each) for each in self.classes_.tolist())
             model.fitted = structs.replace(model.fitted, target=Classes(labels=tuple(labels)))
         self.model_ = model.with_decision(positive=self.positive, threshold=self.threshold)
@@ -196,8 +205,8 @@ class TabularClassifier(ClassifierMixin, _Tabular):
         """Each row's class, or a 0 or a 1 for each label."""
         probabilities = self.predict_proba(X)
         decider = make_decider(self.model_.recipe, len(self.classes_), self.model_.fitted)
-        if self._label_type is not None:
-            return decider.choose_labels(probabilities).astype(self._label_type)
+        if self._answers is not None:
+            return np.asarray(self._answers[decider.choose_labels(probabilities).astype(np.intp)])
         return np.asarray(self.classes_[decider.choose_classes(probabilities)])
 
     def __sklearn_tags__(self) -> Any:
@@ -226,7 +235,8 @@ class TabularRegressor(RegressorMixin, _Tabular):
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
         """`y` may have several columns. Rows with the same value in `groups` are held out together."""
         self._validate_params()
-        columns, targets = self._read_columns(X, to_fit=True), self._read_targets(X, y, np.float64)
+        columns = self._read_columns(X, to_fit=True)
+        targets = self._read_targets(X, y, np.float64, sample_weight=sample_weight, group=groups)
         weights = None if sample_weight is None else _check_sample_weight(sample_weight, targets)
         self._target_shape, targets = targets.shape[1:], targets.reshape(len(targets), -1)
         loss = {"loss.type": self.loss.replace("_", "-")}

@@ -12,7 +12,9 @@ from ranvier.errors import InputError
 from ranvier.models.history import objective_of
 from ranvier.models.metrics import Metrics, Scores
 from ranvier.models.model import Model
-from ranvier.recipe import ScoreResult, SquaredError
+from ranvier.recipe import AbsoluteError, Quantile, ScoreResult, SquaredError
+
+_OfNumbers = SquaredError | AbsoluteError | Quantile
 
 
 def evaluate_like(
@@ -28,7 +30,7 @@ def evaluate_like(
     _check_comparable(first, model)
     recipe = structs.replace(model.recipe, filter=first.recipe.filter, seed=first.recipe.seed)
     model = model._with_recipe(recipe)
-    rescales = isinstance(loss, SquaredError) and first.fitted.target != model.fitted.target
+    rescales = isinstance(loss, _OfNumbers) and first.fitted.target != model.fitted.target
     width = 1 if isinstance(loss, ScoreResult) else model._inference.predictor.plan.outputs.width
     metrics = Metrics(
         loss, width, first.fitted if rescales else model.fitted, model.recipe.positive, model.recipe.threshold
@@ -51,7 +53,7 @@ def _check_comparable(first: Model, model: Model) -> None:
     if losses[0] != losses[1] and losses != ["win-draw-loss", "score-result"]:
         raise InputError("its loss is {}, and the first model's is {}; evaluate them apart".format(*losses))
     words = [each.fitted.inputs for each in (model, first) if isinstance(each.fitted.inputs, Vocabulary)]
-    alike = model.fitted.target == first.fitted.target or isinstance(first.recipe.loss, SquaredError)
+    alike = model.fitted.target == first.fitted.target or isinstance(first.recipe.loss, _OfNumbers)
     if not alike or words[:1] != words[1:]:
         raise InputError("its classes, words or scaling differ from the first model's; evaluate them apart")
 

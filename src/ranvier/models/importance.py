@@ -1,6 +1,6 @@
 """Permutation importance: how much the loss rises when one column's cells are shuffled among the rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -14,6 +14,7 @@ from ranvier.plan.samples import Samples, SparseRows, select_rows
 
 # Gives the sum of some samples' weighted losses, and the sum of their weights.
 SumLosses = Callable[[Samples], tuple[float, float]]
+Inputs = np.ndarray | SparseRows
 
 
 def draw_rows(dataset: Dataset, count: int, seed: int) -> Samples:
@@ -27,34 +28,36 @@ def draw_rows(dataset: Dataset, count: int, seed: int) -> Samples:
     return concatenate_samples(pieces)
 
 
-def measure_importance(columns: Columns, parts: Iterable[tuple[Samples, SumLosses]], seed: int) -> np.ndarray:
-    """A number for each column. Rows are shuffled within their part, which has its own network."""
+def measure_importance(
+    columns: Columns, parts: Sequence[Samples], networks: Iterable[SumLosses], seed: int
+) -> np.ndarray:
+    """A number for each column. Each part has its own network, but cells are shuffled among all rows."""
     edges = np.cumsum([0, *(column.width for column in columns.columns)]).tolist()
-    rises, total_weight = np.zeros(len(columns.columns)), 0.0
-    for samples, sum_losses in parts:
-        # Each row takes the cells of the next one in a random ring, so that none keeps its own.
-        ring = permute(len(samples), derive_key(seed, "ring"), 0, len(samples))
-        donors = np.roll(ring, -1)[np.argsort(ring)]
-        loss, weight = sum_losses(samples)
+    rises, total_weight, whole = np.zeros(len(columns.columns)), 0.0, concatenate_samples(parts)
+    # Each row takes the cells of the next one in a random ring, so that none keeps its own.
+    ring = permute(len(whole), derive_key(seed, "ring"), 0, len(whole))
+    donors = np.split(np.roll(ring, -1)[np.argsort(ring)], np.cumsum(list(map(len, parts)))[:-1])
+    for samples, rows, sum_losses in zip(parts, donors, networks, strict=True):
+        (loss, weight), given = sum_losses(samples), select_rows(whole, rows).inputs
         for at, (start, stop) in enumerate(pairwise(edges)):
-            shuffled = replace(samples, inputs=_swap_features(samples.inputs, start, stop, donors))
+            shuffled = replace(samples, inputs=_swap_features(samples.inputs, given, start, stop))
             rises[at] += sum_losses(shuffled)[0] - loss
         total_weight += weight
     return rises / (total_weight or 1)
 
 
-def _swap_features(
-    inputs: np.ndarray | SparseRows, start: int, stop: int, donors: np.ndarray
-) -> np.ndarray | SparseRows:
-    """A copy in which each row has its donor's features from `start` up to `stop`."""
-    if not isinstance(inputs, SparseRows):
-        swapped = inputs.copy()
-        swapped[:, start:stop] = inputs[donors, start:stop]
+def _swap_features(own: Inputs, given: Inputs, start: int, stop: int) -> Inputs:
+    """A copy of `own` with the `given` features from `start` up to `stop`."""
+    if not (isinstance(own, SparseRows) and isinstance(given, SparseRows)):
+        swapped = np.array(own)
+        swapped[:, start:stop] = np.asarray(given)[:, start:stop]
         return swapped
-    rows = np.repeat(np.arange(len(inputs)), np.diff(inputs.starts))
-    rows = np.where((start <= inputs.indices) & (inputs.indices < stop), np.argsort(donors)[rows], rows)
-    starts = np.append(0, np.cumsum(np.bincount(rows, minlength=len(inputs))))
-    return inputs.with_entries(starts, np.argsort(rows, kind="stable"))
+    both = concatenate_samples([Samples(own), Samples(given)]).inputs
+    assert isinstance(both, SparseRows)
+    is_given, rows = np.divmod(np.repeat(np.arange(len(both)), np.diff(both.starts)), len(own))
+    kept = np.flatnonzero(((start <= both.indices) & (both.indices < stop)) == is_given)
+    starts = np.append(0, np.cumsum(np.bincount(rows[kept], minlength=len(own))))
+    return both.with_entries(starts, kept[np.argsort(rows[kept], kind="stable")])
 
 
 def rank_columns(columns: Columns, importance: Iterable[float]) -> dict[str, float]:

@@ -7,7 +7,7 @@ import numpy as np
 from ranvier.data.preprocessor import Errors
 from ranvier.errors import InputError
 
-_MOST_BINS, _LEAST_ROWS_A_BIN = 10, 200
+_MOST_BINS, _ROWS_A_BIN, _LEAST_ROWS_OF_TWO_BINS = 10, 200, 100
 _QUANTILES = 401
 _LEAST_SIZE = 1e-6
 
@@ -17,7 +17,8 @@ def fit_errors(predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray) -
     order = np.argsort(predicted, kind="stable")
     order = order[weights[order] > 0]
     predicted, errors, weights = predicted[order], (actual - predicted)[order], weights[order]
-    bins = np.array_split(np.arange(len(order)), np.clip(len(order) // _LEAST_ROWS_A_BIN, 1, _MOST_BINS))
+    count = np.clip(len(order) // _ROWS_A_BIN, 1 + (len(order) >= _LEAST_ROWS_OF_TWO_BINS), _MOST_BINS)
+    bins = np.array_split(np.arange(len(order)), count)
     centers = np.array([np.median(predicted[rows]) for rows in bins])
     sizes = np.array([np.average(np.abs(errors[rows]), weights=weights[rows]) for rows in bins])
     sizes = np.maximum(sizes, _LEAST_SIZE)

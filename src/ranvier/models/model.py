@@ -178,11 +178,9 @@ class Model:
                 )
             return rank_columns(columns, self.fitted.held_out.importance)
         dataset, seed = self._open_examples(data, target, sample_weight, changes), self.recipe.seed
-        part = (
-            draw_rows(dataset, _MOST_SHUFFLED_ROWS, seed),
-            partial(self._inference.sum_losses, objective_of(self.recipe)),
-        )
-        return rank_columns(columns, measure_importance(columns, [part], seed).tolist())
+        rows = draw_rows(dataset, _MOST_SHUFFLED_ROWS, seed)
+        sum_losses = partial(self._inference.sum_losses, objective_of(self.recipe))
+        return rank_columns(columns, measure_importance(columns, [rows], [sum_losses], seed).tolist())
 
     def _open_examples(
         self, data: Data, target: Data | None, sample_weight: Data | None, changes: Mapping[str, Any] | None

@@ -9,11 +9,12 @@ from ranvier.errors import InputError, spell
 from ranvier.recipe import Recipe, TableInput, text
 
 _KEYS = ("separator", "header", "skip_rows", "decimal", "day_first", "missing", "encoding", "sheet", "quoted")
+_KEYS_OF_TARGETS = ("label_separator",)
 
 
 def change_table_input(settings: TableInput, changes: Mapping[str, Any]) -> TableInput:
     """More words for a missing value are added to those that the settings have. None restores a default."""
-    origin, allowed = spell("--set", "`changes`"), [f"input.{key}" for key in _KEYS]
+    origin, allowed = spell("--set", "`changes`"), [f"input.{key}" for key in _KEYS + _KEYS_OF_TARGETS]
     if others := [key for key in changes if key not in allowed]:
         raise InputError(f"{origin} {others[0]}: only {', '.join(allowed)} can be changed here")
     values = structs.asdict(settings) | {key.removeprefix("input."): value for key, value in changes.items()}

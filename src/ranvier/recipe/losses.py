@@ -389,12 +389,19 @@ class CustomLoss(BaseLoss, frozen=True, kw_only=True, tag="custom"):
         if self.mean is None and self.deviation is None:
             return Rule(function, arrays=2), []
 
-        def rule(z: Number, y: Number, mean: Number, deviation: Number) -> tuple[Number, Number]:
+        def rule(
+            z: Number, y: Number, mean: Number, deviation: Number, unit: Number
+        ) -> tuple[Number, Number]:
             loss, derivative = function(z * deviation + mean, y * deviation + mean)
-            return loss, derivative * deviation
+            return loss, derivative * unit
 
-        scaling = [hyperparameter(self.mean or 0), hyperparameter(self.deviation or 1)]
-        return Rule(rule, arrays=2, settings=2), scaling
+        # The gradient is about 1 at an error of one deviation, so that the target's units change no step.
+        mean, deviation = self.mean or 0, self.deviation or 1
+        with np.errstate(all="ignore"):
+            pair = np.array([mean, mean + deviation], np.float64)
+            slope = float(np.abs(function(pair, pair[::-1])[1]).mean())
+        unit = 1 / slope if 0 < slope < math.inf else deviation
+        return Rule(rule, arrays=2, settings=3), list(map(hyperparameter, (mean, deviation, unit)))
 
 
 Loss = (

@@ -94,7 +94,7 @@ def plain(value: Any) -> Any:
             return {key: prune(item) for key, item in data.items() if item is not None}
         return [prune(item) for item in data] if isinstance(data, list | tuple) else data
 
-    return prune(msgspec.to_builtins(value, enc_hook=_plain_number))
+    return prune(msgspec.to_builtins(value, enc_hook=_plain_number, str_keys=True))
 
 
 def _plain_number(value: Any) -> Any:

@@ -17,13 +17,14 @@ def weight_ranges(model: Model) -> Html:
     header = ["Tensor", "Shape", "Lowest", "Highest", "Distribution"]
     header += ["Stored as", "Limit", "Used"] if format_name else []
     rows = []
-    for parameter in make_plan(model.recipe, training=False).parameters:
+    for parameter in make_plan(model.recipe, training=False, first_member=True).parameters:
         tensor, limit = tensors[parameter.name], limits.get(parameter.name)
         low, high = float(tensor.min()), float(tensor.max())
         row = [parameter.name, " × ".join(map(number, tensor.shape)), number(low), number(high)]
         row.append(_histogram(tensor, max(-low, high), limit))
         rows.append(row + (_against(limit, tensor) if format_name else []))
-    note = "Each histogram has zero in its middle, and logarithmic counts. " + (
+    note = "These are the tensors of the ensemble's first member. " * (model.recipe.members > 1)
+    note += "Each histogram has zero in its middle, and logarithmic counts. " + (
         f"The limits are those of --format {format_name}; red lines mark them where they are near."
         if format_name
         else "No quantised format holds this network, so there are no limits."

@@ -85,8 +85,9 @@ def _measure_importance(
     )
     count, seed = int(rows) // (len(held_out.folds) or 1), model.recipe.seed
     sum_losses = partial(inference.sum_losses, objective_of(model.recipe))
-    parts = ((draw_rows(each, count, seed), sum_losses) for each in inference.take_parts(model.weights))
-    importance = measure_importance(columns, parts, seed)
+    parts = [draw_rows(each, count, seed) for each in held_out.folds.values() or [held_out.whole]]
+    networks = (sum_losses for _ in inference.take_parts(model.weights))
+    importance = measure_importance(columns, parts, networks, seed)
     return tuple(importance.tolist()) if np.isfinite(importance).all() else ()
 
 

@@ -127,6 +127,7 @@ def find_checkpoint_of(model: Model, folder: Path, strategy: Strategy) -> Checkp
 def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Checkpoint | None) -> None:
     """Give a new run a model's weights, and the optimiser's moments if there is a checkpoint."""
     before, now = text.to_data(model.recipe), text.to_data(recipe)
+    before["input"]["class_weights"] = now["input"].get("class_weights")
     if changes := list(_differences(before["input"], now["input"], "input")):
         raise InputError(f"the new run must read its inputs as the model does: {'; '.join(changes)}")
     if recipe.members != model.recipe.members:

@@ -14,6 +14,7 @@ from ranvier.preprocessing.columns.keys import Lookup, list_missing
 from ranvier.preprocessing.columns.numbers import list_numbers
 from ranvier.recipe import TableInput
 
+_MOST_PATTERN_LETTERS = 4000  # a longer pattern exhausts the memory of ONNX Runtime's matcher
 _INPUTS = {
     NumberColumn: (np.float64, "A number as in training, or a duration in seconds. NaN is missing."),
     DateColumn: (np.float64, "Days since 1970-01-01 00:00 UTC. NaN is missing."),
@@ -49,23 +50,28 @@ def name_unit(column: Column) -> str:
 
 
 def _look_up(graph: Graph, column: CategoryColumn, cells: str, missing: list[str]) -> list[str]:
-    """Each pattern finds one bit of the value's number, so thousands of values need only a dozen.
+    """Each pattern finds one bit of the value's number, so thousands of values need few.
 
     The numbers begin at 1. ONNX cannot trim text, so the patterns allow for spaces.
     """
     patterns, bits = list(_make_patterns(column, missing)), []
     for bit in range(len(patterns).bit_length()):
-        chosen = "|".join(each for number, each in enumerate(patterns, 1) if number >> bit & 1)
-        found = graph.add("RegexFullMatch", cells, pattern=rf"\p{{Zs}}*(?:{chosen})\p{{Zs}}*")
+        chosen = np.array([each for number, each in enumerate(patterns, 1) if number >> bit & 1], object)
+        parts = np.array_split(chosen, min(1 + sum(map(len, chosen)) // _MOST_PATTERN_LETTERS, len(chosen)))
+        matches = (
+            graph.add("RegexFullMatch", cells, pattern=rf"\p{{Zs}}*(?:{'|'.join(each)})\p{{Zs}}*")
+            for each in parts
+        )
+        found = reduce(partial(graph.add, "Or"), matches)
         bits.append(graph.add("Mul", graph.cast(found, np.int64), integers(1 << bit)))
     numbers = reduce(partial(graph.add, "Add"), bits)
-    parts = [graph.add("Equal", numbers, np.arange(1, column.one_hot_width + 1, dtype=np.int64))]
+    features = [graph.add("Equal", numbers, np.arange(1, column.one_hot_width + 1, dtype=np.int64))]
     if column.statistics:
         table = np.pad(
             np.array(column.statistics, np.float32).T, [(1, 2 ** len(bits) - 1 - len(patterns)), (0, 0)]
         )
-        parts.append(graph.add("Gather", table, graph.add("Squeeze", numbers, integers(1))))
-    return parts
+        features.append(graph.add("Gather", table, graph.add("Squeeze", numbers, integers(1))))
+    return features
 
 
 def _make_patterns(column: CategoryColumn, missing: list[str]) -> Iterator[str]:

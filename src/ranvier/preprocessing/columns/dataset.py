@@ -43,7 +43,7 @@ class _Reading:
 def _read_targets(cells: Cells, first: int, count: int) -> np.ndarray:
     if first not in cells.words:
         return cells.values[:, first : first + count].astype(np.float32)
-    targets = np.zeros((len(cells), count + 1), np.float32)  # the last stands for a list with no label
+    targets = np.zeros((len(cells), count + 1), np.float32)  # the last is for no label, or an unknown one
     targets[np.repeat(np.arange(len(cells)), cells.values[:, first].astype(np.int64)), cells.words[first]] = 1
     return targets[:, :-1].copy()
 
@@ -205,13 +205,15 @@ def store_examples(
     training, valid = CellStore(), CellStore() if held_out else None
     folds = [CellStore() for _ in range(split.validating if split else 0)]
     first, listed = len(fitted.inputs.columns), has_label_lists(settings, fitted.target)
-    start, first_dropped = 0, None
+    start, first_dropped, unknown = 0, None, _UnknownLabels(table, settings, to_train=bool(split))
     for cells in _read_cells(table, transform, fitted, is_new=is_new, labelled=True):
         rows, targets = (
             range(start, start + len(cells)),
             cells.values[:, first : first + len(settings.targets)],
         )
         _check_targets(table, recipe, fitted, rows, targets, to_train=bool(split))
+        if listed:
+            unknown.add(rows, targets[:, 0], cells.words[first])
         lacking = targets == 0 if listed else np.isnan(targets)
         labelled = ~lacking.any(axis=1)
         if not (first_dropped or labelled.all()):
@@ -227,6 +229,7 @@ def store_examples(
     if not training.rows or (valid and not valid.rows) or (folds and not any(each.rows for each in folds)):
         which = "the training rows or the validation rows" if held_out or folds else "its rows"
         raise InputError(f"{table.name}: none of {which} has a value for the target {settings.target!r}")
+    unknown.warn()
     if first_dropped:
         place, cell = first_dropped
         is_word = cell.strip() and isinstance(fitted.target, Classes) and not is_new and not settings.missing
@@ -241,6 +244,33 @@ def store_examples(
     )
     filled = {member: store for member, store in enumerate(folds) if store.rows}
     return Examples(table.name, fitted, count, transform.weighted, training, valid, filled)
+
+
+@dataclass
+class _UnknownLabels:
+    """Counts the rows whose lists have a label that the model has no output for."""
+
+    table: Table
+    settings: TableInput
+    to_train: bool
+    count: int = 0
+    first: str = ""
+
+    def add(self, rows: range, lengths: np.ndarray, labels: np.ndarray) -> None:
+        found = np.unique(np.repeat(rows, lengths.astype(np.intp))[labels == UNKNOWN_CLASS])
+        self.count += len(found)
+        if len(found) and not self.first:
+            place, cell = self.table.quote(found[0], self.table.position(self.settings.targets[0]))
+            self.first = f"{place}: {cell!r}"
+            if self.to_train:
+                raise InputError(f"{self.first} has a label that the model was not trained on")
+
+    def warn(self) -> None:
+        if self.count:
+            warn(
+                f"{self.count:,} of {self.table.rows:,} rows have a label that the model was not trained on, "
+                f"such as {self.first}. The metrics leave those labels out."
+            )
 
 
 def _check_targets(

@@ -36,6 +36,7 @@ from ranvier.preprocessing.columns.keys import (
 )
 from ranvier.preprocessing.columns.label_lists import split_labels
 from ranvier.preprocessing.columns.schema import Schema
+from ranvier.preprocessing.columns.statistics import MOST_PLAIN_VALUES
 from ranvier.preprocessing.columns.transform import Transform
 from ranvier.readers.columns import factorize
 from ranvier.readers.spellings import Cell, is_number, make_key, spell_cell
@@ -48,6 +49,9 @@ _NO_CLASS = ("NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NUL
 _BUCKETS_A_VALUE = 4
 _LEAST_SPREAD = 1e-30
 _ROOM_FOR_RARE_VALUES = 4
+# From a rare value's own feature the network could learn the sum of its targets. With the statistics of the
+# other folds, that gives away the target of a held-out row.
+_LEAST_ROWS_OF_A_FEATURE = 8
 
 
 class Fitter:
@@ -67,7 +71,7 @@ class Fitter:
         self._labels: Counter[Cell] = Counter()
         self._categories = self._list_values()
 
-    def _list_values(self) -> dict[int, tuple[str, ...]]:
+    def _list_values(self) -> dict[int, Counter[str]]:
         """One pass finds all rows' labels, and the training rows' categories unless they are too many."""
         schema = self._schema
         most, missing = self._settings.max_categories, list_missing(schema.settings)
@@ -93,25 +97,25 @@ class Fitter:
                 assert isinstance(column, HashedColumn)
                 for cell, count in own.items() if len(keys[at]) <= room else ():
                     keys[at][read_key(cell, column, missing)] += count
-        return {
-            at: self._order_values(own)
-            for at, own in keys.items()
-            if self._is_dense or len(own.keys() - {""}) <= most
-        }
+        return {at: own for at, own in keys.items() if self._is_dense or len(own.keys() - {""}) <= most}
 
-    def _order_values(self, counts: Counter[str]) -> tuple[str, ...]:
-        """The commonest come first, if only some of them are kept, or get a feature of their own."""
-        most = self._settings.max_categories + ("" in counts)
-        if len(counts) <= min(most, self._settings.max_one_hot or most):
-            return tuple(sorted(counts))
-        return tuple(sorted(sorted(counts), key=lambda value: -counts[value])[:most])
+    def _order_values(self, counts: Counter[str]) -> tuple[tuple[str, ...], int | None]:
+        """The values, and how many have a feature of their own. If not all do, the commonest come first."""
+        most, one_hot = self._settings.max_categories + ("" in counts), self._settings.max_one_hot
+        if self._settings.target_statistics and len(counts) > MOST_PLAIN_VALUES:
+            common = sum(count >= _LEAST_ROWS_OF_A_FEATURE for count in counts.values())
+            one_hot = max(min(common, one_hot or common), 1)
+        if len(counts) <= min(most, one_hot or most):
+            return tuple(sorted(counts)), one_hot
+        return tuple(sorted(sorted(counts), key=lambda value: -counts[value])[:most]), one_hot
 
     def _count_labels(self, cells: Mapping[Cell, int]) -> None:
         if not self._schema.has_label_lists:
             self._labels.update(cells)
             return
         for cell, count in cells.items():
-            self._labels.update(dict.fromkeys(split_labels(cell, self._settings.label_separator), count))
+            if make_key(cell) not in MISSING:
+                self._labels.update(dict.fromkeys(split_labels(cell, self._settings.label_separator), count))
 
     @property
     def hashed(self) -> list[int]:
@@ -154,7 +158,8 @@ class Fitter:
     def _drop_missing(self, labels: Sequence[str]) -> list[str]:
         settings, missing = self._schema.settings, {"", *list_missing(self._schema.settings)}
         labels = [label for label in labels if make_key(label) not in missing]
-        if settings.missing == () or self._table.is_lines or self._schema.target in self._table.declared:
+        are_listed = self._table.is_lines or self._schema.has_label_lists
+        if settings.missing == () or are_listed or self._schema.target in self._table.declared:
             return labels
         others = [label for label in labels if label not in _NO_CLASS]
         if all(is_number(label) or label.lower() in MISSING for label in others):
@@ -208,12 +213,9 @@ class Fitter:
                         column, **_measure(days, settings.bins), periods=_find_periods(days)
                     )
                 case HashedColumn() if at in self._categories:
-                    column = CategoryColumn(
-                        name=column.name,
-                        values=self._categories[at],
-                        one_hot=settings.max_one_hot,
-                        **self._schema.describe_keys(at),
-                    )
+                    values, one_hot = self._order_values(self._categories[at])
+                    keys = self._schema.describe_keys(at)
+                    column = CategoryColumn(name=column.name, values=values, one_hot=one_hot, **keys)
                 case HashedColumn():
                     trims_zeros = self._schema.profiles[at].are_zeros_padding
                     column = structs.replace(column, buckets=buckets[at], trims_zeros=trims_zeros)

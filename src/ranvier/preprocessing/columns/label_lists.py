@@ -6,6 +6,7 @@ import re
 from ranvier.readers.spellings import Cell, spell_cell
 
 _LIST = re.compile(r"\s*\[(.*)\]\s*", re.DOTALL)
+_ARRAY = re.compile(r"\s*\[[-+\d.e\s]*\]\s*")  # NumPy writes no commas
 # As Python, NumPy and JSON write the items of a list, and as people type them.
 _ITEM = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|([^\s,][^,]*)""")
 
@@ -13,6 +14,8 @@ _ITEM = re.compile(r"""('(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")|([^\s,][^,]*)""
 def split_labels(cell: Cell, separator: str | None) -> list[str]:
     """The items of a list in brackets, or else the parts between separators."""
     text = spell_cell(cell)
+    if _ARRAY.fullmatch(text):
+        return text.strip()[1:-1].split()
     if listed := _LIST.fullmatch(text):
         labels = [_unquote(quoted) if quoted else bare for quoted, bare in _ITEM.findall(listed[1])]
     else:
@@ -21,8 +24,9 @@ def split_labels(cell: Cell, separator: str | None) -> list[str]:
 
 
 def are_labels(items: list[str]) -> bool:
-    """A list with fractions or repeats is a vector of numbers."""
-    return len(set(items)) == len(items) and not any(re.fullmatch(r"[-+]?\d*\.\d+.*", each) for each in items)
+    """A list with fractions or repeats, or with just a 0 and a 1, is a vector of numbers."""
+    is_varied = len(set(items)) == len(items) and set(items) != {"0", "1"}
+    return is_varied and not any(re.fullmatch(r"[-+]?\d*\.\d+.*", each) for each in items)
 
 
 def _unquote(quoted: str) -> str:

@@ -81,9 +81,12 @@ def _read_and_fit(request: Request) -> tuple[Recipe, Preprocessor, Split, Exampl
     table = read_table(request.data, settings, columns, beside)
     if known and columns:
         recipe = _name_columns(known, settings)
+        if isinstance(recipe.loss, Poisson) and np.any(getattr(fitted.target, "mean", 0)):
+            raise InputError("the model was not trained on counts, so it cannot go on with the loss poisson")
         split = split_rows(table, request, recipe, columns)
     else:
         recipe, fitted, split = _fit(Schema(table, settings), request)
+    fitted = structs.replace(fitted, cuts=split.cuts)
     return recipe, fitted, split, store_examples(table, recipe, fitted, split, is_new=bool(columns))
 
 

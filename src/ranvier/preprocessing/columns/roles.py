@@ -24,6 +24,7 @@ _NAMED_LIKE_AN_ID = re.compile(
     r"(.*[ _.-])?(id|Id|ID)|.*[a-z]I[dD]|[iI]ndex|Unnamed: 0|rownames|__index_level_\d+__"
 )
 _LIST = re.compile(r"\[.*\]", re.DOTALL)
+_SIGN_OF_A_LIST = re.compile(r"""[,'"]|[\d.]\s+-?\d""")  # which a class such as [18-25] lacks
 _LIST_OF_NUMBERS = re.compile(r"\[[-+\d.e\s,]+\]")
 _NEARLY_ALL = 0.9
 # So many different numbers are a quantity, even if a word or two stands in most cells.
@@ -133,6 +134,7 @@ def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Pr
         [each for each in parsed if is_number(each[0])],
         [each for each in parsed if _LIST.fullmatch(each[0])],
     )
+    examples = (key for key, _, _ in lists if _SIGN_OF_A_LIST.search(key))
     plain_share = float(counts.sum() / present)
     return Profile(
         missing=float(1 - present / rows),
@@ -147,7 +149,7 @@ def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Pr
         is_zero_padded=is_padded and not numeric,
         are_zeros_padding=is_even and not words,
         currencies="".join(sign for sign in CURRENCIES if any(sign in key for key, _, _ in numeric)),
-        list_example=max((key for key, _, _ in lists), key=len) if share(lists) >= _NEARLY_ALL else "",
+        list_example=max(examples, key=len, default="") if share(lists) >= _NEARLY_ALL else "",
         missing_words=tuple(sorted(absent)),
         case_clashes=tuple(find_case_clashes(keys))
         if len(words) + len(absent) < len(keys) + is_absent.any()

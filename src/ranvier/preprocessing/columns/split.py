@@ -4,8 +4,8 @@ Rows are equal if the network would read the same of them.
 """
 
 import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 import numpy as np
@@ -18,7 +18,6 @@ from ranvier.data.holdout import (
     Hashes,
     HeldOut,
     choose_folds,
-    choose_held_out,
     count_held_out,
     describe_empty_side,
     hash_ragged,
@@ -30,12 +29,13 @@ from ranvier.data.preprocessor import (
     CategoryColumn,
     Column,
     Columns,
+    Cuts,
     HashedColumn,
     Preprocessor,
     TextColumn,
 )
-from ranvier.errors import InputError
-from ranvier.preprocessing.columns.hashing import hash_categories
+from ranvier.errors import InputError, spell_option, warn
+from ranvier.preprocessing.columns.hashing import hash_categories, hash_keys
 from ranvier.preprocessing.columns.numbers import read_numbers
 from ranvier.preprocessing.columns.transform import Transform
 from ranvier.preprocessing.request import Request
@@ -45,8 +45,8 @@ from ranvier.recipe import Recipe, TableInput
 from ranvier.recipe.members import MAX_MEMBERS
 
 _LABEL = HashedColumn(name="", buckets=1, hash="fnv", fold_case=False, missing=())
-_GROUP = HashedColumn(name="", buckets=1, hash="fnv", missing=())
-_USUAL_FOLDS = 10
+_GROUP = HashedColumn(name="", buckets=1, hash="fnv", missing=("",))
+_USUAL_FOLDS, _OTHER_SEED = 10, 0x9E3779B9
 
 
 @dataclass(frozen=True)
@@ -60,30 +60,60 @@ class Split:
     folds: Folds | None = None
     fold_count: int = 0
     validating: int = 0
+    cuts: Cuts | None = None
 
 
 def split_rows(table: Table, request: Request, recipe: Recipe, columns: Columns) -> Split:
-    """It uses nothing that is fitted, so a run splits its rows alike before fitting and when it resumes."""
-    assert isinstance(recipe.input, TableInput)
-    share, held_out = request.valid_fraction(recipe), None
-    by_member = recipe.reads_folds and bool(share) and request.valid is None and not recipe.valid_last
-    if recipe.valid_last and "group" in recipe.input.roles.values():
+    """It uses no fitted column, so a run splits its rows alike before fitting and when it resumes."""
+    settings, share, split = recipe.input, request.valid_fraction(recipe), Split()
+    assert isinstance(settings, TableInput)
+    if recipe.valid_last and "group" in settings.roles.values():
         raise InputError("recipe: valid_last holds out the last rows, so it cannot keep groups together")
-    if share is not None and (recipe.valid_last or not request.splits_by_content):
-        held_out = _hold_out_by_place(table.name, table.rows, share, recipe)
-    elif share is not None and not by_member:
-        hashes, combinations = _hash_rows(table, recipe.input, columns)
-        held_out = choose_held_out(table.name, hashes, table.rows, share, recipe.seed, combinations)
-    if not (by_member or recipe.input.target_statistics):
-        return Split(held_out)
-    count = _USUAL_FOLDS
-    if by_member and share:
+
+    def deal(shares: Sequence[float], earlier: Cuts) -> tuple[Folds, Cuts]:
+        hashes, combinations = _hash_rows(table, settings, columns)
+        return choose_folds(hashes, table.rows, shares, earlier, combinations)
+
+    if share and recipe.reads_folds and request.valid is None and not recipe.valid_last:
         if table.rows < 2:
             raise InputError(describe_empty_side(table.name, table.rows, share, to_train=False))
         count = min(max(round(1 / share), recipe.members), MAX_MEMBERS)
-    hashes, combinations = _hash_rows(table, recipe.input, columns)
-    folds = choose_folds(hashes, table.rows, count, recipe.seed, combinations)
-    return Split(held_out, folds, count, recipe.members * by_member)
+        folds, cuts = _deal_as_before(deal, (1 / count,) * count, recipe.members, table, request, recipe)
+        return Split(None, folds, count, recipe.members, cuts)
+    if share is not None and (recipe.valid_last or not request.splits_by_content):
+        split = Split(_hold_out_by_place(table.name, table.rows, share, recipe))
+    elif share is not None:
+        count_held_out(table.name, table.rows, share)
+        sides, cuts = _deal_as_before(deal, (share, 1 - share), 1, table, request, recipe)
+        split = Split(lambda rows: sides(rows) == 0, cuts=cuts)
+    if not settings.target_statistics:
+        return split
+    # With the seed of the cuts, the first fold would be the rows that are held out.
+    folds = deal((1 / _USUAL_FOLDS,) * _USUAL_FOLDS, Cuts(seed=recipe.seed ^ _OTHER_SEED))[0]
+    return replace(split, folds=folds, fold_count=_USUAL_FOLDS)
+
+
+def _deal_as_before(
+    deal: Callable[[Sequence[float], Cuts], tuple[Folds, Cuts]],
+    shares: tuple[float, ...],
+    validating: int,
+    table: Table,
+    request: Request,
+    recipe: Recipe,
+) -> tuple[Folds, Cuts]:
+    """A run that goes on from a model takes its cuts, or it would validate on rows that the model knows."""
+    if (earlier := request.fitted.cuts) and earlier.shares == shares:
+        folds, cuts = deal(shares, earlier)
+        sizes = np.bincount(folds(range(table.rows)))
+        if np.count_nonzero(sizes) > 1 and sizes[:validating].any():
+            return folds, cuts
+    if request.earlier:
+        warn(
+            f"the rows of {table.name} are not held out as in the model's own run. If the model has trained "
+            "on some of them, valid_loss, intervals and importance will flatter it; validate on new rows "
+            f"with {spell_option('valid')}."
+        )
+    return deal(shares, Cuts(seed=recipe.seed))
 
 
 def _hash_rows(table: Table, settings: TableInput, columns: Columns) -> tuple[Iterable[Hashes], float | None]:
@@ -119,6 +149,8 @@ def _hash_groups(table: Table, names: Sequence[str]) -> Iterable[Hashes]:
 
     def hash_block(block: Block) -> Hashes:
         hashes = hash_categories(block.columns[at], _GROUP, ())
+        alone = hashes == hash_keys([""], "fnv")  # a row with no group is one of its own
+        hashes[alone] = np.asarray(block.rows)[alone]
         return hashes, hashes
 
     if len(np.unique(hash_block(table.sample)[0])) < 2:

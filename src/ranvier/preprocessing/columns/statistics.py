@@ -12,7 +12,7 @@ from ranvier.data.cells import Cells
 from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, Preprocessor
 
 # A category with no more values than this is learnt well enough from its one-hot features.
-_MOST_PLAIN_VALUES = 8
+MOST_PLAIN_VALUES = 8
 _MOST_MEANS = 8
 _LEAST_PRIOR_ROWS, _MOST_PRIOR_ROWS = 0.1, 300
 _DIGITS = 4
@@ -33,7 +33,7 @@ def fit_statistics(
     large = {
         at: len(each.values)
         for at, each in enumerate(columns)
-        if isinstance(each, CategoryColumn) and len(each.values) > _MOST_PLAIN_VALUES
+        if isinstance(each, CategoryColumn) and len(each.values) > MOST_PLAIN_VALUES
     }
     sums, moments = dict[int, np.ndarray](), np.zeros((3, 1))
     for cells, targets in blocks if large else ():

@@ -202,14 +202,15 @@ class Transform:
         return np.array(list(map(len, known))), np.array([each for row in known for each in row], np.int32)
 
     def _find_classes(self, cell: Cell) -> list[int]:
-        """A list that has none of them gives the number after the last class, to tell it from no list."""
+        """An empty list gives the number after the last class, to tell it from no list."""
         assert isinstance(self._target, Classes)
-        if self._table.is_lines:
-            return [each for each in map(self._classes.find, spell_cell(cell).split()) if each >= 0]
-        found = list(map(self._classes.find, split_labels(cell, self._settings.label_separator)))
+        is_lines, separator = self._table.is_lines, self._settings.label_separator
+        labels = spell_cell(cell).split() if is_lines else split_labels(cell, separator)
+        found = list(dict.fromkeys(map(self._classes.find, labels)))
         if make_key(cell) in self._missing or (make_key(cell) in MISSING and max(found, default=-1) < 0):
             return []
-        return [each for each in found if each >= 0] or [len(self._target.labels)]
+        known = [UNKNOWN_CLASS if each == UNSEEN else each for each in found if each != ABSENT]
+        return known or [len(self._target.labels)]
 
 
 class Unseen:
