@@ -46,7 +46,7 @@ Positive = Annotated[
     str | None,
     Option(
         metavar="CLASS",
-        help="The class that metrics and --threshold are for. Default: 1 or true. Metrics else take the rarer.",
+        help="The class that metrics and --threshold are for. Default: 1 or true, where labels are such.",
     ),
 ]
 Threshold = Annotated[
