@@ -70,6 +70,7 @@ __all__ = [
     "Recipe",
     "RecordField",
     "RecordsInput",
+    "Sampled",
     "Scale",
     "ScoreResult",
     "SelfAdjusting",

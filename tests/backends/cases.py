@@ -30,6 +30,7 @@ from ranvier.recipe import (
     Quantile,
     Ranking,
     Recipe,
+    Sampled,
     Scale,
     ScoreResult,
     Slice,
@@ -211,6 +212,20 @@ CASES = {
         loss=Ranking(margin=0.1),
         batch_size=300,
     ),
+    "sampled-softmax": network(
+        SparseInput(features=300),
+        Sparse(units=70, initial_range=0.5),
+        Sampled(units=1000, negatives=67, initial_range=0.5),
+        loss=SoftmaxCrossEntropy(),
+        optimizer=Adam(**ADAM, weight_decay=0.5),
+    ),
+    "sampled-labels": network(
+        DenseInput(features=5),
+        Dense(units=9, activation="tanh"),
+        Sampled(units=37, negatives=6, most_labels=3, initial_range=0.5),
+        loss=BinaryCrossEntropy(),
+        batch_size=150,
+    ),
     "two-tables": network(
         MirroredHalfKP(),
         Sparse(units=64, activation="tanh", factorize=True, initial_range=0.1),
@@ -284,6 +299,9 @@ def random_samples(recipe, rows, seed=0):
         targets = np.column_stack([rng.normal(0, 400, rows), rng.integers(0, 3, rows) / 2])
     elif isinstance(recipe.loss, Ranking):
         targets = np.ones((rows, 1))
+    elif isinstance(last := recipe.layers[-1], Sampled):
+        targets = rng.integers(0, width, (rows, last.most_labels or 1))
+        targets[:, 1:][rng.random(targets[:, 1:].shape) < 0.5] = -1
     elif isinstance(recipe.loss, SoftmaxCrossEntropy) and not rich:
         targets = rng.integers(0, width, (rows, 1))
     else:

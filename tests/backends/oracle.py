@@ -90,7 +90,13 @@ class Network:
         self._scheduled = lambda value: scheduled(value, steps, steps_per_epoch)
         self._used_rows, self._optimizers = {}, {}
         for name, layer in zip(recipe.layer_names, recipe.layers, strict=True):
-            for key in (f"{name}.weights", f"{name}.scale", f"{name}.bias", f"{name}.gain"):
+            for key in (
+                f"{name}.weights",
+                f"{name}.scale",
+                f"{name}.bias",
+                f"{name}.gain",
+                f"{name}.vectors",
+            ):
                 if key in self.tensors and not layer.frozen:
                     settings = replace(recipe.optimizer, **layer.optimizer or {})
                     rates = self._scheduled(settings.learning_rate)
@@ -131,6 +137,8 @@ class Network:
                     used = self._used_rows.get(f"{name}.weights", np.empty(0, int))
                     self._used_rows[f"{name}.weights"] = np.append(used, words)
                     out = functional.embedding(torch.tensor(words.astype(int)), weights).flatten(1)
+                case ranvier.Sampled():
+                    out = functional.linear(*given, self.tensors[f"{name}.vectors"]) - np.log(layer.units)
                 case ranvier.LayerNorm():
                     out = functional.layer_norm(*given, bias.shape, self.tensors[f"{name}.scale"], bias)
                     out = ACTIVATIONS[layer.activation](out)
@@ -213,9 +221,28 @@ class Network:
                 error = points(outputs[:, 0] * loss.scale, loss.offset, loss.scale) - wanted
                 return error.abs().pow(loss.exponent) * (1 + loss.asymmetry * (error > 0).double())
 
+    def _sampled_losses(self, outputs, targets):
+        (draw,) = (op for op in plan_of(self.recipe).operations if isinstance(op, Sample))
+        negatives, labels = sample(draw, self.steps + 1, np.empty((len(targets), 0))), targets.astype(int)
+        candidates, count = np.hstack([labels.clip(0), negatives]), labels.shape[1]
+        self._used_rows[f"{self.recipe.layer_names[-1]}.vectors"] = candidates.ravel()
+        draws = double(negatives.shape[1] * draw.measure_chance(candidates))
+        scores = outputs.gather(1, torch.tensor(candidates)) - draws.log()
+        if isinstance(self.recipe.loss, ranvier.SoftmaxCrossEntropy):
+            return -functional.log_softmax(scores, dim=1)[:, 0]
+        own = draws[:, :count] * functional.logsigmoid(-scores[:, :count]) - functional.logsigmoid(
+            scores[:, :count]
+        )
+        return (own * double(labels >= 0)).sum(1) - functional.logsigmoid(-scores[:, count:]).sum(1)
+
     def step(self, samples, rows):
         """Returns the batch's loss, and leaves the gradients on the tensors."""
-        losses = self.sample_losses(self.outputs(samples, rows, training=True), samples.targets[rows])
+        judge = (
+            self._sampled_losses
+            if isinstance(self.recipe.layers[-1], ranvier.Sampled)
+            else self.sample_losses
+        )
+        losses = judge(self.outputs(samples, rows, training=True), samples.targets[rows])
         weights = double(np.ones(len(rows)) if samples.weights is None else samples.weights[rows])
         loss = losses @ weights / weights.sum()
         for tensor in self.tensors.values():

@@ -93,7 +93,9 @@ def _tables(folder, rows):
         "csv": Problem(mixed, csv),
         "gzipped csv": Problem(dense, _written(folder / "csv.gz", gzip.compress(csv.read_bytes(), mtime=0))),
         "parquet": Problem(mixed, folder / "parquet"),
-        "fasttext": Problem(hashed, _written(folder / "fasttext", labelled.encode())),
+        "fasttext": Problem(
+            builtin.find("text-classifier"), _written(folder / "fasttext", labelled.encode())
+        ),
         "words": Problem(words, _written(folder / "words", "\n".join(texts[: 2 + rows // 6]).encode())),
     }
 

@@ -23,6 +23,7 @@ WHOLE = {
     "linear",
     "sparse-linear",
     "clamp",
+    "sampled-labels",
     "self-adjusting",
     "an-optimizer-a-layer",
     "random-signs",

@@ -23,6 +23,7 @@ FOR_THE_STAND_IN = [
         "psqt",
         "word-ranking",
         "layer-norm",
+        "sampled-softmax",
         "rounded-stacks",
         "limits-by-row",
         "factorized-in-part",

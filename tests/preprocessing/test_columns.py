@@ -34,7 +34,7 @@ def test_guessed_roles():
         "rooms": "number",
         "city": "category",
         "sold": "date",
-        "note": "text",
+        "note": "terms",
         "user": "hashed",
     }
 
@@ -42,7 +42,7 @@ def test_guessed_roles():
 def test_given_roles():
     roles = {"rooms": "category", "City": "text", "sold": "ignore", "area": "weight"}
     preparation = prepared(houses(), changes={"input.roles": roles}, valid=houses(10))
-    assert kinds(preparation) == {"rooms": "category", "city": "text"}
+    assert kinds(preparation) == {"rooms": "category", "city": "terms"}
     assert_allclose(samples(preparation.training).weights, [row["area"] for row in houses()])
 
 
@@ -109,17 +109,6 @@ def test_dates_have_the_cycles_that_they_span():
     assert np.abs(next_day[1:] - first[1:]).max() > 0.1
 
 
-def test_text_is_its_words_and_pairs():
-    preparation = prepared(
-        {"x": [f"word {row} here" for row in range(500)], "price": range(500)},
-        changes={"input.roles.x": "text"},
-    )
-    rows = encoded(preparation, {"x": ["red barn door", "Red, barn door.", "door barn red", ""]})
-    first, same, reversal, empty = (set(each) for each in np.split(rows.indices, rows.starts[1:-1]))
-    assert (len(first), len(first & reversal), same, empty) == (5, 3, first, set())
-    assert_allclose(rows.values, 5**-0.5)
-
-
 def test_rows_without_a_target_are_left_out(caplog):
     preparation = prepared({"x": range(30), "price": [None] * 4 + list(np.arange(26) / 3)})
     assert preparation.training.rows == 26
@@ -135,7 +124,8 @@ def test_held_out_rows(last):
         for source in (preparation.training, preparation.valid)
     )
     assert sorted([*training, *valid]) == list(range(200))
-    assert_array_equal(valid if last else valid // 10, range(180, 200) if last else range(20))
+    assert len(valid) == 20 and set(valid // 50) == ({3} if last else {0, 1, 2, 3})
+    assert (valid.min() == 180) == last
 
 
 def test_a_large_table_is_shuffled_across_the_whole_file():
@@ -205,5 +195,5 @@ def test_columns_stay_in_step_when_threads_read_them(monkeypatch):
     preparation = prepared({name: cells[:105] for name, cells in table.items()}, changes=settings)
     cells = read_table(table, preparation.recipe.input)
     found = Cells.join(list(Transform(cells, preparation.recipe.input, preparation.fitted, labelled=True)))
-    assert_array_equal(found.values.T, [rows, rows % 7, 2 * (rows % 3) + 1, rows % 5])
-    assert (found.words[2][: 9 * 63_333].reshape(-1, 9) == found.words[2][:9]).all()
+    assert_array_equal(found.values.T, [rows, rows % 7, 3 * (rows % 3) + 3, rows % 5])
+    assert (found.words[2][: 18 * 63_333].reshape(-1, 18) == found.words[2][:18]).all()

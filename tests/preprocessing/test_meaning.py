@@ -123,7 +123,7 @@ def test_values_that_differ_stay_apart(values, max_categories):
     preparation = (
         fit(values, max_categories=max_categories, max_hashed=2**20)
         if max_categories > 1
-        else fit(values + [f"v{n}" for n in range(300)], 2, max_categories=1)
+        else fit(values + [f"v{n}" for n in range(300)], 4, max_categories=1)
     )
     assert len({features(preparation, {"x": value}).tobytes() for value in values}) == len(values)
 

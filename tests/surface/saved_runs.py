@@ -36,17 +36,25 @@ RUNS = {
             "input.target": "price",
             "precision": "float32",
         }
-        | {"input.roles": {"sold": "category"}, "input.max_one_hot": 5, "input.bins": 3},
+        | {"input.roles": {"sold": "category", "city": "text"}, "input.max_one_hot": 5, "input.bins": 3},
+    ),
+    "text": (
+        "text-sampled",
+        {"layers.0.units": 4, "layers.1.negatives": 5, "input.target": "dear", "input.max_hashed": 200}
+        | {
+            "input.roles": dict.fromkeys(("id", "area", "rooms", "city", "sold"), "ignore")
+            | {"remark": "text"}
+        },
     ),
 }
-FIRST_VERSIONS = {"chess": 1, "table": 1, "ensemble": 2}
+FIRST_VERSIONS = {"chess": 1, "table": 1, "ensemble": 2, "text": 2}
 
 
 def _data(name):
     if name == "chess":
         return (Path(__file__).parents[2] / "demo/positions.bf").read_bytes()[: 32 * ROWS]
     rows = houses(ROWS)
-    for row in rows if name == "table" else ():
+    for row in rows if name in ("table", "text") else ():
         row["remark"] = f"A {'large' if row['area'] > 700 else 'small'} house in {row['city']}"
         row["dear"] = "yes" if row.pop("price") > 400_000 else "no"
     return as_text(rows).encode()

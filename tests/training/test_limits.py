@@ -18,7 +18,7 @@ from ranvier.cli import engine_options
 from ranvier.data import matrices
 from ranvier.models import tensor_file
 from ranvier.preprocessing import corpus
-from ranvier.preprocessing.columns import fit
+from ranvier.preprocessing.columns import classes
 from ranvier.readers import archives, svmlight, table
 from ranvier.readers.datasets import open_dataset
 from ranvier.readers.text import MAX_LINE_BYTES
@@ -57,7 +57,8 @@ def test_the_manual_states_the_limits_of_the_code():
         "levels of tables and lists in a recipe": recipes.MAX_NESTING,
         "bytes of a model's recipe, labels, vocabulary and history": tensor_file.MAX_HEADER_BYTES,
         "columns of a table": table.MAX_COLUMNS,
-        "classes in a table's target": fit.MAX_CLASSES,
+        "classes in a table's target": classes.MAX_CLASSES,
+        "labels in a row, with a sampled layer": ranvier.recipe.layers.sampled.MAX_ROW_LABELS,
         "targets of a table": ranvier.recipe.inputs.MAX_TARGETS,
         "members of an ensemble": most(ranvier.Recipe, "members"),
         "bytes in a line of a table": MAX_LINE_BYTES,

@@ -289,6 +289,8 @@ def transform_weights(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
     """A model's weights as the plan takes them. Those that are transformed already stay as they are."""
     result = dict(weights)
     for parameter in plan.parameters:
+        if parameter.transpose_of and parameter.transpose_of in weights:
+            result[parameter.name] = result.pop(parameter.transpose_of).T
         transform, stored = parameter.result_of, weights.get(parameter.name)
         if transform and stored is not None and stored.shape[1:] == parameter.shape[1:]:
             if (shared := transform.shared) and shared.name in weights:

@@ -122,6 +122,9 @@ def train(
     init: Annotated[
         Path | None, Option(metavar="MODEL", help="Begin a new run from a model or a checkpoint.")
     ] = None,
+    vectors: Annotated[
+        Path | None, Option(metavar="FILE", help="Pretrained word vectors for a text's words to start from.")
+    ] = None,
     threads: Threads = None,
     device: Device = "cpu",
     plugins: Plugins = None,
@@ -146,6 +149,7 @@ def train(
             resume=resume,
             overwrite=overwrite,
             init=init,
+            vectors=vectors,
             threads=threads,
             device=device,
             callbacks=[progress, _WaitForSaving()],
@@ -166,6 +170,10 @@ def predict(
         float | None,
         Option(metavar="SHARE", help="Add bounds that cover this share of targets, such as 0.9."),
     ] = None,
+    top: Annotated[
+        int | None,
+        Option(metavar="K", min=1, help="Print the K likeliest labels, as far as they reach --threshold."),
+    ] = None,
     positive: Positive = None,
     threshold: Threshold = None,
     assignments: Reading = None,
@@ -174,16 +182,24 @@ def predict(
     plugins: Plugins = None,
 ) -> None:
     """Print predictions as CSV, one row a sample."""
-    from ranvier.cli.predictions import csv_blocks
+    from ranvier.cli.predictions import Answer, csv_blocks
     from ranvier.cli.table_options import load_with_changes
     from ranvier.cluster.ranks import world
 
     with world().together():
         loaded = load_with_changes(model, assignments, threads, device)
-        loaded = loaded.with_decision(positive=positive, threshold=threshold)
-        with inputs.reading_standard_input(data or []) as paths:
-            for block in csv_blocks(loaded, paths, ids or [], interval):
-                display.output(block)
+        if top:
+            loaded._check_top(top, "--top")
+        else:
+            loaded = loaded.with_decision(positive=positive, threshold=threshold)
+        answer, encoding = (
+            Answer(ids or (), interval, top, threshold or 0),
+            getattr(loaded.recipe.input, "encoding", ""),
+        )
+        with inputs.reading_standard_input(data or [], loaded.fitted.inputs, encoding) as pieces:
+            for number, piece in enumerate(pieces):
+                for block in csv_blocks(loaded, piece, answer, has_header=not number):
+                    display.output(block)
 
 
 @app.command()
@@ -196,6 +212,9 @@ def evaluate(
     sample_weight: SampleWeight = None,
     positive: Positive = None,
     threshold: Threshold = None,
+    top: Annotated[
+        int | None, Option(metavar="K", min=1, help="Add precision and recall among the K likeliest labels.")
+    ] = None,
     as_json: AsJson = False,
     assignments: Reading = None,
     threads: Threads = None,
@@ -215,11 +234,11 @@ def evaluate(
     with world().together():
         others, data = world().on_leader(partial(inputs.split_off_models, data))
         first = load(model)
-        found = [first.evaluate(data, target, sample_weight=sample_weight, changes=changes)]
+        found = [first.evaluate(data, target, sample_weight=sample_weight, top=top, changes=changes)]
         for path in others:
             other = load(path)
             with model_error_context(path):
-                found.append(evaluate_like(first, other, data, target, sample_weight, changes))
+                found.append(evaluate_like(first, other, data, target, sample_weight, changes, top))
     rows: list[dict[str, Any]] = [
         ({"model": str(path)} if others else {})
         | scores

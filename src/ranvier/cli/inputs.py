@@ -1,18 +1,21 @@
 """What a command's paths stand for: models, files of data, or standard input."""
 
-import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import takewhile
+from functools import partial
+from io import BufferedReader
+from itertools import chain, takewhile
 from pathlib import Path
+from typing import Any, cast
 
 from ranvier.errors import InputError
 from ranvier.system.files import writing_scratch
 from ranvier.system.launcher import launch
 
 _STANDARD_INPUT = (Path("-"), Path("/dev/stdin"))
+_PIECE_BYTES = 2**20
 
 
 def is_model_file(path: Path) -> bool:
@@ -34,18 +37,32 @@ def split_off_models(paths: list[Path]) -> tuple[list[Path], list[Path]]:
 
 
 @contextmanager
-def reading_standard_input(paths: list[Path]) -> Iterator[list[Path]]:
-    """For `-`, or no path at all, yield a copy of standard input, since data is read out of order."""
+def reading_standard_input(paths: list[Path], fitted: object, encoding: str) -> Iterator[Iterable[Any]]:
+    """Yields the data in pieces. `-`, or no path at all, stands for standard input.
+
+    Lines for a model of text are passed on as they come. Other data is copied, since it is read out of order.
+    """
     if paths and not any(path in _STANDARD_INPUT for path in paths):
-        yield paths
+        yield [paths]
         return
-    if sys.stdin is None or (not paths and sys.stdin.isatty()) or launch().tasks > 1:
+    from ranvier.readers.text_lists import name_text_column
+
+    column = name_text_column(fitted) if len(paths) < 2 else None
+    if sys.stdin is None or (not paths and not column and sys.stdin.isatty()) or launch().tasks > 1:
         raise InputError("name a file of DATA, or pipe the data to one process's standard input")
+    pieces = iter(partial(cast(BufferedReader, sys.stdin.buffer).read1, _PIECE_BYTES), b"")
+    if column:
+        from ranvier.readers.line_stream import begins_a_table, read_first_line, stream_lines
+
+        pieces = chain([head := read_first_line(pieces)], pieces)
+        if not begins_a_table(head, column, encoding):
+            yield ({column: lines} for lines in stream_lines(pieces, encoding))
+            return
     with tempfile.TemporaryDirectory(prefix="ranvier-") as folder:
         copy = Path(folder, "input")
         with writing_scratch(), copy.open("wb") as file:
-            shutil.copyfileobj(sys.stdin.buffer, file)
+            file.writelines(pieces)
         try:
-            yield [copy if path in _STANDARD_INPUT else path for path in paths] or [copy]
+            yield [[copy if path in _STANDARD_INPUT else path for path in paths] or [copy]]
         except InputError as error:
             raise InputError(str(error).replace(str(copy), "standard input")) from None

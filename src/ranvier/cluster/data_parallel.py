@@ -94,6 +94,8 @@ class DataParallel(Strategy):
                 return replace(op, function=partial(self._on_whole_batch, op, first, count)) if learns else op
             case ops.Broadcast() | ops.Matmul() | ops.SparseMatmul() | ops.InputGradient():
                 return op  # every rank has the weights
+            case ops.RowDots() | ops.RowSums():
+                return op
             case ops.LimitNorms() | ops.Update():
                 return op  # and steps them alike
             case ops.WeightGradient() | ops.TableGradient() | ops.BiasGradient() | ops.SumOfSquares():

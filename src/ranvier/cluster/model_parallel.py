@@ -148,7 +148,14 @@ class _Splitting(Rewrite):
                 columns = share_of(op.parameter.units, self.team.ranks)
                 factors = op.factors and replace(op.factors, columns=op.factors.columns[columns])
                 return [replace(op, parameter=own[op.parameter], factors=factors)]
-            case ops.LoadFeatures() | ops.Noise() | ops.Broadcast() | ops.HostStage():
+            case (
+                ops.LoadFeatures()
+                | ops.Noise()
+                | ops.Broadcast()
+                | ops.HostStage()
+                | ops.RowDots()
+                | ops.RowSums()
+            ):
                 return [op]  # `_splittable` leaves their tensors whole
             case _:
                 assert_never(op)

@@ -207,7 +207,7 @@ def _made_by(op: ops.Operation) -> list[Parameter]:
 
 def _needed_by(op: ops.Operation) -> list[Parameter]:
     """The gradients that must be complete before an operation."""
-    if isinstance(op, ops.RowWise | ops.LoadFeatures | ops.Noise | ops.Gradient):
+    if isinstance(op, ops.RowWise | ops.LoadFeatures | ops.Noise | ops.RowDots | ops.RowSums | ops.Gradient):
         return []
     match op:
         case ops.Update() | ops.LimitNorms():

@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Meta
 
-MOST_BUCKETS = 2**30
+MOST_BUCKETS, MOST_TERMS = 2**30, 2**23
+TERM_COUNT_BITS = 4
 
 Label = str | bool | int | float
 Buckets = Annotated[int, Meta(ge=1, le=MOST_BUCKETS)]
@@ -131,18 +132,48 @@ class HashedColumn(KeyedColumn, frozen=True, kw_only=True, tag="hashed"):
 
 
 class TextColumn(KeyedColumn, frozen=True, kw_only=True, tag="text"):
-    """Each of a cell's `n` runs of up to `ngrams` words adds `1 / sqrt(n)` to the feature its hash picks."""
+    """Format 1's. Each of its `n` runs of up to `ngrams` words adds `1 / sqrt(n)` to a hashed feature."""
 
     buckets: Buckets
     ngrams: Annotated[int, Meta(ge=1, le=8)]
-    hash: Hash = "md5"
 
     @property
     def width(self) -> int:
         return self.buckets
 
 
-Column = NumberColumn | DateColumn | CategoryColumn | HashedColumn | TextColumn
+class TermsColumn(KeyedColumn, frozen=True, kw_only=True, tag="terms"):
+    """A text, with a feature for each of `keys`, which are uint32. `preprocessing.terms` makes them.
+
+    Its terms are runs of up to `ngrams` words, and of up to `letter_ngrams` letters. One that occurs `n`
+    times has the value `1 + log(n)` times its byte in `weights`, and all values are scaled to a length of 1.
+    With `one_hot`, only so many of the first keys have a feature. They are followed by the product of all
+    values with the float16 matrix `statistics`, which has a row for each key.
+    """
+
+    ngrams: Annotated[int, Meta(ge=1, le=8)]
+    letter_ngrams: Annotated[int, Meta(ge=0, le=8)] = 0
+    keys: bytes = b""
+    weights: Annotated[bytes, Meta(max_length=MOST_TERMS)] = b""
+    one_hot: Annotated[int, Meta(ge=1)] | None = None
+    statistics: bytes = b""
+
+    def __post_init__(self) -> None:
+        if len(self.keys) != 4 * len(self.weights) or len(self.statistics) % (2 * len(self.weights) or 2):
+            raise ValueError("a text needs a weight and its statistics for each of its keys")
+
+    @property
+    def one_hot_width(self) -> int:
+        return min(self.one_hot or len(self.weights), len(self.weights))
+
+    @property
+    def width(self) -> int:
+        return self.one_hot_width + (
+            len(self.statistics) // (2 * len(self.weights) or 2) if self.one_hot else 0
+        )
+
+
+Column = NumberColumn | DateColumn | CategoryColumn | HashedColumn | TextColumn | TermsColumn
 
 
 class Columns(Step, frozen=True, kw_only=True, tag="columns", cache_hash=True):
@@ -181,7 +212,7 @@ class Vocabulary(Step, frozen=True, kw_only=True, tag="vocabulary"):
     words: Annotated[tuple[str, ...], Meta(min_length=2)]
 
 
-class Classes(Step, frozen=True, kw_only=True, tag="classes"):
+class Classes(Step, frozen=True, kw_only=True, tag="classes", cache_hash=True):
     """Output `i` stands for `labels[i]`. A lone output under a binary cross-entropy is for the second.
 
     With `several`, a sample may have any number of them, and each has a probability of its own.

@@ -16,10 +16,12 @@ from sklearn.utils.validation import _check_sample_weight, check_is_fitted, vali
 from ranvier.data.preprocessor import Classes, Label
 from ranvier.errors import InputError
 from ranvier.estimators.arguments import choose_hardware
+from ranvier.models.inference import probabilities
 from ranvier.models.model import Model
 from ranvier.preprocessing.decisions import make_decider
 from ranvier.readers.datasets import check_row_order
 from ranvier.readers.frames import list_columns
+from ranvier.readers.text_lists import Texts, holds_strings
 from ranvier.training.start import train
 
 
@@ -56,6 +58,12 @@ class _Tabular(BaseEstimator):
         """As everywhere in scikit-learn, columns must come in the order of training."""
         if not to_fit:
             check_is_fitted(self)
+        self._names: list[str]
+        if holds_strings(X) and (to_fit or self._names == ["text"]):
+            if to_fit:
+                validate_data(self, np.empty((1, 1)), skip_check_array=True)
+                self._names = ["text"]
+            return Texts(text=X)
         if not (is_frame := hasattr(X, "columns")):
             X = (
                 np.array(X, object) if isinstance(X, list | tuple) else X
@@ -98,7 +106,9 @@ class _Tabular(BaseEstimator):
             "members": self.members,
             "epochs": self.epochs,
             "seed": seed if isinstance(seed, Integral) else check_random_state(seed).randint(2**31),
-            "input.roles": (self.roles or {}) | dict.fromkeys(names, role),
+            "input.roles": ({"text": "text"} if isinstance(columns, Texts) else {})
+            | (self.roles or {})
+            | dict.fromkeys(names, role),
             **changes,
         }
         return train(
@@ -186,7 +196,11 @@ class TabularClassifier(ClassifierMixin, _Tabular):
         )
         # It has trained on the classes' numbers, so that no label could be read as missing or as another.
         if self._answers is None:
-            labels = (each if isinstance(each, Label) else str(each) for each in self.classes_.tolist())
+            self._numbers = np.array(model.classes, np.intp)  # of the model's outputs
+            labels = (
+                each if isinstance(each, Label) else str(each)
+                for each in self.classes_[self._numbers].tolist()
+            )
             model.fitted = structs.replace(model.fitted, target=Classes(labels=tuple(labels)))
         self.model_ = model.with_decision(positive=self.positive, threshold=self.threshold)
         return self
@@ -194,7 +208,8 @@ class TabularClassifier(ClassifierMixin, _Tabular):
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each class or label, in the order of `classes_`."""
         columns = self._read_columns(X)
-        return self.model_.predict_proba(columns).astype(np.float64)
+        chances = self.model_.predict_proba(columns).astype(np.float64)
+        return chances if self._answers is not None else chances[:, np.argsort(self._numbers)]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         """The logarithm of `predict_proba`."""
@@ -203,11 +218,14 @@ class TabularClassifier(ClassifierMixin, _Tabular):
 
     def predict(self, X: Any) -> np.ndarray:
         """Each row's class, or a 0 or a 1 for each label."""
-        probabilities = self.predict_proba(X)
-        decider = make_decider(self.model_.recipe, len(self.classes_), self.model_.fitted)
+        columns = self._read_columns(X)
+        model, decider = self.model_, make_decider(self.model_.recipe, len(self.classes_), self.model_.fitted)
+        blocks = (probabilities(model.recipe, model.fitted, each) for each in model._outputs(columns, None))
         if self._answers is not None:
-            return np.asarray(self._answers[decider.choose_labels(probabilities).astype(np.intp)])
-        return np.asarray(self.classes_[decider.choose_classes(probabilities)])
+            return np.concatenate(
+                [self._answers[decider.choose_labels(each).astype(np.intp)] for each in blocks]
+            )
+        return np.concatenate([self.classes_[self._numbers[decider.choose_classes(each)]] for each in blocks])
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

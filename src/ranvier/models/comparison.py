@@ -24,6 +24,7 @@ def evaluate_like(
     target: Data | None,
     sample_weight: Data | None,
     changes: dict[str, Any],
+    top: int | None = None,
 ) -> Scores:
     """As `model.evaluate`, but the loss, the filter and the targets' scaling are those of `first`."""
     loss, own_loss = objective_of(first.recipe), model.recipe.loss
@@ -33,7 +34,12 @@ def evaluate_like(
     rescales = isinstance(loss, _OfNumbers) and first.fitted.target != model.fitted.target
     width = 1 if isinstance(loss, ScoreResult) else model._inference.predictor.plan.outputs.width
     metrics = Metrics(
-        loss, width, first.fitted if rescales else model.fitted, model.recipe.positive, model.recipe.threshold
+        loss,
+        width,
+        first.fitted if rescales else model.fitted,
+        model.recipe.positive,
+        model.recipe.threshold,
+        top=top,
     )
     dataset = model._open_examples(data, target, sample_weight, changes)
     for samples, outputs in model._inference.blocks(dataset):

@@ -5,12 +5,20 @@ from typing import Any
 
 import numpy as np
 
-from ranvier.data.preprocessor import Classes, Columns, DateColumn, NumberColumn, Preprocessor, TextColumn
+from ranvier.data.preprocessor import (
+    Classes,
+    Columns,
+    DateColumn,
+    NumberColumn,
+    Preprocessor,
+    TermsColumn,
+    TextColumn,
+)
 from ranvier.models.epoch import Epoch
 from ranvier.recipe import Recipe, TableInput
 
 _LABELS_SHOWN = 5
-_ROLES = {NumberColumn: "number", DateColumn: "date", TextColumn: "text"}
+_ROLES = {NumberColumn: "number", DateColumn: "date", TermsColumn: "text", TextColumn: "text"}
 
 
 def list_roles(recipe: Recipe, fitted: Preprocessor) -> dict[str, str]:

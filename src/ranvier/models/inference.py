@@ -13,13 +13,14 @@ from ranvier.backends.reference.executor import _Batch
 from ranvier.cluster.strategy import Strategy
 from ranvier.data import Dataset, read_in_order
 from ranvier.data.blocks import nothing_left
-from ranvier.data.preprocessor import Classes, Columns, Preprocessor, Standardized
+from ranvier.data.preprocessor import Classes, Columns, Label, Preprocessor, Standardized
 from ranvier.data.rows import slice_rows
 from ranvier.errors import InputError
 from ranvier.models.intervals import find_bounds
 from ranvier.models.memory import widest_value
 from ranvier.models.metrics import sum_losses
 from ranvier.models.softmax import softmax
+from ranvier.models.top_labels import find_top
 from ranvier.plan.operands import Value
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Samples
@@ -53,6 +54,7 @@ class Inference:
         rows = min(max(_BATCH_FLOATS // widest_value(plan), 1), _MOST_BATCH_ROWS)
         self.predictor = strategy.predictor(replace(plan, batch_size=rows), weights, hardware)
         self._lock, self._strategy = threading.Lock(), strategy.of_models
+        self._lists_labels = recipe.lists_labels
         self._scaling = input_scaling and [
             np.array(each, np.float32) for each in (input_scaling.mean, input_scaling.deviation)
         ]
@@ -76,7 +78,7 @@ class Inference:
                 samples = slice_rows(piece, start, min(start + rows, len(piece)))
                 with self._lock:
                     outputs = self.predictor.outputs(samples)
-                yield samples, outputs
+                yield self._mark_labels(samples), outputs
         if piece is None:
             raise nothing_left(dataset)
 
@@ -84,7 +86,16 @@ class Inference:
         """The weighted sum of the losses of checked samples, and the sum of their weights."""
         with self._lock:
             outputs = self.predictor.outputs(samples)
-        return sum_losses(loss, samples, outputs)
+        return sum_losses(loss, self._mark_labels(samples), outputs)
+
+    def _mark_labels(self, samples: Samples) -> Samples:
+        """Metrics take a column for each label."""
+        if not self._lists_labels or samples.targets is None:
+            return samples
+        marks = np.zeros((len(samples), self.predictor.plan.outputs.width), np.float32)
+        rows, places = np.nonzero(samples.targets >= 0)
+        marks[rows, samples.targets[rows, places].astype(np.intp)] = 1
+        return replace(samples, targets=marks)
 
     def outputs_at_once(self, data: object) -> list[np.ndarray] | None:
         """For sound rows of floats, which can take longer to open and check as a dataset than to predict."""
@@ -159,15 +170,42 @@ def predictions(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray) -> np
             make_decider(recipe, outputs.shape[1], fitted), probabilities(recipe, fitted, outputs), fitted
         )
     if isinstance(fitted.target, Classes):
-        return np.asarray(
-            np.array(fitted.target.labels)[probabilities(recipe, fitted, outputs).argmax(axis=1)]
-        )
+        scores = outputs if outputs.shape[1] > 1 else probabilities(recipe, fitted, outputs)
+        return np.asarray(_list_labels(fitted.target)[scores.argmax(axis=1)])
     if isinstance(recipe.loss, SoftmaxCrossEntropy):
         return np.asarray(outputs.argmax(axis=1))
     values = recipe.loss.predictions(outputs)
     if isinstance(fitted.target, Standardized):
         values = values.astype(np.float64) * fitted.target.deviation + fitted.target.mean
     return values[:, 0] if values.shape[1] == 1 else values
+
+
+def top_labels(
+    recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, k: int, threshold: float
+) -> list[dict[Label, float]]:
+    """Each sample's likeliest labels, in order, with their probabilities."""
+    if not 0 <= threshold <= 1:
+        raise InputError(f"a threshold is a probability from 0 to 1, not {threshold}")
+    labels, chances = (
+        make_decider(recipe, outputs.shape[1], fitted).labels,
+        probabilities(recipe, fitted, outputs),
+    )
+    chances = chances if chances.shape[1] == len(labels) else np.hstack([1 - chances, chances])
+    top = find_top(outputs if outputs.shape == chances.shape else chances, k)
+    rows = zip(top.tolist(), np.take_along_axis(chances, top, axis=1).tolist(), strict=True)
+    return [
+        {labels[at]: chance for at, chance in zip(*row, strict=True) if chance >= threshold} for row in rows
+    ]
+
+
+def _list_labels(classes: Classes) -> np.ndarray:
+    return _convert_labels(classes, type(classes.labels[0]).__name__)
+
+
+@lru_cache(maxsize=4)
+def _convert_labels(classes: Classes, kind: str) -> np.ndarray:
+    """The `kind` tells 0 and 1 from False and True, which are equal."""
+    return np.array(classes.labels)
 
 
 def intervals(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, coverage: float) -> np.ndarray:
@@ -189,7 +227,7 @@ def intervals(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, coverag
 
 def _decide(decider: Decider, chances: np.ndarray, fitted: Preprocessor) -> np.ndarray:
     """Each sample's class, or the list of its labels, or 0 or 1 for each label that has no name."""
-    labels = np.array(decider.labels)
+    labels = _list_labels(fitted.target) if isinstance(fitted.target, Classes) else np.array(decider.labels)
     if decider.has_one_class:
         return np.asarray(
             labels[

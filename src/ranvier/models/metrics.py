@@ -9,6 +9,7 @@ from ranvier.chess.board import ABSENT_SCORES
 from ranvier.data.preprocessor import NOTHING_FITTED, Label, Preprocessor, Standardized
 from ranvier.errors import InputError, warn
 from ranvier.models.ranking_metrics import MOST_COLUMNS, Ranking
+from ranvier.models.top_labels import TopMetrics
 from ranvier.plan.operands import Clock
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
 from ranvier.preprocessing.decisions import Decider
@@ -57,6 +58,7 @@ class Metrics:
         threshold: float | None = None,
         *,
         loss_only: bool = False,
+        top: int | None = None,
     ) -> None:
         self._loss, self._loss_only, target = loss, loss_only, fitted.target
         self._unit = np.array(target.deviation if isinstance(target, Standardized) else 1)
@@ -71,7 +73,7 @@ class Metrics:
         self._weight = self._known_weight = 0.0
         self._class_sizes = np.zeros(len(self._labels))
         self._decisions = np.zeros((3, len(self._labels)))  # for each class: right, predicted and true
-        self._lacks_scores = False
+        self._lacks_scores, self._top = False, TopMetrics(top) if top else None
         self._ranking: Ranking | None = None
         self._variance: _ExplainedVariance | None = None
 
@@ -82,7 +84,20 @@ class Metrics:
         with np.errstate(all="ignore"):  # a diverged network shows in the result
             loss = np.where(known, self._loss.sample_losses(outputs, samples.targets, _ANY_TIME), 0)
             values = {"loss": loss}
-            if not self._loss_only:
+            if self._top:
+                self._top.add(
+                    samples,
+                    outputs if outputs.shape[1] == len(self._labels) else np.hstack([-outputs, outputs]),
+                )
+            is_wide = outputs.shape[1] > MOST_COLUMNS and samples.targets.shape[1] == 1
+            if is_wide and self._has_one_class and self._settled is None and not self._loss_only:
+                # With so many classes nothing is ranked, so none needs a column.
+                said, true = outputs.argmax(axis=1), np.maximum(samples.targets[:, 0], 0).astype(np.intp)
+                values |= {
+                    "accuracy": known * self._count_decisions(said, true, known, weights),
+                    "log_loss": loss,
+                }
+            elif not self._loss_only:
                 block = samples.targets.astype(np.float64), outputs.astype(np.float64)
                 if isinstance(self._loss, WinDrawLoss):
                     values |= _judge_results(*self.by_class(*block)) | self._add_numbers(*block, weights)
@@ -140,6 +155,7 @@ class Metrics:
                 scores.positive = None if column is None else self._labels[column]
             if self._decisions.any():
                 scores |= _judge_decisions(self._decisions, self.positive_column)
+        scores |= self._top.result() if self._top else {}
         return scores
 
     @property
@@ -183,7 +199,12 @@ class Metrics:
             ]
             return np.asarray((said == true).mean(axis=1))
         said, true = self._decider.choose_classes(chances), targets.argmax(axis=1)
-        known_weights = weights * targets.any(axis=1)
+        return self._count_decisions(said, true, np.asarray(targets.any(axis=1)), weights)
+
+    def _count_decisions(
+        self, said: np.ndarray, true: np.ndarray, known: np.ndarray, weights: np.ndarray
+    ) -> np.ndarray:
+        known_weights = weights * known
         counted = (true, known_weights * (said == true)), (said, weights), (true, known_weights)
         self._decisions += [np.bincount(classes, each, len(self._labels)) for classes, each in counted]
         return np.asarray(said == true)

@@ -21,7 +21,7 @@ from ranvier.cluster.strategy import Strategy
 from ranvier.cluster.tensors import Tensor
 from ranvier.data import Data, Dataset, subsample
 from ranvier.data.preprocessor import NOTHING_FITTED, Classes, Columns, Label, Preprocessor
-from ranvier.errors import InputError
+from ranvier.errors import InputError, spell_option
 from ranvier.export import ExportReport, Subject, find_export_format
 from ranvier.models import tensor_file
 from ranvier.models.checkpoint import Checkpoint
@@ -30,16 +30,17 @@ from ranvier.models.destinations import place_for_export, place_for_model
 from ranvier.models.epoch import Epoch
 from ranvier.models.history import objective_of
 from ranvier.models.importance import draw_rows, measure_importance, rank_columns
-from ranvier.models.inference import Inference, intervals, predictions, probabilities
+from ranvier.models.inference import Inference, intervals, predictions, probabilities, top_labels
 from ranvier.models.metrics import Metrics, Scores, gives_probabilities
 from ranvier.models.run_folder import MODEL_FILE
 from ranvier.models.table_changes import change_reading
+from ranvier.models.top_labels import check_top
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Samples
 from ranvier.preprocessing.decisions import change_decision, make_decider
 from ranvier.preprocessing.shapes import count_outputs, make_tensor_plan
 from ranvier.preprocessing.transform import check_fitted, transform_examples, transform_inputs
-from ranvier.recipe import Recipe
+from ranvier.recipe import BinaryCrossEntropy, Recipe, SoftmaxCrossEntropy
 from ranvier.system.forks import renew_after_fork
 
 PathLike = str | os.PathLike[str]
@@ -130,6 +131,21 @@ class Model:
         blocks = self._outputs(data, changes)
         return _join([probabilities(self.recipe, self.fitted, each) for each in blocks])
 
+    def predict_top(
+        self, data: Data, k: int = 1, threshold: float = 0, *, changes: Mapping[str, Any] | None = None
+    ) -> list[dict[Label, float]]:
+        """Each sample's `k` likeliest labels with their probabilities, as far as those reach `threshold`."""
+        self._check_top(k, "`k`")
+        blocks = self._outputs(data, changes)
+        return [row for each in blocks for row in top_labels(self.recipe, self.fitted, each, k, threshold)]
+
+    def _check_top(self, k: int, option: str) -> None:
+        if not isinstance(self.recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+            raise InputError(
+                f"{option} counts a classifier's labels, and this model does not predict classes"
+            )
+        check_top(k, option)
+
     def evaluate(
         self,
         data: Data,
@@ -137,18 +153,24 @@ class Model:
         *,
         sample_weight: Data | None = None,
         positive: Label | None = None,
+        top: int | None = None,
         changes: Mapping[str, Any] | None = None,
     ) -> Scores:
         """A dictionary of `samples`, `loss`, and the metrics of a classifier or of a regressor.
 
         Its attribute `positive` names the class that the metrics from `roc_auc` on are for. Of two
         classes that is by default 1 or true where the labels are such, and otherwise the rarer one.
+        With `top`, it adds the precision and the recall among so many of each sample's likeliest labels.
         """
+        if top is not None:
+            self._check_top(top, spell_option("top"))
         width, recipe = (
             self._inference.predictor.plan.outputs.width,
             change_decision(self.recipe, positive, None),
         )
-        metrics = Metrics(objective_of(self.recipe), width, self.fitted, recipe.positive, recipe.threshold)
+        metrics = Metrics(
+            objective_of(self.recipe), width, self.fitted, recipe.positive, recipe.threshold, top=top
+        )
         dataset = self._open_examples(data, target, sample_weight, changes)
         for samples, outputs in self._inference.blocks(dataset):
             metrics.add(samples, outputs)

@@ -13,6 +13,7 @@ import safetensors
 from ranvier.cluster.tensors import Tensor, blocks_of, bytes_of
 from ranvier.data.preprocessor import NOTHING_FITTED, Preprocessor
 from ranvier.errors import InputError
+from ranvier.models.eight_bits import pack_tensors, unpack_tensors
 from ranvier.recipe import Embedding, HalfKP, Recipe, Sparse, text
 from ranvier.system.files import replacing
 from ranvier.system.resources import check_room
@@ -21,7 +22,7 @@ FORMAT_VERSION = 2
 MAX_HEADER_BYTES = 10**8
 _KEY, _CHECKSUM_KEY = "ranvier", "crc32"
 _FLOATS = {"F32": "<f4", "F64": "<f8"}
-_TYPES = {*_FLOATS, "F16", "I64"}  # a checkpoint counts in integers
+_TYPES = {*_FLOATS, "F16", "I64", "I8"}  # a checkpoint counts in integers
 
 
 class DamagedFileError(InputError):
@@ -104,6 +105,8 @@ def write(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
     The library's `save` copies them all first, and its `save_file` makes a file that only its owner can read.
     """
     description, blank = msgspec.json.encode(header), "?" * 8
+    if header.run is None and header.recipe.get("model_bits") == 8:
+        tensors = pack_tensors(tensors)
     index: dict[str, Any] = {"__metadata__": {_CHECKSUM_KEY: blank, _KEY: description.decode()}}
     end = 0
     for name, tensor in _sort_for_file(tensors):
@@ -163,7 +166,7 @@ def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
                 tensors[name] = _StoredMatrix(path, name) if stays else file.get_tensor(name)
         if checksum is not None:
             check_checksum(path, checksum, compute_checksum(description, tensors))
-        return decode_header(path, description, checksum is not None), tensors
+        return decode_header(path, description, checksum is not None), unpack_tensors(tensors)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}") from None
     except (safetensors.SafetensorError, msgspec.DecodeError, RecursionError, TypeError) as error:

@@ -67,6 +67,11 @@ class _Backward:
                 self.pass_to(op.inputs, builder.matmul_transposed(out_grads, op.weights, op.groups))
             case ops.SparseMatmul():
                 self._pass_to_weights(AffineUse(op.weights, op.bias, op.inputs, out_grads))
+            case ops.RowDots():
+                builder.add(ops.RowSums(sums := Value(op.inputs.width), out_grads, op.features, op.weights))
+                self.pass_to(op.inputs, sums)
+                if op.weights in builder.trained:
+                    builder.add(ops.TableGradient(op.weights, op.features, op.inputs, out_grads))
             case ops.Map():
                 for position, value in enumerate(op.inputs):
                     rule = op.gradient or derive_gradient(op.rule, position)

@@ -7,7 +7,8 @@ from ranvier.plan import operations as ops
 
 def split_members(plan: ops.Plan) -> list[ops.Plan]:
     """Each keeps the whole table of settings. A plan stays whole if anything may tie its members together."""
-    is_tied = plan.sharing or any(isinstance(op, ops.HostStage | ops.SumOfSquares) for op in plan.operations)
+    ties = ops.HostStage | ops.SumOfSquares | ops.RowDots
+    is_tied = plan.sharing or any(isinstance(op, ties) for op in plan.operations)
     if is_tied or len(plan.losses) < 2:
         return [plan]
     plans = [_keep_member(plan, loss) for loss in plan.losses]

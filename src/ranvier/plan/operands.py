@@ -182,6 +182,7 @@ class Parameter:
     In training it passes through its `transform` before each use. A parameter that is the `result_of` a
     transform has passed through it once, when it was set, so prediction and export see what training used.
     An `auxiliary` one serves training alone: checkpoints hold it, and models do not.
+    A prediction's may be the `transpose_of` the model's tensor of that name.
     Training keeps it, once folded, within the limits of its `grid`.
     """
 
@@ -193,6 +194,7 @@ class Parameter:
     auxiliary: bool = False
     grid: Grid = Grid()
     decays: bool = True  # under an optimiser's weight decay
+    transpose_of: str | None = None
 
     @property
     def factorizer(self) -> Factorizer | None:

@@ -1,7 +1,9 @@
 """The operations that every executor runs. `backends.reference` is their definition in code."""
 
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -38,9 +40,9 @@ class EntryDropout:
 
 @dataclass(frozen=True, eq=False)
 class LoadFeatures:
-    """The batch's sparse inputs or, given `indices`, a view with one feature for each of their columns.
+    """The batch's sparse inputs or, given `indices`, one feature for each of their columns.
 
-    A `SparseMatmul` of the latter gathers a table's rows by index.
+    If each column is a view, a `SparseMatmul` of them gathers a table's rows by index.
 
     `widen` maps the features that the batch uses to those that lazy updates count as used. Both ascend.
     """
@@ -126,15 +128,35 @@ class Noise:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
-    """One column with a random index below `count`: a hash of the key, the row's `indices` and the step.
+class RowDots:
+    """The dot products of each row of `inputs` with the rows of a table that its `features` list."""
 
-    It is uniform, but in `skew` draws of 256 it is then halved a hashed number of times, below `halvings`,
+    out: Value
+    inputs: Value
+    features: Features
+    weights: Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class RowSums:
+    """The gradient of the inputs of `RowDots`: the sum of the listed rows, times their `amounts`."""
+
+    out: Value
+    amounts: Value
+    features: Features
+    weights: Parameter
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """Random indices below `count`: a hash of the key, the column, the step and any `indices` of the row.
+
+    Each is uniform, but in `skew` draws of 256 it is then halved a hashed number of times, below `halvings`,
     which comes near to Zipf's law. Unless it goes `by_step`, the step counts as 0.
     """
 
     out: Value
-    indices: Value
+    indices: Value | None
     count: int
     key: int
     skew: int
@@ -143,6 +165,12 @@ class Sample:
     @property
     def halvings(self) -> int:
         return max(self.count.bit_length() - 1, 1)
+
+    def measure_chance(self, index: Number) -> Number:
+        """That a draw gives this index."""
+        sizes = (self.count / 2**halving for halving in range(self.halvings))
+        skewed = reduce(operator.add, (np.clip(size - index, 0, 1) * (1 / size) for size in sizes))
+        return skewed * (self.skew / 256 / self.halvings) + (1 - self.skew / 256) / self.count
 
 
 @dataclass(frozen=True)
@@ -249,11 +277,15 @@ class WeightGradient:
 
 @dataclass(frozen=True, eq=False)
 class TableGradient:
-    """The gradient of each row that the batch touches, summed over the views."""
+    """The gradient of each row that the batch touches, summed over the views.
+
+    With `amounts`, those are the values of the features.
+    """
 
     parameter: Parameter
     inputs: Features
     out_grads: Value
+    amounts: Value | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -387,6 +419,8 @@ Operation = (
     | Broadcast
     | Matmul
     | SparseMatmul
+    | RowDots
+    | RowSums
     | InputGradient
     | Gradient
     | SumOfSquares
@@ -403,6 +437,7 @@ TrainingOnly = (
     | RuleLoss
     | SoftmaxLoss
     | Scatter
+    | RowSums
     | InputGradient
     | Gradient
     | SumOfSquares
@@ -496,8 +531,13 @@ class Plan:
 
     @property
     def features(self) -> Features | None:
-        """What the tables read."""
-        return next((each.out for each in self.operations if isinstance(each, LoadFeatures)), None)
+        """What the sparse layers read."""
+        return next((each.inputs for each in self.operations if isinstance(each, SparseMatmul)), None)
+
+    def list_tables(self, features: Features) -> list[Parameter]:
+        """Those whose rows these features pick."""
+        readers = (each for each in self.operations if isinstance(each, SparseMatmul | RowDots))
+        return [each.weights for each in readers if features in vars(each).values()]
 
     @property
     def transformed(self) -> list[Parameter]:

@@ -33,13 +33,17 @@ from ranvier.preprocessing.shapes import (
     pick_recipe,
 )
 from ranvier.preprocessing.transform import check_sparse_width, refuse_labels_of_text, transform_examples
-from ranvier.recipe import DenseInput, Recipe, SparseInput, WordsInput, text
+from ranvier.readers.text_lists import name_text_column, wrap_texts
+from ranvier.recipe import DenseInput, Recipe, SparseInput, TableInput, WordsInput, text
 
 log = logging.getLogger("ranvier")
 
 
 def prepare(request: Request) -> Prepared:
     """Reads the data, holds out rows, fits the preprocessing to the others, and resolves the recipe."""
+    if request.target is not None and (not request.known or isinstance(request.known.input, TableInput)):
+        name = name_text_column(request.fitted.inputs) or "text"
+        request = replace(request, data=wrap_texts(request.data, name, may_be_files=True))
     if request.is_for_a_table:
         from ranvier.preprocessing.columns.prepare import prepare_table  # only tables wait for Arrow's import
 
@@ -48,6 +52,8 @@ def prepare(request: Request) -> Prepared:
         raise InputError(
             f"{spell_option('group')} names a table's column, and the data is not read as a table"
         )
+    elif request.vectors:
+        raise InputError(f"{spell_option('vectors')} is for labelled text, and the data is not read as that")
     else:
         prepared = _prepare_numbers(request)
     if request.valid_data is None:

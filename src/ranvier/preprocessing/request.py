@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,7 @@ class Request:
     fitted: Preprocessor
     splits_by_content: bool = True
     group: Data | None = None
+    vectors: Path | None = None
 
     def __post_init__(self) -> None:
         if self.valid_target is not None and self.valid_data is None:
@@ -88,3 +90,4 @@ class Prepared:
     # If an ensemble's members each hold out their own rows: the parts of `valid`, by member.
     folds: Mapping[int, Dataset] = field(default_factory=dict)
     class_weights: np.ndarray | None = None
+    start: Mapping[str, np.ndarray] = field(default_factory=dict)  # some of the first weights

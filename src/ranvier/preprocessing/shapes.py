@@ -26,6 +26,7 @@ from ranvier.recipe import (
     Ranking,
     Recipe,
     RecordsInput,
+    Sampled,
     ScoreResult,
     SoftmaxCrossEntropy,
     SparseInput,
@@ -151,7 +152,18 @@ def infer_shapes(recipe: Recipe, dataset: Dataset, earlier: Recipe | None = None
     if isinstance(last, WeightedLayer) and last.units is None:
         inherited = getattr(earlier.layers[-1], "units", None) if earlier else None
         changes[f"layers.{len(recipe.layers) - 1}.units"] = inherited or _outputs_needed(recipe.loss, dataset)
+    if isinstance(last, Sampled):
+        if last.units is None:
+            inherited = getattr(earlier.layers[-1], "units", None) if earlier else None
+            changes[f"layers.{len(recipe.layers) - 1}.units"] = inherited or _count_labels(dataset)
+        changes[f"layers.{len(recipe.layers) - 1}.most_labels"] = dataset.layout.target_columns or 1
     return text.apply_changes(recipe, changes)
+
+
+def _count_labels(dataset: Dataset) -> int:
+    _require_targets(dataset)
+    checked = adapt(dataset, dataset.layout.kind, None, partial(_first_bad_label, MAX_UNITS))
+    return max(2, int(summarize_targets(checked).max) + 1)
 
 
 def _lacks_colours(dataset: Dataset) -> bool:
@@ -215,7 +227,10 @@ def check_targets(
 ) -> Dataset:
     """The dataset, which refuses any target that does not suit the loss."""
     _require_targets(dataset, option)
+    if recipe.lists_labels:
+        return adapt(dataset, dataset.layout.kind, None, partial(_first_bad_label, outputs))
     loss_name, wanted = recipe.loss.__struct_config__.tag, recipe.loss.target_columns(outputs)
+    wanted = (1,) if isinstance(recipe.layers[-1], Sampled) else wanted
     if dataset.layout.target_columns not in wanted:
         raise InputError(
             f"{dataset.name} has {dataset.layout.target_columns} target column(s), but the loss "
@@ -262,6 +277,15 @@ def _first_bad_target(
         return None
     row, column = np.argwhere(bad)[0]
     return int(row), f"the target {targets[row, column]:.7g} is not {wanted}"
+
+
+def _first_bad_label(outputs: int, targets: np.ndarray) -> tuple[int, str] | None:
+    if not (bad := (targets < -1) | (targets >= outputs) | (targets != np.rint(targets))).any():
+        return None
+    row, column = np.argwhere(bad)[0]
+    return int(
+        row
+    ), f"the target {targets[row, column]:.7g} is not a label's number up to {outputs - 1}, or -1"
 
 
 def count_outputs(recipe: Recipe) -> int:

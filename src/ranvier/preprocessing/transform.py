@@ -13,6 +13,7 @@ from ranvier.preprocessing.labels import mark_unknown_classes, open_labelled, ou
 from ranvier.preprocessing.scaling import scale_samples
 from ranvier.preprocessing.shapes import adapt_examples, adapt_inputs, apply_filter
 from ranvier.readers.datasets import open_inputs, read_table
+from ranvier.readers.text_lists import name_text_column, wrap_texts
 from ranvier.recipe import Recipe, SoftmaxCrossEntropy, TableInput, WordsInput
 from ranvier.recipe.section import MAX_UNITS
 
@@ -109,11 +110,15 @@ def check_fitted(recipe: Recipe, fitted: Preprocessor, outputs: int) -> None:
         raise InputError("its columns, words or classes do not match its recipe")
 
 
+def _wrap_texts(data: Data, fitted: Preprocessor) -> Data:
+    return wrap_texts(data, name, may_be_files=False) if (name := name_text_column(fitted.inputs)) else data
+
+
 def read_table_inputs(recipe: Recipe, fitted: Preprocessor, data: Data) -> Dataset:
     from ranvier.preprocessing.columns.dataset import read_inputs
 
     assert isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns)
-    return read_inputs(read_table(data, recipe.input, fitted.inputs), recipe, fitted)
+    return read_inputs(read_table(_wrap_texts(data, fitted), recipe.input, fitted.inputs), recipe, fitted)
 
 
 def read_table_examples(
@@ -123,6 +128,7 @@ def read_table_examples(
     from ranvier.preprocessing.columns.schema import name_labels
 
     assert isinstance(recipe.input, TableInput) and isinstance(fitted.inputs, Columns)
+    data = _wrap_texts(data, fitted)
     settings, beside = name_labels(recipe.input, data, target, sample_weight)
     if len(settings.targets) != len(recipe.input.targets):
         raise InputError(f"the model has {len(recipe.input.targets)} target(s), not {len(settings.targets)}")

@@ -104,6 +104,12 @@ def factorize(column: Column) -> tuple[list[Cell], np.ndarray]:
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
+def count_cells(column: Column) -> dict[Cell, int]:
+    """Of an array."""
+    cells, codes = factorize(column)
+    return dict(zip(cells, np.bincount(codes).tolist(), strict=True))
+
+
 def list_cells(column: Column) -> list[Cell]:
     return column if isinstance(column, list) else column.to_pylist()
 

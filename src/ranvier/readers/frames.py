@@ -11,6 +11,7 @@ from ranvier.data.stored import error_context
 from ranvier.errors import InputError
 from ranvier.readers.columns import Column, from_arrow, from_values, to_cell
 from ranvier.readers.table import Part, count_block_rows
+from ranvier.readers.text_lists import Texts
 from ranvier.recipe.inputs import Role
 
 _NAME = "the data frame"
@@ -39,6 +40,7 @@ def read_frame(data: Any, fitted: Columns | None, beside: Mapping[str, Any]) -> 
         declared: dict[int, Role] = {
             at: "category" for at, each in enumerate(sequences) if _is_categorical(each)
         }
+        declared |= {0: "text"} if isinstance(data, Texts) else {}
         return Part(_NAME, "frame", names, blocks, declared=declared)
 
 

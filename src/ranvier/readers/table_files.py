@@ -25,10 +25,10 @@ from ranvier.recipe import TableInput
 from ranvier.recipe.inputs import Role
 from ranvier.recipe.section import suggest_word
 
-_LABEL = re.compile(r"__label__(\S+)")
+LABEL = re.compile(r"__label__(\S+)")
 # Not a cell of a CSV that holds such a label.
 _LABELLED_LINE = re.compile(r"(^|\s)__label__[^\s,;]+(?![,;]\S)(\s|[,;]|$)")
-_JSON_LINE = re.compile(r'\s*\{\s*"[^"]*"\s*:')
+JSON_LINE = re.compile(r'\s*\{\s*"[^"]*"\s*:')
 _SEPARATOR_NAMES = {",": "commas", ";": "semicolons", "\t": "tabs"}
 
 
@@ -36,7 +36,7 @@ def read_text_file(file: DataFile, settings: TableInput, fitted: Columns | None)
     text = read_head(file, settings.encoding)
     first_line = re.split(r"[\r\n]", text.lstrip(), maxsplit=1)[0]
     line_end = "\n" if "\n" in text or "\r" not in text else "\r"
-    if _JSON_LINE.match(first_line):
+    if JSON_LINE.match(first_line):
         return _read_json_lines(file, settings.encoding, line_end)
     if _LABELLED_LINE.search(first_line) and (fitted.lines if fitted else not settings.separator):
         return _read_labelled_lines(file, settings.encoding, line_end)
@@ -105,8 +105,8 @@ def _read_labelled_lines(file: DataFile, encoding: str, line_end: str) -> Part:
             rows = [
                 row for line in empty_rows.drop(lines, first, str.strip) for row in _split_at_returns(line)
             ]
-            labels = [" ".join(_LABEL.findall(row)) for row in rows]
-            texts = [_LABEL.sub("", row) for row in rows]
+            labels = [" ".join(LABEL.findall(row)) for row in rows]
+            texts = [LABEL.sub("", row) for row in rows]
             yield [pa.array(labels, pa.string()), pa.array(texts, pa.string())]
         empty_rows.warn()
 
@@ -117,7 +117,7 @@ def _split_at_returns(line: str) -> list[str]:
     """A lone carriage return ends a line where the labels show it. Elsewhere it is part of the text."""
     if "\r" not in (line := line.rstrip("\r")):
         return [line]
-    end = r"()\r+(?= *__label__)" if _LABEL.match(line.lstrip()) else r"(__label__\S+ *)\r+"
+    end = r"()\r+(?= *__label__)" if LABEL.match(line.lstrip()) else r"(__label__\S+ *)\r+"
     return [row for row in re.sub(end, "\\1\n", line).split("\n") if row.strip()]
 
 

@@ -81,14 +81,18 @@ def list_members(file: DataFile) -> list[str]:
         return [name for name in archive.namelist() if not re.search(r"^__MACOSX/|(/|\.DS_Store)$", name)]
 
 
-def read_text(file: DataFile, encoding: str, size: int) -> Iterator[str]:
-    """In pieces of about `size` bytes, without a byte-order mark."""
+def check_encoding(encoding: str) -> None:
     try:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except (LookupError, ValueError):
         raise InputError(
             f"input.encoding: {encoding!r} is not an encoding of text; try cp1252 or utf-16"
         ) from None
+
+
+def read_text(file: DataFile, encoding: str, size: int) -> Iterator[str]:
+    """In pieces of about `size` bytes, without a byte-order mark."""
+    check_encoding(encoding)
     decoder, offset, mark = codecs.getincrementaldecoder(encoding)(), 0, "\ufeff"
     with open_bytes(file) as stream:
         while True:
@@ -97,9 +101,9 @@ def read_text(file: DataFile, encoding: str, size: int) -> Iterator[str]:
                 text = decoder.decode(data, final=not data)
             except UnicodeDecodeError as error:
                 line = _find_line(file, encoding, offset - len(error.object) + error.start)
-                raise _wrong_encoding(f"{file.name}, line {line}", encoding) from None
+                raise wrong_encoding(f"{file.name}, line {line}", encoding) from None
             if mark and text[:4096].count("\0") > len(text[:4096]) / 3:  # UTF-16 with no mark is valid UTF-8
-                raise _wrong_encoding(file.name, encoding)
+                raise wrong_encoding(file.name, encoding)
             if not data:
                 return
             yield text.removeprefix(mark)
@@ -113,7 +117,7 @@ def _find_line(file: DataFile, encoding: str, offset: int) -> int:
         return 1 + sum(text.count("\n") for text in codecs.iterdecode(pieces, encoding, "ignore"))
 
 
-def _wrong_encoding(place: str, encoding: str) -> InputError:
+def wrong_encoding(place: str, encoding: str) -> InputError:
     return InputError(
         f"{place}: the text is not {encoding.upper()}. Save it as UTF-8, or name its encoding, such as "
         f"cp1252 or utf-16, with {spell_setting('input.encoding', 'NAME')}"

@@ -32,6 +32,7 @@ from ranvier.recipe.layers import (
     Maxout,
     Multiply,
     Pairwise,
+    Sampled,
     Scale,
     SelfAdjusting,
     Slice,

@@ -34,8 +34,10 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     """Named columns, of which `target` is to be predicted. A column's role is in `roles`, or else guessed.
 
     `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
-    A category of more than `max_categories` values is hashed, as words and their n-grams are, to at most
-    `max_hashed` features. `match_case` says whether words that differ only in case are different values.
+    A category of more than `max_categories` values is hashed. It shares `max_hashed` features with the terms
+    of texts, which are runs of up to `ngrams` words, and of up to `letter_ngrams` letters. Left out, that is
+    4 for short texts and 0 for long ones. `match_case` says whether words that differ only in case are
+    different values.
     Only a category's `max_one_hot` commonest values have a feature each. With `target_statistics`, one of
     many values also gets the count and the mean target of the row's value.
     `target` may name several columns. With `label_separator`, its cells are lists of labels.
@@ -55,6 +57,7 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     label_separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     max_hashed: FeatureCount = 2**18
     ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
+    letter_ngrams: Literal[0, 3, 4, 5, 6, 7, 8] | None = None
     separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     quoted: bool | None = None
     encoding: str = "utf-8"

@@ -19,6 +19,7 @@ from ranvier.recipe.schedules import Schedule, hyperparameter, share_hyperparame
 from ranvier.recipe.section import Name, NonNegative, Positive, Section, Share
 
 _MOST_MARGIN = 20
+_MOST_EXACT_CLASSES = 2**12
 
 
 class BaseLoss(Section, frozen=True, kw_only=True):
@@ -144,10 +145,13 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
         return _softmax(outputs)
 
     def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
-        logs = _log_softmax(outputs.astype(np.float64))
-        if targets.shape[1] == 1:
-            return -np.take_along_axis(logs, targets.astype(np.intp), axis=1)[:, 0]
-        return np.asarray(-(targets * logs).sum(axis=1))
+        if targets.shape[1] > 1:
+            return np.asarray(-(targets * _log_softmax(outputs.astype(np.float64))).sum(axis=1))
+        # Among very many classes, float64 would take longer than the network.
+        shifted = outputs if outputs.shape[1] > _MOST_EXACT_CLASSES else outputs.astype(np.float64)
+        shifted = shifted - shifted.max(axis=1, keepdims=True)
+        own = np.take_along_axis(shifted, targets.astype(np.intp), axis=1)[:, 0]
+        return np.asarray(np.log(np.exp(shifted, out=shifted).sum(axis=1).astype(np.float64)) - own)
 
     def target_columns(self, units: int) -> tuple[int, ...]:
         return (1, units)

@@ -17,10 +17,12 @@ from ranvier.plan.operations import LoadDense, LoadFeatures, Piece, Plan, Sample
 from ranvier.recipe.historical.backward_skip import skip_samples
 from ranvier.recipe.inputs import DenseInput, SparseInput, WordsInput
 from ranvier.recipe.layers import TrainedLayer
+from ranvier.recipe.layers.sampled import Sampled, SampledOutputs
 from ranvier.recipe.layers.weighted import SomeViews
-from ranvier.recipe.losses import Ranking
+from ranvier.recipe.losses import BinaryCrossEntropy, Ranking, SoftmaxCrossEntropy
 from ranvier.recipe.members import name_member_layer
 from ranvier.recipe.optimizers.base import BaseOptimizer
+from ranvier.recipe.optimizers.first_order import SGD, Adam, RMSProp
 from ranvier.recipe.optimizers.updates import lower_updates
 from ranvier.recipe.quantization import find_grids
 from ranvier.recipe.recipe import Optimizer, Recipe
@@ -36,6 +38,7 @@ def lower(
     The recipe has been checked (`text.check_recipe`), and what it leaves to the data has been filled in.
     A chess input comes with its `feature_set`.
     """
+    _check_sampled(recipe)
     builder = Builder(training, recipe.seed)
     builder.feature_set, inputs, folds = feature_set, _describe_input(recipe, feature_set), None
     builder.grids = find_grids(recipe)
@@ -97,7 +100,7 @@ def _lower_learning(builder: Builder, recipe: Recipe, members: Sequence[Value], 
     group_matmuls(builder, wide_layers={name for name, each in by_layer.items() if each.needs_layers})
     with _error_context("loss"):
         # Losses that follow each other run on one thread, so they are summed in one order.
-        gradients = [(outputs, recipe.loss.lower(builder, outputs)) for outputs in members]
+        gradients = [_lower_loss(builder, recipe, outputs) for outputs in members]
     for member, (outputs, gradient) in enumerate(gradients):
         if recipe.skip_backward is not None:
             with _error_context("skip_backward"):
@@ -112,6 +115,31 @@ def _lower_learning(builder: Builder, recipe: Recipe, members: Sequence[Value], 
             {each: by_layer[each.layer] for each in builder.trained},
             recipe.optimizer,
             recipe.compensate_momentum is not False,
+        )
+
+
+def _lower_loss(builder: Builder, recipe: Recipe, outputs: Value) -> tuple[Value, Value]:
+    """The value from which the backward pass starts, and its gradient."""
+    if isinstance(outputs, SampledOutputs):
+        return outputs.lower_loss(builder, has_several_labels=recipe.lists_labels)
+    return outputs, recipe.loss.lower(builder, outputs)
+
+
+def _check_sampled(recipe: Recipe) -> None:
+    *others, last = recipe.layers
+    if any(isinstance(layer, Sampled) for layer in others):
+        raise InputError("recipe: a sampled layer must be the last one")
+    if not isinstance(last, Sampled):
+        return
+    if not isinstance(recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
+        raise InputError(
+            "recipe: a sampled layer needs the loss softmax-cross-entropy or binary-cross-entropy"
+        )
+    is_plain = type(layer_optimizer(recipe, len(others))) in (SGD, Adam, RMSProp)
+    if not is_plain or last.activation_penalty or recipe.export or recipe.skip_backward is not None:
+        raise InputError(
+            "recipe: a sampled layer needs the optimiser sgd, adam or rmsprop, and cannot have an "
+            "`activation_penalty`, `skip_backward` or an `export` list"
         )
 
 

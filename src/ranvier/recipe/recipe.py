@@ -1,6 +1,6 @@
 """The whole description of a training run."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
@@ -12,8 +12,8 @@ from ranvier.recipe.historical.classic_natural import ClassicNaturalGradient
 from ranvier.recipe.historical.sign_confidence import SignConfidence
 from ranvier.recipe.historical.workers import Workers
 from ranvier.recipe.inputs import DenseInput, Input, SparseInput, TableInput
-from ranvier.recipe.layers import Layer, Sparse
-from ranvier.recipe.losses import Loss
+from ranvier.recipe.layers import Layer, Sampled, Sparse
+from ranvier.recipe.losses import BinaryCrossEntropy, Loss
 from ranvier.recipe.members import MAX_MEMBERS
 from ranvier.recipe.optimizers.first_order import SGD, Adam, RMSProp
 from ranvier.recipe.optimizers.natural import NaturalGradient
@@ -64,6 +64,8 @@ class Recipe(Section, frozen=True, kw_only=True):
     Unless `compensate_momentum` is false, a lazy row makes up for the moves that its momentum has missed.
     Weights stay within the types that `export` lists. With `quantize`, they and the activations are also
     rounded as in the engine.
+    With `fit_temperature`, a finished classifier's last layer is scaled to the lowest loss on held-out rows.
+    With `model_bits` of 8, a finished model's tables are rounded to so many bits, and stored in them.
     """
 
     input: Input
@@ -95,6 +97,8 @@ class Recipe(Section, frozen=True, kw_only=True):
     cluster: Cluster = field(default_factory=Cluster)
     export: FileLayout | None = None
     quantize: bool = False
+    fit_temperature: bool = False
+    model_bits: Literal[8, 32] = 32
 
     @property
     def step_size(self) -> int:
@@ -115,6 +119,11 @@ class Recipe(Section, frozen=True, kw_only=True):
         """Whether training has one more input column: the number of the member that holds the row out."""
         is_a_table = isinstance(self.input, TableInput) and isinstance(self.network_input, DenseInput)
         return self.members > 1 and is_a_table
+
+    @property
+    def lists_labels(self) -> bool:
+        """Whether a row's targets are the numbers of its labels, and not a column for each label."""
+        return isinstance(self.layers[-1], Sampled) and isinstance(self.loss, BinaryCrossEntropy)
 
     @property
     def layer_names(self) -> list[str]:

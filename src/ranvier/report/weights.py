@@ -18,9 +18,10 @@ def weight_ranges(model: Model) -> Html:
     header += ["Stored as", "Limit", "Used"] if format_name else []
     rows = []
     for parameter in make_plan(model.recipe, training=False, first_member=True).parameters:
-        tensor, limit = tensors[parameter.name], limits.get(parameter.name)
+        name = parameter.transpose_of or parameter.name
+        tensor, limit = tensors[name], limits.get(name)
         low, high = float(tensor.min()), float(tensor.max())
-        row = [parameter.name, " × ".join(map(number, tensor.shape)), number(low), number(high)]
+        row = [name, " × ".join(map(number, tensor.shape)), number(low), number(high)]
         row.append(_histogram(tensor, max(-low, high), limit))
         rows.append(row + (_against(limit, tensor) if format_name else []))
     note = "These are the tensors of the ensemble's first member. " * (model.recipe.members > 1)

@@ -1,5 +1,6 @@
 """What is fitted to a network's predictions once its run is over."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from functools import partial
@@ -9,21 +10,80 @@ from msgspec import structs
 
 from ranvier.data import Dataset
 from ranvier.data.preprocessor import Columns, Errors, HeldOutFit, Preprocessor, Standardized
+from ranvier.errors import InputError
+from ranvier.models.eight_bits import round_rows
 from ranvier.models.history import objective_of
 from ranvier.models.importance import draw_rows, measure_importance
 from ranvier.models.intervals import fit_errors
+from ranvier.models.metrics import gives_probabilities, sum_losses
 from ranvier.models.model import Model
-from ranvier.plan.operations import Matmul
-from ranvier.preprocessing.shapes import make_plan
-from ranvier.recipe import Poisson
+from ranvier.plan.operations import Matmul, TableGradient
+from ranvier.plan.samples import select_rows
+from ranvier.preprocessing.shapes import make_plan, make_tensor_plan
+from ranvier.recipe import Poisson, Recipe, Sampled
+from ranvier.recipe.layers import WeightedLayer
+from ranvier.recipe.members import strip_member
 from ranvier.training.held_out import HeldOutInference, HeldOutRows
 
+_MOST_KEPT_OUTPUTS = 2**26
 _MOST_ERRORS, _MOST_NOISE_SHARE = 2**16, 0.5
 # Shuffling each column in turn may take about so many multiplications.
 _IMPORTANCE_BUDGET, _LEAST_SHUFFLED_ROWS, _MOST_SHUFFLED_ROWS = 2**32, 256, 2**14
 
 
-def calibrate(model: Model, own_data: Sequence[Dataset], held_out: HeldOutRows | None) -> Preprocessor:
+def check_temperature(recipe: Recipe) -> None:
+    last = recipe.layers[-1]
+    is_linear = isinstance(last, WeightedLayer) and last.activation == "identity" and not recipe.export
+    is_linear |= isinstance(last, Sampled) and not recipe.lists_labels  # a softmax ignores its offset
+    if recipe.fit_temperature and not (is_linear and gives_probabilities(recipe.loss)):
+        raise InputError(
+            "recipe: `fit_temperature` is for a classifier whose last layer has weights and no activation, "
+            "with no `export` list and no sampled lists of labels"
+        )
+
+
+def calibrate(model: Model, own_data: Sequence[Dataset], held_out: HeldOutRows | None) -> Model:
+    recipe, weights = model.recipe, dict(model.weights)
+    if recipe.fit_temperature and held_out:
+        factor, last = np.float32(_fit_sharpness(model, held_out)), recipe.layer_names[-1]
+        for name, tensor in model.weights.items():
+            layer, _, part = name.partition(".")
+            if strip_member(layer) == last and part != "gain":
+                weights[name] = tensor * factor
+    if recipe.model_bits == 8 and model._strategy.ranks.size == 1:  # a rank has only a part of each row
+        tables = {
+            op.parameter.name for op in make_tensor_plan(recipe).operations if isinstance(op, TableGradient)
+        }
+        weights |= {name: round_rows(weights[name]) for name in tables}
+    model = Model(recipe, weights, model.history, model._hardware, model.fitted, model._strategy)
+    model.fitted = _fit_held_out(model, own_data, held_out)
+    return model
+
+
+def _fit_sharpness(model: Model, held_out: HeldOutRows) -> float:
+    """One over the temperature (Guo and others, 2017). With few rows it is drawn towards 1."""
+    from scipy.optimize import minimize_scalar
+
+    loss, blocks = objective_of(model.recipe), []
+    arguments = model.recipe, model.weights, model._hardware, model._strategy, held_out
+    with closing(HeldOutInference(*arguments)) as inference:
+        step = 1 + held_out.whole.rows * inference.predictor.plan.outputs.width // _MOST_KEPT_OUTPUTS
+        for dataset in inference.take_parts(model.weights):
+            for samples, outputs in inference.run_unchecked(dataset):
+                rows = np.arange(0, len(samples), step)
+                blocks.append((select_rows(samples, rows), outputs[rows]))
+    count = sum(len(samples) for samples, _ in blocks)
+
+    def measure(power: float) -> float:
+        factor = np.float32(math.exp(power))
+        total, weight = np.sum([sum_losses(loss, each, factor * outputs) for each, outputs in blocks], axis=0)
+        return float(total / (weight or 1) + power * power / count)
+
+    power = minimize_scalar(measure, bounds=(-4, 2), options={"xatol": 0.02}).x
+    return round(math.exp(power), 3)
+
+
+def _fit_held_out(model: Model, own_data: Sequence[Dataset], held_out: HeldOutRows | None) -> Preprocessor:
     fitted = _match_mean_count(model, own_data)
     if not (held_out and isinstance(columns := fitted.inputs, Columns)):
         return fitted
@@ -84,9 +144,9 @@ def _measure_importance(
         _IMPORTANCE_BUDGET // (len(columns.columns) * work + 1), _LEAST_SHUFFLED_ROWS, _MOST_SHUFFLED_ROWS
     )
     count, seed = int(rows) // (len(held_out.folds) or 1), model.recipe.seed
-    sum_losses = partial(inference.sum_losses, objective_of(model.recipe))
+    measure = partial(inference.sum_losses, objective_of(model.recipe))
     parts = [draw_rows(each, count, seed) for each in held_out.folds.values() or [held_out.whole]]
-    networks = (sum_losses for _ in inference.take_parts(model.weights))
+    networks = (measure for _ in inference.take_parts(model.weights))
     importance = measure_importance(columns, parts, networks, seed)
     return tuple(importance.tolist()) if np.isfinite(importance).all() else ()
 

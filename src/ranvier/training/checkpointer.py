@@ -25,7 +25,7 @@ class Checkpointer:
     """Only the leader has the `folder`, but every rank makes the same calls."""
 
     def __init__(
-        self, run: ActiveRun, folder: RunFolder | None, calibrate: Callable[[Model], Preprocessor], data: Data
+        self, run: ActiveRun, folder: RunFolder | None, calibrate: Callable[[Model], Model], data: Data
     ) -> None:
         self._run, self.folder, self._calibrate = run, folder, calibrate
         self._ranks, self._settings = run.strategy.ranks, run.recipe.checkpoints
@@ -53,7 +53,7 @@ class Checkpointer:
         model = run.build_model(run.best or latest)
         if is_over:
             with run.defer_errors():
-                model.fitted = self._calibrate(model)
+                model = self._calibrate(model)
         run.state.note_checkpoint(run.learner.steps)
         of_epoch = run.build_model(latest).weights if keeps_epoch else {}
         write = partial(self._write, model.fitted)

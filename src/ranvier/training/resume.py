@@ -38,12 +38,13 @@ def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> No
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
     begin_anew = f"begin a new run with {spell_option('init')}"
     before["epochs"] = max(before["epochs"], now["epochs"])
-    for key in (*_LIMITS, "precision", "positive", "threshold", "checkpoints", "cluster"):
+    for key in (*_LIMITS, "precision", "positive", "threshold", "model_bits", "checkpoints", "cluster"):
         before[key] = now.get(key)
     if changes := list(_differences(before, now, "")):
         raise InputError(
             f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
-            f"{', '.join(_LIMITS)}, precision, positive, threshold, checkpoints or cluster are allowed; "
+            f"{', '.join(_LIMITS)}, precision, positive, threshold, model_bits, checkpoints or cluster "
+            "are allowed; "
             f"for anything else, {begin_anew}"
         )
     for name, code in run.own_code.items():

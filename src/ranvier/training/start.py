@@ -29,7 +29,7 @@ from ranvier.preprocessing.request import Prepared, Request
 from ranvier.preprocessing.scaling import find_loss_unit
 from ranvier.preprocessing.shapes import make_plan
 from ranvier.recipe import Bucket, Cluster, Dense, Recipe, builtin, text
-from ranvier.training.calibration import calibrate
+from ranvier.training.calibration import calibrate, check_temperature
 from ranvier.training.callbacks import Callback
 from ranvier.training.checkpointer import Checkpointer
 from ranvier.training.epochs import Epochs
@@ -57,6 +57,7 @@ def train(
     resume: bool = False,
     overwrite: bool = False,
     init: PathLike | None = None,
+    vectors: PathLike | None = None,
     threads: int | None = None,
     device: str = "cpu",
     callbacks: Sequence[Callback] = (),
@@ -69,6 +70,7 @@ def train(
     the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
     `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
     share of `data` to hold out. A table's rows with one `group` are held out together.
+    A list of strings with a `target` is read as texts, whose words start from the file `vectors`, if given.
     Ctrl-C, SIGTERM and SIGHUP take their usual effect once the run is saved.
     The `metrics` are measured on the validation data after every epoch. Each is a name that `evaluate` gives,
     or a function of the targets and the predictions. `positive` is their class. The model keeps it.
@@ -78,6 +80,8 @@ def train(
     with ranks.together(), ExitStack() as stack:
         _check_hooks(callbacks, metrics)
         _check_arguments(out, resume, overwrite)
+        if init is not None and vectors is not None:
+            raise InputError(f"{spell_option('init')} and {spell_option('vectors')} exclude each other")
         asked = None if recipe is None else builtin.find(recipe)
         ranks.timeout_seconds = _find_early_timeout(asked, changes)
         hardware = share_machine(Hardware(device, threads), ranks).present()
@@ -93,14 +97,15 @@ def train(
 
         # Read, split and fit.
         labels = target, sample_weight, valid, valid_target
-        request = Request(
-            data, *labels, asked, changes, origin.recipe, origin.fitted, origin.splits_by_content, group
-        )
+        earlier = origin.recipe, origin.fitted, origin.splits_by_content
+        pretrained = None if vectors is None or origin.resumes else Path(vectors)
+        request = Request(data, *labels, asked, changes, *earlier, group, pretrained)
         prepared = prepare(request)
         recipe = add_layout(prepared.recipe, None if "export" in changes else origin.recipe)
         fitted = prepared.fitted
         prepared = replace(prepared, recipe=recipe)
         check_rounding(recipe, fitted)
+        check_temperature(recipe)
         if metrics and not prepared.valid:
             raise InputError("`metrics` are measured on validation data; give some with `valid`")
         ranks.timeout_seconds = recipe.cluster.timeout_seconds
@@ -121,12 +126,13 @@ def train(
         held_out = _cache_held_out(prepared)
         finish = partial(calibrate, own_data=prepared.own_data, held_out=held_out)
         if model := origin.find_finished_model(recipe, fitted, hardware, strategy, plan):
-            model.fitted = finish(model)
-            return _save_again(folder, model, strategy)
+            return _save_again(folder, finish(model), strategy)
         training = _cache_training(prepared, held_out, plan, ranks.size if strategy.splits_batch else 1)
         learner = stack.enter_context(closing(strategy.learner(plan, recipe.seed, hardware)))
         epochs = stack.enter_context(closing(Epochs(training, recipe, run, learner.prefetch, strategy)))
         best = origin.restore(learner, recipe, hardware, strategy)
+        if prepared.start:
+            learner.set_weights(learner.weights() | strategy.own(plan, prepared.start))
 
         # Loop.
         validation = None

@@ -62,8 +62,11 @@ class CodeGenerator:
         for parameter in plan.transformed:
             shared = self._parameters[parameter.shared] if parameter.shared else None
             self._parameters[parameter].transform(shared)
-        if plan.features:
-            self._lists = FeatureLists(plan, plan.features, self._batch, entries, partials)
+        self._lists = {
+            op.out: FeatureLists(plan, op, self._batch, entries, partials)
+            for op in plan.operations
+            if isinstance(op, ops.LoadFeatures)
+        }
         self._matmuls = Matmuls(values, self._parameters)
         self._plain_values: dict[Value, Array] = {}
         indices = {op.index for op in plan.operations if isinstance(op, ops.Gather)}
@@ -89,9 +92,9 @@ class CodeGenerator:
                 loading = writes_all(out), feed.inputs, feed.order, scale, feed.non_finite
                 self._values.call(elementwise.load_inputs, loading, 1, Split.ROWS)
             case ops.LoadFeatures():
-                self._work += self._lists.list_rows(feed, self._host, *given)
-                if self._values.inverts_lists:
-                    self._work.append(self._lists.invert())
+                self._work += self._lists[op.out].list_rows(feed, self._host, *given)
+                if self._values.inverts_lists and op.out is self._plan.features:
+                    self._work.append(self._lists[op.out].invert())
             case ops.LoadIndex():
                 place = feed.indices, feed.order, *self._plan.locate(op.field)
                 self._values.call(indexing.load_index, [writes(out), *place], out.tiles)
@@ -106,6 +109,14 @@ class CodeGenerator:
                 self._matmuls.input_gradient(op)
             case ops.SparseMatmul():
                 self._sparse_matmul(op, out)
+            case ops.RowDots():
+                lists = self._lists[op.features]
+                self._parameters[op.weights].compact_copy(lists, self._plain_state, None)
+                self._work.append(lists.dot_call(out, given[0], self._parameters[op.weights].used))
+            case ops.RowSums():
+                lists, table = self._lists[op.features], self._parameters[op.weights].used
+                self._work += lists.set_values(given[0])
+                self._work.append(lists.matmul_call(out, table, None, Split.COLUMNS, None))
             case ops.Map():
                 self._values.map(op, out)
             case ops.Noise():
@@ -115,7 +126,8 @@ class CodeGenerator:
                 )
             case ops.Sample():
                 draw = op.count, op.key, op.skew, op.halvings, int(op.by_step)
-                self._values.call(indexing.sample, [writes(out), reads_all(*given), *draw], 1, Split.ROWS)
+                indices = reads_all(*given) if given else None
+                self._values.call(indexing.sample, [writes(out), indices, *draw], out.tiles, Split.ROWS)
             case ops.Concat():
                 self._values.concat(op)
             case ops.Transpose():
@@ -142,7 +154,9 @@ class CodeGenerator:
             case ops.TableGradient():
                 gradient = self._parameters[op.parameter].add_summed_term()
                 out_grads = self._values.views_apart(op.out_grads, op.parameter.units)
-                self._work.append(self._lists.gradient_call(gradient, out_grads, self._table_split))
+                lists, split = self._lists[op.inputs], Split.COLUMNS if op.amounts else self._table_split
+                self._work += lists.set_values(self._values[op.amounts]) if op.amounts else []
+                self._work.append(lists.gradient_call(gradient, out_grads, split))
             case ops.BiasGradient():
                 self._matmuls.bias_gradient(op)
             case ops.SumOfSquares():
@@ -157,15 +171,16 @@ class CodeGenerator:
                 assert_never(op)
 
     def _sparse_matmul(self, op: ops.SparseMatmul, out: Buffer) -> None:
-        table, units = self._parameters[op.weights].stored, op.weights.units
+        own, lists, units = self._parameters[op.weights], self._lists[op.inputs], op.weights.units
         scale = find_int16_scale(op.weights, self._plan)
         if self._plan.updates:
-            table = self._parameters[op.weights].compact_copy(self._lists, self._plain_state, scale)
+            own.compact_copy(lists, self._plain_state, scale)
+        table = own.used
         aligned = op.inputs.views == 1 or units % TILE == 0
         starts = range(0, op.inputs.views * table.tiles * TILE, table.tiles * TILE)
         sums = out if aligned else Buffer(self._batch, starts[-1] + units)
         bias = self._parameters[op.bias].used if op.bias else None
-        self._work.append(self._lists.matmul_call(sums, table, bias, self._table_split, scale))
+        self._work.append(lists.matmul_call(sums, table, bias, self._table_split, scale))
         if not aligned:
             self._values.copy_pieces(out, [(sums, start, units) for start in starts])
 
@@ -248,7 +263,8 @@ class CodeGenerator:
                     lambda _: gradient[: len(own.rows())] if gradient.ndim == 2 else gradient,
                 )
             case RowsOf():
-                return self._lists.touched, lambda _: self._parameters[operand.parameter].rows()
+                own = self._parameters[operand.parameter]
+                return own.lists.touched, lambda _: own.rows()
             case Parameter():
                 return self._parameters[operand].stored, lambda _: self._parameters[operand].tensor.read()
         return Array(), lambda _: self._plain_state[operand.name]

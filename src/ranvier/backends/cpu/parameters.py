@@ -102,15 +102,15 @@ class ParameterCalls:
         ]
         self.stored = self.used = self._state[0]
         self._terms: list[_Parts | _Factored | Buffer | Array] = []
-        self._lists: FeatureLists
+        self.lists: FeatureLists
         self._touched: TouchedRows | None = None
 
     def compact_copy(
         self, lists: FeatureLists, seen: Mapping[str, np.ndarray], int16_scale: float | None
-    ) -> Buffer:
-        """The table's touched rows, caught up and folded. Its gradient and update then cover only those."""
+    ) -> None:
+        """The touched rows, caught up and folded, are `used`. The gradient and update cover only those."""
         catch_up = self._update.catch_up if self._update else None
-        self._lists, self._touched = lists, TouchedRows(lists, self._parameter, catch_up)
+        self.lists, self._touched = lists, TouchedRows(lists, self._parameter, catch_up)
         compact = Buffer(
             lists.real, self.stored.width, row_floats=sparse_int16.PAIRS if int16_scale else TILE
         )
@@ -121,7 +121,7 @@ class ParameterCalls:
         self._calls.append(self._touched.fetch_call(compact, self.stored, int16_scale))
         if (rule := self._parameter.transform and self._parameter.transform.rule) and not int16_scale:
             self._calls.apply(rule, (), [compact], [compact])
-        return compact
+        self.used = compact
 
     def transform(self, shared: "ParameterCalls | None") -> None:
         """At the start of a step, make the tensor that a dense layer uses."""
@@ -166,7 +166,7 @@ class ParameterCalls:
 
     def rows(self) -> np.ndarray:
         """Those that the gradient covers, during a step."""
-        return self._lists.rows_in(self._touched.slots) if self._touched else np.arange(self._parameter.rows)
+        return self.lists.rows_in(self._touched.slots) if self._touched else np.arange(self._parameter.rows)
 
     def send_gradient(self) -> None:
         """Move it to `plain_gradient`, where it stays until it is needed."""
@@ -240,7 +240,7 @@ class ParameterCalls:
 
     def _finish_sums(self, term: _Parts) -> Buffer:
         if self._parameter.factorizer:
-            self._calls.append(self._lists.virtual_gradient_call(term.sums, self._parameter))
+            self._calls.append(self.lists.virtual_gradient_call(term.sums, self._parameter))
         return term.sums
 
     def _factors(self, factors: Factors) -> Buffer:

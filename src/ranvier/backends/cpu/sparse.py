@@ -20,13 +20,13 @@ from ranvier.backends.cpu.calls import (
 )
 from ranvier.backends.cpu.feed import Feed
 from ranvier.backends.cpu.host import Host
+from ranvier.backends.cpu.kernels import candidates, inverted, sparse, sparse_int16, touched_rows
 from ranvier.backends.cpu.kernels import features as listing
-from ranvier.backends.cpu.kernels import inverted, sparse, sparse_int16, touched_rows
 from ranvier.backends.cpu.kernels.simd import TILE
 from ranvier.backends.cpu.memory import round_up
 from ranvier.backends.cpu.rules import UPDATES_AHEAD
 from ranvier.backends.cpu.stages import SUMMED_PART_ROWS, TAPER
-from ranvier.plan.operands import Features, Parameter
+from ranvier.plan.operands import Parameter
 from ranvier.plan.operations import LoadFeatures, Plan
 
 TABLE_BLOCK_ROWS = 32
@@ -38,16 +38,19 @@ _SCATTERING: dict[int, Callable[..., int]] = {1: sparse.scatter_rows, 2: sparse.
 class FeatureLists:
     """A batch's features, at most `entries` of them. In training they are renumbered as slots."""
 
-    def __init__(self, plan: Plan, features: Features, batch: Extent, entries: int, partials: int) -> None:
+    def __init__(self, plan: Plan, loading: LoadFeatures, batch: Extent, entries: int, partials: int) -> None:
+        features = loading.out
+        entries = batch.limit * loading.indices.width if loading.indices else entries
         self._features, self._batch, self._partials = features, batch, partials
         self.bounds = Array(np.zeros(2 * batch.limit, np.int64))
         self.indices = Array(np.zeros(entries + sparse.ENTRIES_AHEAD, np.uint32))
         self.values = Array(None if features.max_active else np.zeros(entries, np.float32))
-        loading = next(op for op in plan.operations if isinstance(op, LoadFeatures))
+        self._amounts: Buffer | None = None
         self._inverted: list[Argument] = []
         self._widen, self._dropout = loading.widen, loading.dropout
-        self._lazy = any(update.catch_up for update in plan.updates)
-        factorizer = next((each.factorizer for each in plan.parameters if each.factorizer), None)
+        tables = plan.list_tables(features)
+        self._lazy = any(update.catch_up for update in plan.updates if update.parameter in tables)
+        factorizer = next((each.factorizer for each in tables if each.factorizer), None)
         self._table_rows = factorizer.stored_rows if factorizer else features.count
         self.virtual = Array(factorizer.virtual_of.astype(np.uint32) if factorizer else None)
         self.virtual_per_feature = factorizer.virtual_of.shape[1] if factorizer else 0
@@ -131,6 +134,22 @@ class FeatureLists:
         if int16_scale:
             kernel, arguments[-1] = sparse_int16.sum_row_pairs, Array(np.array([1 / int16_scale], np.float32))
         return Call(kernel, arguments, self._batch, table.tiles, split, sweeps=True)
+
+    def dot_call(self, out: Buffer, inputs: Buffer, table: Buffer) -> Call:
+        arguments: list[Argument] = [
+            writes(out),
+            reads_all(inputs),
+            reads_all(table),
+            reads_all(self.indices),
+        ]
+        return Call(candidates.dot_rows, arguments, self._batch, out.tiles, Split.ROWS)
+
+    def set_values(self, amounts: Buffer) -> list[Call]:
+        """After these calls, the entries have those values."""
+        if amounts is self._amounts:
+            return []
+        self._amounts, self.values = amounts, Array(np.zeros(self._batch.limit * amounts.width, np.float32))
+        return [self._by_rows(candidates.copy_amounts, [writes_all(self.values), reads_all(amounts)])]
 
     def invert(self) -> Call:
         """After this call, the gradients of wide tables come from inverted lists."""

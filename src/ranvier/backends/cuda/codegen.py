@@ -81,7 +81,7 @@ class CodeGenerator:
         self._plain: dict[Parameter, Buffer] = {}
         self.feed = Buffer("Feed", 1)
         self._values = Values(plan.batch_size, self.feed)
-        self._sparse: SparseInput
+        self._sparse: dict[Parameter, SparseInput] = {}  # by the table that reads it
         self.pauses: list[Pause] = []
         if plan.sharing:
             raise InputError(
@@ -96,7 +96,7 @@ class CodeGenerator:
         self._advance()
         self.launches = self._values.launches
         feature_set = plan.features and plan.features.feature_set
-        self.fault = self._sparse.fault if plan.features else None
+        self.fault = next(filter(None, (each.fault for each in self._sparse.values())), None)
         self.source = module_source(self.launches, feature_set.cuda_source if feature_set else "")
 
     def _generate(self, op: ops.Operation) -> None:
@@ -105,15 +105,7 @@ class CodeGenerator:
             case ops.LoadDense():
                 values.define(op.out, partial(_emit_load, op))
             case ops.LoadFeatures():
-                tables = [
-                    each.weights for each in self._plan.operations if isinstance(each, ops.SparseMatmul)
-                ]
-                listed = [table for table in tables if table in self._updates or table.transform]
-                relists = any(
-                    self._is_lazy(each) and (op.widen or each in self._handed_over) for each in tables
-                )
-                self._sparse = SparseInput(values, op, listed, self._entries, relists)
-                self.pauses += self._sparse.pauses
+                self._load_features(op)
             case ops.LoadIndex():
                 values.define(op.out, partial(_load_index, *self._plan.locate(op.field)))
             case ops.LoadTargets():
@@ -125,13 +117,21 @@ class CodeGenerator:
             case ops.Matmul():
                 self._matmul(op)
             case ops.SparseMatmul():
-                self._sparse_matmul(op)
+                self._catch_up(op.weights)
+                self._sum_rows(op.out, op.weights, self._bias(op))
+            case ops.RowDots():
+                self._catch_up(op.weights)
+                operands = values.stored(op.inputs), op.weights, self._state[op.weights.name]
+                self._sparse[op.weights].dot_rows(values.allocate(op.out), *operands)
+            case ops.RowSums():
+                self._sparse[op.weights].set_values(values.stored(op.amounts))
+                self._sum_rows(op.out, op.weights, None)
             case ops.Map():
                 values.define(op.out, partial(_emit_map, op))
             case ops.Noise():
                 values.define(op.out, partial(_noise, op))
             case ops.Sample():
-                values.define(op.out, partial(_sample, op, values.stored(op.indices)))
+                values.define(op.out, partial(_sample, op, values.stored(op.indices) if op.indices else None))
             case ops.Concat():
                 sources = [values.stored(piece.source) if piece.source else None for piece in op.pieces]
                 values.define(op.out, partial(_emit_concat, op, sources))
@@ -163,7 +163,9 @@ class CodeGenerator:
                 )
             case ops.TableGradient():
                 self._tables.add(op.parameter)
-                sums = self._sparse.sum_pieces(op.parameter, values.stored(op.out_grads))
+                if op.amounts:
+                    self._sparse[op.parameter].set_values(values.stored(op.amounts))
+                sums = self._sparse[op.parameter].sum_pieces(op.parameter, values.stored(op.out_grads))
                 self._gradients[op.parameter].append(sums)
             case ops.BiasGradient():
                 self._gradients[op.parameter].append(values.column_sums(op.out_grads))
@@ -259,15 +261,22 @@ class CodeGenerator:
             row = self._state[op.source.name]
             self._values.define(op.out, lambda s: s.load(row, "column"))
 
-    def _sparse_matmul(self, op: ops.SparseMatmul) -> None:
-        update = self._updates.get(op.weights)
-        if update and update.catch_up:
-            seen = self._state[update.catch_up.seen]
-            self._missed[op.weights] = self._sparse.catch_up(
-                op.weights, self._tensors(update), seen, update.catch_up
-            )
-        weights = self._state[op.weights.name]
-        self._sparse.product(self._values.allocate(op.out), op.weights, weights, self._bias(op))
+    def _load_features(self, op: ops.LoadFeatures) -> None:
+        tables = self._plan.list_tables(op.out)
+        listed = [table for table in tables if table in self._updates or table.transform]
+        relists = any(self._is_lazy(each) and (op.widen or each in self._handed_over) for each in tables)
+        are_candidates = op.out is not self._plan.features
+        lists = SparseInput(self._values, op, listed, self._entries, relists, are_candidates)
+        self._sparse |= dict.fromkeys(tables, lists)
+        self.pauses += lists.pauses
+
+    def _catch_up(self, table: Parameter) -> None:
+        if (update := self._updates.get(table)) and (clocks := update.catch_up):
+            tensors, seen = self._tensors(update), self._state[clocks.seen]
+            self._missed[table] = self._sparse[table].catch_up(table, tensors, seen, clocks)
+
+    def _sum_rows(self, out: Value, table: Parameter, bias: Buffer | None) -> None:
+        self._sparse[table].product(self._values.allocate(out), table, self._state[table.name], bias)
 
     def _loss(self, op: ops.RuleLoss | ops.SoftmaxLoss) -> None:
         width, lanes = op.out.width, lanes_for(op.out.width)
@@ -315,13 +324,17 @@ class CodeGenerator:
         if parameter in self._tables:
             scope.add(f"Index offset = row * {units} + column;" if by_rows else _place(units))
         if plain := self._plain.get(parameter):
-            exists = f"{self._sparse.touched(scope.kernel)}.has(row)" if self._is_lazy(parameter) else "true"
+            exists = (
+                f"{self._sparse[parameter].touched(scope.kernel)}.has(row)"
+                if self._is_lazy(parameter)
+                else "true"
+            )
             return (
                 scope,
                 f"{exists} ? {scope.load(plain, self._plain_place(scope, parameter))} : {scope.constant(0)}",
             )
         if parameter in self._tables:
-            return scope, self._sparse.gradient(scope.kernel, parameter, *terms)
+            return scope, self._sparse[parameter].gradient(scope.kernel, parameter, *terms)
         sums = (
             f"sum_parts<{scope.size}>({scope.kernel.reads(term)} + offset, {term.count // count}, {count})"
             for term in terms
@@ -331,7 +344,8 @@ class CodeGenerator:
     def _plain_place(self, scope: Scope, parameter: Parameter) -> str:
         """Of the visited pack, in a gradient as a host stage has it."""
         if self._is_lazy(parameter):
-            return f"(Index){self._sparse.touched(scope.kernel)}.places[row] * {parameter.units} + column"
+            touched = self._sparse[parameter].touched(scope.kernel)
+            return f"(Index){touched}.places[row] * {parameter.units} + column"
         if parameter.name in self._transposed:
             return f"offset % {parameter.rows} * {parameter.units} + offset / {parameter.rows}"
         return "offset"
@@ -341,7 +355,8 @@ class CodeGenerator:
             is_lazy = self._is_lazy(parameter)
             scope, gradient = self._gradient_scope("add_up_gradient", parameter, by_rows=is_lazy)
             plain = Buffer(
-                "float", (self._sparse.most_touched if is_lazy else parameter.rows) * parameter.units
+                "float",
+                (self._sparse[parameter].most_touched if is_lazy else parameter.rows) * parameter.units,
             )
             scope.store(plain, self._plain_place(scope, parameter), gradient)
             self._walk_parameter(scope, parameter)
@@ -417,9 +432,11 @@ class CodeGenerator:
         """Of a lazy table, only the touched rows."""
         kernel, size, count, units = scope.kernel, scope.size, math.prod(parameter.shape), parameter.units
         if self._is_lazy(parameter):
-            kernel.blocks = blocks_for(self._sparse.most_touched * units // size)
+            kernel.blocks = blocks_for(self._sparse[parameter].most_touched * units // size)
             constants = [size, units, parameter.rows]
-            kernel.call("walk_touched", constants, self._sparse.touched(kernel), scope.function(_ROW))
+            kernel.call(
+                "walk_touched", constants, self._sparse[parameter].touched(kernel), scope.function(_ROW)
+            )
             self._values.launch(kernel)
         else:
             self._walk_tensor(scope, count)
@@ -431,7 +448,7 @@ class CodeGenerator:
 
     def _advance(self) -> None:
         kernel = Kernel("advance", threads=WARP)
-        for counters in self._sparse.counters if self._plan.features else []:
+        for counters in dict.fromkeys(each for lists in self._sparse.values() for each in lists.counters):
             kernel.call("clear", [], kernel.writes(counters), counters.count)
         columns = FIRST_PLANNED_SETTING + len(self._plan.settings)
         kernel.body += f"if (threadIdx.x == 0) {kernel.writes(self.feed)}->advance(rows, {columns});\n"
@@ -469,10 +486,12 @@ def _noise(op: ops.Noise, scope: Scope) -> str:
     return f"noise<{scope.size}>({scope.feed}, {op.key}u, {first} + row, column)"
 
 
-def _sample(op: ops.Sample, indices: Buffer, scope: Scope) -> str:
-    function = instance("sample_index", op.indices.width, op.count, op.skew, op.halvings)
-    step = f"{scope.feed}->step()" if op.by_step else "0"
-    return f"{function}({scope.kernel.reads(indices)} + row * {op.indices.width}, {op.key}u + {step})"
+def _sample(op: ops.Sample, indices: Buffer | None, scope: Scope) -> str:
+    width = op.indices.width if op.indices else 0
+    function = instance("sample_index", width, op.count, op.skew, op.halvings)
+    key = f"{op.key}u + {f'{scope.feed}->step()' if op.by_step else 0} + (column + i) * 0x9E3779B9u"
+    row = f"{scope.kernel.reads(indices)} + row * {width}" if indices else "nullptr"
+    return f"each<{scope.size}>([&](int i) {{ return {function}({row}, {key}); }})"
 
 
 def _emit_map(op: ops.Map, scope: Scope) -> str:

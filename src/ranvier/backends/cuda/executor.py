@@ -41,7 +41,7 @@ class CudaExecutor:
         self._on_host = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
         self._step: _Step | None = None
         self._lazy = {update.parameter for update in plan.updates if update.catch_up}
-        self._touched = np.empty(0, np.uint32)  # in a step that has relisted them
+        self._touched: dict[Parameter, np.ndarray] = {}  # in a step that has relisted them
         self._copies: dict[Buffer, np.ndarray] = {}
         self._generate(entries=plan.batch_size)
 
@@ -171,9 +171,9 @@ class CudaExecutor:
     def _relist(self, pause: Relisting) -> None:
         self._device.download(count := np.empty(1, np.uint32), self._address(pause.count))
         self._device.download(touched := np.empty(count[0], np.uint32), self._address(pause.rows))
-        self._touched = pause.relisted(touched)
-        self._device.upload_in_turn(self._address(pause.count), np.array([len(self._touched)], np.uint32))
-        self._device.upload_in_turn(self._address(pause.rows), self._touched)
+        self._touched |= dict.fromkeys(pause.tables, rows := pause.relisted(touched))
+        self._device.upload_in_turn(self._address(pause.count), np.array([len(rows)], np.uint32))
+        self._device.upload_in_turn(self._address(pause.rows), rows)
 
     def _visit_host(self, pause: StagePause, rows: int, settings: np.ndarray) -> None:
         stage = pause.stage
@@ -216,7 +216,8 @@ class CudaExecutor:
         return array
 
     def _rows_of(self, table: Parameter) -> np.ndarray:
-        return self._touched[self._touched < table.rows] if table in self._lazy else np.arange(table.rows)
+        rows = self._touched[table] if table in self._lazy else np.arange(table.rows)
+        return np.asarray(rows[rows < table.rows])
 
     def _generate(self, entries: int) -> None:
         self._step, self._entries, self._copies = None, 0, {}

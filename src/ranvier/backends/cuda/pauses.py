@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ranvier.backends.cuda.launches import Buffer
-from ranvier.plan.operands import Factorizer, Operand
+from ranvier.plan.operands import Factorizer, Operand, Parameter
 from ranvier.plan.operations import HostStage, LoadFeatures
 
 
@@ -32,6 +32,7 @@ class Relisting:
     rows: Buffer
     loading: LoadFeatures
     factorizer: Factorizer | None
+    tables: tuple[Parameter, ...]
 
     @property
     def used(self) -> list[Buffer]:

@@ -43,20 +43,23 @@ class SparseInput:
         tables: Sequence[Parameter],
         entries: int,
         relists: bool,
+        are_candidates: bool = False,
     ) -> None:
         """`tables` are those that need to know the touched rows. A batch has at most `entries`.
 
         If it `relists`, the host puts the touched rows in order, and may add some.
+        Features that `are_candidates` get their values later in the step, from `set_values`.
         """
         features = loading.out
         self._values, self._features, self._dropout = values, features, loading.dropout
         self._lines = values.batch_size * features.views
+        is_binary, self._tables, self._has_values = features.max_active and not are_candidates, tables, False
         if features.max_active:
             entries = self._lines * 4 * blocks_for(features.max_active, 4)
         if entries > MOST_ENTRIES:
             raise InputError(f"a batch on the GPU holds up to {MOST_ENTRIES:,} features; lower batch_size")
         self._entry_count = entries
-        self._entries = self._entry_list("BinaryEntry" if features.max_active else "ValuedEntry")
+        self._entries = self._entry_list("BinaryEntry" if is_binary else "ValuedEntry")
         self._spans = Buffer("Span", self._lines)
 
         self._factorizer = factorizer = next((table.factorizer for table in tables if table.factorizer), None)
@@ -82,11 +85,27 @@ class SparseInput:
         self._sorted = self._entry_list(self._entries.ctype)
 
         self.counters = [self._used, self._touched_count, self._tallies]  # a step must leave these at zero
-        self.fault = Buffer("unsigned", 1, zeroed=True) if features.max_active else None
+        self.fault = Buffer("unsigned", 1, zeroed=True) if is_binary else None
         self._load(loading, census=bool(tables))
         self.pauses = [self._relist(loading)] if relists else []
-        if tables:
+        if tables and not are_candidates:
             self._list_by_feature()
+
+    def set_values(self, amounts: Buffer) -> None:
+        if self._has_values:
+            return
+        kernel, self._has_values = Kernel("set_amounts", blocks_for(amounts.count)), True
+        count = f"(Index)rows * {self._features.max_active}"
+        kernel.call("set_amounts", [], kernel.writes(self._entries), kernel.reads(amounts), count)
+        self._values.launch(kernel)
+        if self._tables:
+            self._list_by_feature()
+
+    def dot_rows(self, out: Buffer, inputs: Buffer, table: Parameter, weights: Buffer) -> None:
+        kernel, shape = Kernel("dot_rows", blocks_for(out.count)), [table.units, self._features.max_active]
+        read = map(kernel.reads, (inputs, weights, self._entries))
+        kernel.call("dot_rows", shape, kernel.writes(out), *read, "rows")
+        self._values.launch(kernel)
 
     def touched(self, kernel: Kernel) -> str:
         return "Touched" + brace(*map(kernel.reads, (self._touched_count, self._touched_rows, self._places)))
@@ -183,6 +202,9 @@ class SparseInput:
             shape = [features.count, features.views, features.max_active, block_rows]
             decode = f"[&](Index row, unsigned* indices) {{ {self._generate_decoding(loading, kernel)} }}"
             kernel.call("expand_rows", shape, *lists, kernel.writes(self.fault), "rows", decode, count)
+        elif loading.indices:
+            indices = kernel.reads(self._values.stored(loading.indices))
+            kernel.call("list_candidates", [loading.indices.width], *lists, indices, "rows", count)
         else:
             factor = f"[&](Index row, int place) {{ return {self._entry_factor(feed)}; }}"
             kernel.call(
@@ -201,7 +223,7 @@ class SparseInput:
 
     def _relist(self, loading: LoadFeatures) -> Relisting:
         listed = self._touched_count, self._touched_rows
-        pause = Relisting(len(self._values.launches), *listed, loading, self._factorizer)
+        pause = Relisting(len(self._values.launches), *listed, loading, self._factorizer, tuple(self._tables))
         kernel = Kernel("place_rows", self._blocks_for_touched(1))
         kernel.call("place_rows", [], kernel.writes(self._places), *map(kernel.reads, listed[::-1]))
         self._values.launch(kernel)

@@ -1,6 +1,7 @@
 """Runs a plan one operation at a time, on whole batches."""
 
 import ctypes
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, assert_never
 
@@ -14,6 +15,7 @@ from ranvier.plan.grouping import ungroup
 from ranvier.plan.operands import (
     LOSS_SCALE,
     STEP,
+    Features,
     FeatureSet,
     GradientOf,
     Operand,
@@ -84,7 +86,7 @@ class _Batch:
         self.touched: dict[Parameter, np.ndarray] = {}
         self.missed: dict[Parameter, np.ndarray] = {}
         self.on_host: dict[Operand, np.ndarray] = {}
-        self.others_features = np.empty(0, np.int64)
+        self.others_features: dict[Features, np.ndarray] = defaultdict(lambda: np.empty(0, np.int64))
         self.loss = 0.0
 
     def run(self, op: ops.Operation) -> None:
@@ -97,7 +99,7 @@ class _Batch:
                 if op.dropout:
                     self._drop_entries(values[op.out][0], op.dropout)
                 if op.widen and any(update.catch_up for update in self.updates.values()):
-                    self.others_features = op.widen(_list_used_rows(values[op.out]))
+                    self.others_features[op.out] = op.widen(_list_used_rows(values[op.out]))
             case ops.LoadIndex():
                 values[op.out] = op.field.read(np.asarray(self.samples.inputs)[self.rows])
             case ops.LoadTargets():
@@ -110,17 +112,25 @@ class _Batch:
                 values[op.out] = values[op.inputs] @ self._transform(op.weights) + self._bias(op.bias)
             case ops.SparseMatmul():
                 factorizer = op.weights.factorizer
-                used = np.union1d(_list_used_rows(values[op.inputs]), self.others_features)
+                used = np.union1d(_list_used_rows(values[op.inputs]), self.others_features[op.inputs])
                 self._catch_up(op.weights, factorizer.list_rows(used) if factorizer else used)
                 table = self._transform(op.weights)
                 values[op.out] = np.hstack([view @ table + self._bias(op.bias) for view in values[op.inputs]])
+            case ops.RowDots():
+                (listed,) = values[op.features]
+                self._catch_up(op.weights, np.union1d(listed.indices, self.others_features[op.features]))
+                rows = tensors[op.weights.name][listed.indices.reshape(len(self.rows), -1)]
+                values[op.out] = np.einsum("rcu,ru->rc", rows, values[op.inputs])
+            case ops.RowSums():
+                values[op.out] = self._weigh_views(op.features, op.amounts)[0] @ tensors[op.weights.name]
             case ops.Map():
                 arguments = [values[value] for value in op.inputs]
                 (values[op.out],) = op.rule.function(*arguments, *self.settings[list(op.settings)])
             case ops.Noise():
                 values[op.out] = self._noise(op, op.out.width)
             case ops.Sample():
-                values[op.out] = sample(op, int(self.settings[STEP]) if op.by_step else 0, values[op.indices])
+                indices = values[op.indices] if op.indices else np.empty((len(self.rows), 0))
+                values[op.out] = sample(op, int(self.settings[STEP]) if op.by_step else 0, indices)
             case ops.Concat():
                 values[op.out] = np.hstack([self._piece(piece) for piece in op.pieces])
             case ops.Transpose():
@@ -142,7 +152,8 @@ class _Batch:
             case ops.RuleLoss():
                 targets = np.split(self._targets(), op.rule.arrays - 1, axis=1)
                 settings = self.settings[list(op.settings)]
-                values[op.out] = self._weigh(*op.rule.function(values[op.outputs], *targets, *settings))
+                results = op.rule.function(values[op.outputs], *targets, *settings)
+                values[op.out] = self._weigh(*np.broadcast_arrays(*results))
             case ops.SoftmaxLoss():
                 logs, wanted = special.log_softmax(values[op.outputs], axis=1), self._targets()
                 if wanted.shape[1] == 1:
@@ -156,7 +167,7 @@ class _Batch:
                     op.parameter.shape
                 )
             case ops.TableGradient():
-                views, factorizer = values[op.inputs], op.parameter.factorizer
+                views, factorizer = self._weigh_views(op.inputs, op.amounts), op.parameter.factorizer
                 out_grads = np.vstack(np.split(values[op.out_grads], len(views), axis=1))
                 gradient = sparse.vstack(views).T @ out_grads
                 self.gradients[op.parameter] += factorizer.pass_back(gradient) if factorizer else gradient
@@ -179,7 +190,7 @@ class _Batch:
 
     def _load_views(self, op: ops.LoadFeatures) -> list[sparse.csr_array]:
         inputs, count = self.samples.inputs, op.out.count
-        if isinstance(inputs, SparseRows):
+        if isinstance(inputs, SparseRows) and not op.indices:
             values = (
                 np.ones(len(inputs.indices)) if inputs.values is None else inputs.values.astype(np.float64)
             )
@@ -187,11 +198,17 @@ class _Batch:
                 sparse.csr_array((values, inputs.indices, inputs.starts), (len(inputs), count))[self.rows]
             ]
         if feature_set := op.out.feature_set:
-            lists = [decode(feature_set, inputs[row]) for row in self.rows]
+            lists = [decode(feature_set, np.asarray(inputs)[row]) for row in self.rows]
         else:
-            lists = list(self.values[op.indices][:, np.newaxis])
+            lists = list(self.values[op.indices].astype(np.int64).reshape(len(self.rows), -1, op.out.views))
         starts, shape = np.cumsum([0, *map(len, lists)]), (len(self.rows), count)
         return [sparse.csr_array((np.ones(len(view)), view, starts), shape) for view in np.vstack(lists).T]
+
+    def _weigh_views(self, features: Features, amounts: Value | None) -> Any:
+        if not amounts:
+            return self.values[features]
+        (view,) = self.values[features]
+        return [sparse.csr_array((self.values[amounts].ravel(), view.indices, view.indptr), view.shape)]
 
     def _noise(self, op: ops.Noise | ops.EntryDropout, columns: int) -> np.ndarray:
         first = 0 if op.first_row is None else int(self.settings[op.first_row])
@@ -297,13 +314,14 @@ def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:
 
 
 def sample(op: ops.Sample, step: int, indices: np.ndarray) -> np.ndarray:
-    """The column of a `Sample` operation."""
-    bits = _mix(np.full(len(indices), (op.key + step) % 2**32, np.uint32))
+    """The indices of a `Sample` operation."""
+    keys = (op.key + step + 0x9E3779B9 * np.arange(op.out.width)) % 2**32
+    bits = np.tile(_mix(keys.astype(np.uint32)), (len(indices), 1))
     for column in indices.T:
-        bits = _mix(bits ^ column.astype(np.uint32))
+        bits = _mix(bits ^ column.astype(np.uint32)[:, np.newaxis])
     choices, chances = np.divmod(_mix(bits), 256)
     shifts = 32 + np.where(chances < op.skew, choices % op.halvings, 0)
-    return np.asarray(bits.astype(np.int64) * op.count >> shifts)[:, np.newaxis]
+    return np.asarray(bits.astype(np.int64) * op.count >> shifts)
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:

@@ -96,7 +96,7 @@ class _NodeGenerator:
                 )
             case ops.HostStage():
                 raise no_form(f"{op.name}, which is Python code,", "build it from the built-in layers")
-            case ops.LoadIndex() | ops.Gather() | ops.Sample():
+            case ops.LoadIndex() | ops.Gather() | ops.Sample() | ops.RowDots():
                 raise no_form("an index field", "the format holds dense and sparse inputs, and tables")
             case _:
                 assert_never(op)

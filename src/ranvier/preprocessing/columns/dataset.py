@@ -10,7 +10,15 @@ from ranvier.data.cells import Cells, CellStore, cut_pages
 from ranvier.data.dataset import digest
 from ranvier.data.external_shuffle import shuffle_on_disk
 from ranvier.data.permutation import derive_key
-from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, HashedColumn, Preprocessor, TextColumn
+from ranvier.data.preprocessor import (
+    CategoryColumn,
+    Classes,
+    Columns,
+    HashedColumn,
+    Preprocessor,
+    TermsColumn,
+    TextColumn,
+)
 from ranvier.errors import InputError, spell_setting, warn
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
 from ranvier.preprocessing.columns.features import Features, make_features
@@ -22,6 +30,7 @@ from ranvier.preprocessing.labels import weigh_by_class
 from ranvier.readers.spellings import make_key
 from ranvier.readers.table import Table
 from ranvier.recipe import Poisson, Recipe, SparseInput, TableInput
+from ranvier.recipe.layers.sampled import MAX_ROW_LABELS
 
 # Shuffling a pile takes a few copies of it.
 _PILES_A_BUFFER = 4
@@ -38,14 +47,21 @@ class _Reading:
     class_weights: np.ndarray | None = None
     shows_folds: bool = False  # as `Recipe.reads_folds` asks
     holds_out_folds: bool = False
+    lists_labels: bool = False
 
 
-def _read_targets(cells: Cells, first: int, count: int) -> np.ndarray:
+def _read_targets(cells: Cells, first: int, count: int, as_lists: bool = False) -> np.ndarray:
+    """Labels get a column each, or `as_lists` their numbers are filled up with -1."""
     if first not in cells.words:
         return cells.values[:, first : first + count].astype(np.float32)
-    targets = np.zeros((len(cells), count + 1), np.float32)  # the last is for no label, or an unknown one
-    targets[np.repeat(np.arange(len(cells)), cells.values[:, first].astype(np.int64)), cells.words[first]] = 1
-    return targets[:, :-1].copy()
+    lengths, labels = cells.values[:, first].astype(np.int64), cells.words[first]
+    if as_lists:
+        lists = np.full((len(cells), count), -1, np.float32)
+        lists[np.arange(count) < lengths[:, np.newaxis]] = np.maximum(labels, -1)
+        return lists
+    targets = np.zeros((len(cells), count), np.float32)
+    targets[np.repeat(np.arange(len(cells)), lengths)[labels >= 0], labels[labels >= 0]] = 1
+    return targets
 
 
 class TableDataset(Dataset):
@@ -72,7 +88,7 @@ class TableDataset(Dataset):
     def read(self, start: int, stop: int, out: Samples | None = None) -> Samples:
         cells, reading, count = self._store.read(start, stop), self._reading, self.layout.target_columns
         first = len(reading.columns.columns)
-        targets, weights = _read_targets(cells, first, count) if count else None, None
+        targets, weights = _read_targets(cells, first, count, reading.lists_labels) if count else None, None
         after = first + (1 if cells.words.pop(first, None) is not None else count)
         if reading.layout.weighted:
             weights = cells.values[:, after].astype(np.float32)
@@ -118,7 +134,8 @@ def _read_cells(
         known.update(*(each.values for each in fitted.inputs.columns if isinstance(each, CategoryColumn)))
         refuse_totals(table, transform, known if is_new else ())
     unseen = Unseen(table, fitted.inputs)
-    for cells in cut_pages(transform, min(_BLOCK_CELLS // len(table.names), 2**16)):
+    has_terms = any(isinstance(each, TermsColumn) for each in fitted.inputs.columns)
+    for cells in cut_pages(transform, min(_BLOCK_CELLS // len(table.names), 2**12 if has_terms else 2**16)):
         unseen.add(cells)
         yield cells
     if is_new:
@@ -154,24 +171,29 @@ class Examples:
     training: CellStore
     valid: CellStore | None
     folds: dict[int, CellStore]
+    lists_labels: bool
 
     def read_training(self) -> Iterator[tuple[Cells, np.ndarray]]:
         """Blocks with their targets."""
         assert isinstance(self.fitted.inputs, Columns)
         rows, first = self.training.rows, len(self.fitted.inputs.columns)
-        step = max(1, _BLOCK_CELLS // (first + self.target_columns))
+        step = max(1, _BLOCK_CELLS // (first + self.target_columns + self.training.words // rows))
         for start in range(0, rows, step):
             cells = self.training.read(start, min(start + step, rows))
-            yield cells, _read_targets(cells, first, self.target_columns)
+            yield cells, _read_targets(cells, first, self.target_columns, self.lists_labels)
 
     def count_classes(self) -> np.ndarray:
         """The training rows of each class or label."""
         if not isinstance(classes := self.fitted.target, Classes):
             return np.zeros(0)
         sizes = np.zeros(len(classes.labels))
-        for _, targets in self.read_training():
-            numbers = targets[:, 0].astype(np.intp)
-            sizes += targets.sum(axis=0) if classes.several else np.bincount(numbers, minlength=len(sizes))
+        for cells, _ in self.read_training():
+            first = len(self.fitted.inputs.columns) if isinstance(self.fitted.inputs, Columns) else 0
+            if classes.several and first not in cells.words:
+                sizes += cells.values[:, first : first + len(sizes)].sum(axis=0)
+            else:
+                numbers = cells.words.get(first, cells.values[:, first]).astype(np.intp)
+                sizes += np.bincount(numbers[numbers >= 0], minlength=len(sizes))
         return sizes
 
     def open(
@@ -205,7 +227,7 @@ def store_examples(
     training, valid = CellStore(), CellStore() if held_out else None
     folds = [CellStore() for _ in range(split.validating if split else 0)]
     first, listed = len(fitted.inputs.columns), has_label_lists(settings, fitted.target)
-    start, first_dropped, unknown = 0, None, _UnknownLabels(table, settings, to_train=bool(split))
+    start, longest, first_dropped, unknown = 0, 1, None, _UnknownLabels(table, settings, to_train=bool(split))
     for cells in _read_cells(table, transform, fitted, is_new=is_new, labelled=True):
         rows, targets = (
             range(start, start + len(cells)),
@@ -214,6 +236,7 @@ def store_examples(
         _check_targets(table, recipe, fitted, rows, targets, to_train=bool(split))
         if listed:
             unknown.add(rows, targets[:, 0], cells.words[first])
+            longest = max(longest, _check_longest(table, recipe, rows, targets))
         lacking = targets == 0 if listed else np.isnan(targets)
         labelled = ~lacking.any(axis=1)
         if not (first_dropped or labelled.all()):
@@ -239,11 +262,13 @@ def store_examples(
             + f" If {cell!r} is a class, use {spell_setting('input.missing', [])}."
             * bool(is_word),
         )
-    count = (
-        len(fitted.target.labels) if listed and isinstance(fitted.target, Classes) else len(settings.targets)
-    )
+    count = len(settings.targets)
+    if listed and isinstance(fitted.target, Classes):
+        count = longest if recipe.lists_labels else len(fitted.target.labels)
     filled = {member: store for member, store in enumerate(folds) if store.rows}
-    return Examples(table.name, fitted, count, transform.weighted, training, valid, filled)
+    return Examples(
+        table.name, fitted, count, transform.weighted, training, valid, filled, recipe.lists_labels
+    )
 
 
 @dataclass
@@ -285,6 +310,14 @@ def _check_targets(
         raise InputError(f"{place}: {cell!r} is not a count or a rate of 0 or more")
 
 
+def _check_longest(table: Table, recipe: Recipe, rows: range, lengths: np.ndarray) -> int:
+    assert isinstance(recipe.input, TableInput)
+    if recipe.lists_labels and lengths.max() > MAX_ROW_LABELS:
+        place, _ = _quote_first(table, recipe.input, rows, lengths > MAX_ROW_LABELS)
+        raise InputError(f"{place}: with a sampled layer, a row has at most {MAX_ROW_LABELS:,} labels")
+    return int(lengths.max())
+
+
 def _quote_first(table: Table, settings: TableInput, rows: range, marked: np.ndarray) -> tuple[str, str]:
     """The place and the text of the first target that is marked."""
     row, target = np.argwhere(marked)[0]
@@ -294,8 +327,10 @@ def _quote_first(table: Table, settings: TableInput, rows: range, marked: np.nda
 def _describe_reading(recipe: Recipe, fitted: Preprocessor, *, targets: int, weighted: bool) -> _Reading:
     assert isinstance(fitted.inputs, Columns)
     is_sparse = isinstance(recipe.network_input, SparseInput)
-    if not is_sparse and any(isinstance(each, HashedColumn | TextColumn) for each in fitted.inputs.columns):
+    if not is_sparse and any(
+        isinstance(each, HashedColumn | TextColumn) or (isinstance(each, TermsColumn) and not each.one_hot)
+        for each in fitted.inputs.columns
+    ):
         raise InputError("the model has hashed columns, which need a sparse first layer")
-    return _Reading(
-        fitted.inputs, Layout("sparse" if is_sparse else "dense", fitted.inputs.width, targets, weighted)
-    )
+    layout = Layout("sparse" if is_sparse else "dense", fitted.inputs.width, targets, weighted)
+    return _Reading(fitted.inputs, layout, lists_labels=recipe.lists_labels)

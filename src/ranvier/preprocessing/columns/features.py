@@ -1,6 +1,7 @@
 """From cells to the network's inputs, by the formulas in `ranvier.data.preprocessor`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -14,9 +15,13 @@ from ranvier.data.preprocessor import (
     DateColumn,
     HashedColumn,
     NumberColumn,
+    TermsColumn,
     TextColumn,
 )
+from ranvier.data.rows import to_dense, to_sparse
 from ranvier.plan.samples import SparseRows, ranges
+from ranvier.preprocessing.columns.text_statistics import summarize_terms
+from ranvier.preprocessing.columns.texts import weigh_terms
 from ranvier.system.jit import compiled
 
 _MEASURE = np.dtype(
@@ -41,7 +46,12 @@ class Features:
         out_of_fold: Mapping[int, np.ndarray] | None = None,
         spare: int = 0,
     ) -> None:
-        self._sparse, self._width = sparse, fitted.width + spare
+        self._sparse, self._width, self._columns = sparse, fitted.width + spare, fitted.columns
+        self._regressions = {
+            at: (out_of_fold or {}).get(at, _read_statistics(each)).swapaxes(0, 1)
+            for at, each in enumerate(fitted.columns)
+            if isinstance(each, TermsColumn) and each.one_hot
+        }
         self._firsts = np.cumsum([0, *(column.width for column in fitted.columns)])
         sizes = list(map(_count_entries, fitted.columns))
         self.entries = sum(sizes)  # of a sparse row, but for its words
@@ -76,31 +86,50 @@ class Features:
         values = np.zeros((rows, self.entries if self._sparse else self._width), np.float32)
         indices = np.tile(self._indices, (rows, 1)) if self._sparse else np.empty((0, 0), np.int32)
         _widen(values, indices, cells.values, self._measures, self._constants, self._keyed, self._statistics)
+        texts = {at: self._read_text(cells, at) for at in cells.words}
         if not self._sparse:
+            for at, text in texts.items():
+                values[:, self._firsts[at] : self._firsts[at + 1]] = to_dense(text)
             return values
-        if not cells.words:
-            return SparseRows(
-                np.arange(rows + 1) * self.entries, indices.ravel(), values.ravel(), self._width
-            )
-        counts = cells.values[:, list(cells.words)].astype(np.int64)
-        starts = np.append(0, np.cumsum(self.entries + counts.sum(axis=1)))
-        all_indices, all_values = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32)
-        places = starts[:-1, None] + np.arange(self.entries)
-        all_indices[places], all_values[places] = indices, values
-        begins = starts[:-1] + self.entries
-        for (position, features), count in zip(cells.words.items(), counts.T, strict=True):
-            places = ranges(begins, begins + count)
-            all_indices[places], all_values[places] = (
-                self._firsts[position] + features,
-                np.repeat(count, count) ** -0.5,
-            )
-            begins = begins + count
-        return SparseRows(starts, all_indices, all_values, self._width)
+        starts = np.arange(rows + 1) * self.entries
+        parts = [(0, SparseRows(starts, indices.ravel(), values.ravel(), self._width))] * bool(self.entries)
+        return _put_side_by_side(
+            parts + [(self._firsts[at], each) for at, each in texts.items()], self._width
+        )
+
+    def _read_text(self, cells: Cells, at: int) -> SparseRows:
+        column, counts, words = self._columns[at], cells.values[:, at].astype(np.int64), cells.words[at]
+        if not isinstance(column, TermsColumn):
+            values = (np.repeat(counts, counts) ** -0.5).astype(np.float32)
+            return SparseRows(np.append(0, np.cumsum(counts)), words, values, column.width)
+        rows = weigh_terms(column, counts, words)
+        if (weights := self._regressions.get(at)) is None:
+            return rows
+        folds = cells.values[:, -1] if weights.shape[1] > 1 else np.zeros(len(cells))
+        return to_sparse(summarize_terms(rows, column.one_hot_width, weights, folds))
+
+
+def _read_statistics(column: TermsColumn) -> np.ndarray:
+    """(1, terms, statistics)."""
+    shape = 1, len(column.weights), column.width - column.one_hot_width
+    return np.frombuffer(column.statistics, "<f2").astype(np.float32).reshape(shape)
+
+
+def _put_side_by_side(parts: Sequence[tuple[int, SparseRows]], width: int) -> SparseRows:
+    """Each part comes with the number of its first feature."""
+    if len(parts) == 1 and not parts[0][0]:
+        return replace(parts[0][1], features=width)
+    starts = np.sum([rows.starts for _, rows in parts], axis=0)
+    indices, values, begins = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32), starts[:-1]
+    for first, rows in parts:
+        places = ranges(begins, begins := begins + np.diff(rows.starts))
+        indices[places], values[places] = first + rows.indices, rows.values
+    return SparseRows(starts, indices, values, width)
 
 
 def _count_entries(column: Column) -> int:
     match column:
-        case TextColumn():
+        case TextColumn() | TermsColumn():
             return 0
         case HashedColumn():
             return 1

@@ -1,9 +1,7 @@
-"""Fits scales and categories to a table's training rows, and lists its classes."""
+"""Fits scales and categories to a table's training rows."""
 
 import math
-import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -12,40 +10,29 @@ from msgspec import structs
 
 from ranvier.data.holdout import HeldOut
 from ranvier.data.preprocessor import (
-    MISSING,
     PERIODS,
     CategoryColumn,
-    Classes,
     Column,
     Columns,
     DateColumn,
     HashedColumn,
-    Label,
     NumberColumn,
     Preprocessor,
-    TextColumn,
+    TermsColumn,
 )
-from ranvier.errors import InputError, spell_option, spell_setting
+from ranvier.errors import InputError
 from ranvier.preprocessing.columns.keys import (
-    WHOLE_WITH_A_COMMA,
-    are_answers,
-    are_codes,
-    find_case_clashes,
     list_missing,
     read_key,
 )
-from ranvier.preprocessing.columns.label_lists import split_labels
 from ranvier.preprocessing.columns.schema import Schema
 from ranvier.preprocessing.columns.statistics import MOST_PLAIN_VALUES
 from ranvier.preprocessing.columns.transform import Transform
-from ranvier.readers.columns import factorize
-from ranvier.readers.spellings import Cell, is_number, make_key, spell_cell
+from ranvier.readers.columns import count_cells
+from ranvier.readers.spellings import Cell
 from ranvier.readers.table import Block
 from ranvier.recipe import DenseInput, Recipe, TableInput
 
-MAX_CLASSES = 100_000
-# As programs write a missing label. "None", "-" and "Na" may be answers.
-_NO_CLASS = ("NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NULL", "null", "?")
 _BUCKETS_A_VALUE = 4
 _LEAST_SPREAD = 1e-30
 _ROOM_FOR_RARE_VALUES = 4
@@ -68,30 +55,21 @@ class Fitter:
                 for span in self._table.spans
             ]
             self._sample = self._sample.take(np.flatnonzero(~np.concatenate(sides)))
-        self._labels: Counter[Cell] = Counter()
         self._categories = self._list_values()
 
     def _list_values(self) -> dict[int, Counter[str]]:
-        """One pass finds all rows' labels, and the training rows' categories unless they are too many."""
+        """The training rows' categories, unless they are too many."""
         schema = self._schema
         most, missing = self._settings.max_categories, list_missing(schema.settings)
         hashed = schema.find_hashed(most)
         keys = {at: Counter[str]() for at in schema.find("category") if at not in hashed}
-        has_classes = schema.has_classes and len(schema.targets) == 1
         positions, room = list(keys), most * (_ROOM_FOR_RARE_VALUES if self._is_dense else 1) + 1
 
-        def count_cells(column: Any) -> dict[Cell, int]:
-            cells, codes = factorize(column)
-            return dict(zip(cells, np.bincount(codes).tolist(), strict=True))
-
-        def count_block(block: Block) -> tuple[list[dict[Cell, int]], dict[Cell, int]]:
+        def count_block(block: Block) -> list[dict[Cell, int]]:
             training = ~self._held_out(block.rows) if self._held_out else np.ones(len(block.rows), bool)
-            cells = [count_cells(block.columns[at].filter(training)) for at in positions]
-            return cells, count_cells(block.columns[schema.target] if has_classes else [])
+            return [count_cells(block.columns[at].filter(training)) for at in positions]
 
-        for cells, labels in self._table.map_blocks(count_block) if keys or has_classes else ():
-            if len(self._labels) <= 2 * MAX_CLASSES:
-                self._count_labels(labels)
+        for cells in self._table.map_blocks(count_block) if keys else ():
             for at, own in zip(positions, cells, strict=True):
                 column = self._unfitted[at]
                 assert isinstance(column, HashedColumn)
@@ -109,76 +87,9 @@ class Fitter:
             return tuple(sorted(counts)), one_hot
         return tuple(sorted(sorted(counts), key=lambda value: -counts[value])[:most]), one_hot
 
-    def _count_labels(self, cells: Mapping[Cell, int]) -> None:
-        if not self._schema.has_label_lists:
-            self._labels.update(cells)
-            return
-        for cell, count in cells.items():
-            if make_key(cell) not in MISSING:
-                self._labels.update(dict.fromkeys(split_labels(cell, self._settings.label_separator), count))
-
     @property
     def hashed(self) -> list[int]:
-        return [at for at in self._schema.find("text", "category") if at not in self._categories]
-
-    @property
-    def has_several_labels(self) -> bool:
-        if self._schema.has_label_lists or len(self._schema.targets) > 1:
-            return self._schema.has_classes
-        return self._table.is_lines and any(" " in str(cell) for cell in self._labels)
-
-    def list_classes(self) -> Classes:
-        schema, counts = self._schema, Counter[str]()
-        if len(schema.targets) > 1:
-            return Classes(labels=schema.settings.targets, several=True)
-        if not self._labels:  # a recipe asks for classes, of a column that looks like a quantity
-            for block in self._table:
-                if len(self._labels) <= 2 * MAX_CLASSES:
-                    self._labels.update(block.columns[schema.target].to_pylist())
-        for cell, count in self._labels.items():
-            for label in spell_cell(cell).split() if self._table.is_lines else [cell]:
-                key = make_key(label, fold_case=False)
-                whole = WHOLE_WITH_A_COMMA.fullmatch(key) if schema.decimal == "," else None
-                counts[whole[1] if whole else key] += count
-        counts = Counter({label: counts[label] for label in self._drop_missing(list(counts))})
-        fold_case = self._folds_case(list(counts))
-        # Each class is known by its commonest spelling.
-        spellings = {
-            make_key(label, fold_case): label
-            for label in sorted(sorted(counts, reverse=True), key=counts.__getitem__)
-        }
-        if not 2 <= len(spellings) <= MAX_CLASSES:
-            found = f"over {MAX_CLASSES:,}" if len(spellings) > 2 else len(spellings)
-            raise InputError(
-                f"{self._table.name}: the target {schema.settings.target!r} has {found} different value(s), "
-                f"and a classifier takes 2 to {MAX_CLASSES:,}; choose another {spell_option('target')}"
-            )
-        return Classes(labels=tuple(_type_labels(spellings)), several=self.has_several_labels)
-
-    def _drop_missing(self, labels: Sequence[str]) -> list[str]:
-        settings, missing = self._schema.settings, {"", *list_missing(self._schema.settings)}
-        labels = [label for label in labels if make_key(label) not in missing]
-        are_listed = self._table.is_lines or self._schema.has_label_lists
-        if settings.missing == () or are_listed or self._schema.target in self._table.declared:
-            return labels
-        others = [label for label in labels if label not in _NO_CLASS]
-        if all(is_number(label) or label.lower() in MISSING for label in others):
-            return [label for label in others if label.lower() not in MISSING]
-        # Beside EU and APAC, NA is a code too.
-        is_a_code = all(len(label) > 1 and label.isupper() and not are_answers([label]) for label in others)
-        return others + ["NA"] * (is_a_code and "NA" in labels)
-
-    def _folds_case(self, labels: Sequence[str]) -> bool:
-        if (match_case := self._schema.settings.match_case) is not None:
-            return not match_case
-        clashes = [clash for clash in find_case_clashes(labels) if not are_answers(clash)]
-        if clashes and not any(map(are_codes, clashes)):
-            raise InputError(
-                f"{self._table.name}: the target {self._schema.settings.target!r} has {clashes[0][0]!r} and "
-                f"{clashes[0][1]!r}. Make them one class with {spell_setting('input.match_case', False)}, or "
-                f"two with {spell_setting('input.match_case', True)}"
-            )
-        return not clashes
+        return [at for at in self._schema.find("category") if at not in self._categories]
 
     def read_targets(self) -> list[np.ndarray]:
         """The numbers that the training rows have in each target."""
@@ -198,7 +109,7 @@ class Fitter:
         )
 
     def fit_columns(self) -> Columns:
-        """All but the categories' statistics, which need the rows' cells."""
+        """All but the texts' vocabularies and the statistics, which need the rows' cells."""
         settings = self._settings
         buckets, columns = self._share_buckets(settings), list[Column]()
         for at, column in self._unfitted.items():
@@ -219,8 +130,8 @@ class Fitter:
                 case HashedColumn():
                     trims_zeros = self._schema.profiles[at].are_zeros_padding
                     column = structs.replace(column, buckets=buckets[at], trims_zeros=trims_zeros)
-                case TextColumn():
-                    column = structs.replace(column, buckets=buckets[at])
+                case TermsColumn() if self._is_dense:
+                    column = structs.replace(column, one_hot=settings.max_one_hot or settings.max_categories)
             columns.append(column)
         return structs.replace(self._schema.unfitted, columns=tuple(columns))
 
@@ -229,25 +140,15 @@ class Fitter:
         wanted, growth = {}, self._table.rows / len(self._table.sample.rows)
         for at in self.hashed:
             profile = self._schema.profiles[at]
-            if self._schema.roles[at] == "text":  # most words are repeats
-                wanted[at] = math.ceil(growth * profile.present * profile.words * settings.ngrams)
-            else:  # each value that the sample has once stands for those that it missed
-                values = profile.repeated + (profile.distinct - profile.repeated) * math.sqrt(growth)
-                wanted[at] = math.ceil(_BUCKETS_A_VALUE * values)
+            # Each value that the sample has once stands for those that it missed.
+            values = profile.repeated + (profile.distinct - profile.repeated) * math.sqrt(growth)
+            wanted[at] = math.ceil(_BUCKETS_A_VALUE * values)
+        sharing = len(wanted) + len(self._schema.find("text"))
         given: dict[int, int] = {}
         for at in sorted(wanted, key=wanted.__getitem__):
-            share = (settings.max_hashed - sum(given.values())) // (len(wanted) - len(given))
+            share = (settings.max_hashed - sum(given.values())) // (sharing - len(given))
             given[at] = max(1, min(max(wanted[at], settings.max_categories), share))
         return given
-
-
-def _type_labels(spellings: Mapping[str, str]) -> list[Label]:
-    """Sorted by their keys, and as numbers or truth values if that is how all would be written again."""
-    if all(re.fullmatch(r"0|-?[1-9]\d{0,17}", key, re.ASCII) for key in spellings):
-        return [*sorted(map(int, spellings))]
-    if sorted(spellings.values()) == ["False", "True"]:
-        return [False, True]
-    return [spellings[key] for key in sorted(spellings)]
 
 
 def _measure(values: np.ndarray, bins: int) -> dict[str, Any]:

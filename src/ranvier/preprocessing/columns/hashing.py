@@ -1,4 +1,4 @@
-"""Hashes categories, and the words of a text. Saved models depend on exactly these numbers."""
+"""Hashes categories, and the words of a text of format 1. Saved models depend on exactly these numbers."""
 
 import hashlib
 from collections.abc import Collection, Sequence
@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from ranvier.data.preprocessor import Hash, HashedColumn, TextColumn
 from ranvier.preprocessing.columns.keys import read_key
-from ranvier.preprocessing.tokenizer import CELL_TOKENIZER
+from ranvier.preprocessing.tokenizer import FORMAT_1_TOKENIZER
 from ranvier.readers.columns import Column, factorize, is_text, list_cells, view_bytes
 from ranvier.system.jit import compiled, inlined
 
@@ -81,24 +81,11 @@ def hash_categories(column: Column, fitted: HashedColumn, missing: Collection[st
     return hashes
 
 
-@compiled
-def _hash_spans(hashes: np.ndarray, letters: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> None:
-    for word in range(len(hashes)):
-        bits = _FNV_START
-        for letter in letters[starts[word] : stops[word]]:
-            bits = (bits ^ np.uint64(letter)) * _FNV_PRIME
-        hashes[word] = _finish(bits)
-
-
-def _hash_words(texts: Sequence[str], hash: Hash) -> tuple[np.ndarray, np.ndarray]:
+def _hash_words(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     """Which text each word is in, and its hash."""
-    tokens = CELL_TOKENIZER.find(" ".join(texts))
-    if hash == "md5":
-        hashes = hash_keys(tokens.list_words(), hash)
-    else:
-        hashes = np.empty(len(tokens.starts), np.uint64)
-        _hash_spans(hashes, tokens.letters, tokens.starts, tokens.stops)
-    return np.searchsorted(np.cumsum([len(text) + 1 for text in texts]), tokens.starts, side="right"), hashes
+    tokens = FORMAT_1_TOKENIZER.find(" ".join(texts))
+    ends = np.cumsum([len(text) + 1 for text in texts])
+    return np.searchsorted(ends, tokens.starts, side="right"), hash_keys(tokens.list_words(), "md5")
 
 
 def hash_text(column: Column, fitted: TextColumn, missing: Collection[str]) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +94,7 @@ def hash_text(column: Column, fitted: TextColumn, missing: Collection[str]) -> t
     for start in range(0, len(column), _TEXTS_AT_ONCE):
         cells = column[start : start + _TEXTS_AT_ONCE]
         texts = [read_key(cell, fitted, missing) for cell in list_cells(cells)]
-        rows, hashes = _hash_words(texts, fitted.hash)
+        rows, hashes = _hash_words(texts)
         runs, found = hashes, np.full((len(hashes), fitted.ngrams), -1, np.int32)
         for extra in range(min(fitted.ngrams, len(hashes))):
             if extra:

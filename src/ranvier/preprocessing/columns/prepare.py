@@ -7,8 +7,18 @@ import pyarrow as pa
 from msgspec import structs
 
 from ranvier.data.composite import chain_datasets
-from ranvier.data.preprocessor import Classes, Columns, HeldOutFit, Preprocessor, Standardized
+from ranvier.data.preprocessor import (
+    MOST_TERMS,
+    Classes,
+    Columns,
+    HashedColumn,
+    HeldOutFit,
+    Preprocessor,
+    Standardized,
+    TermsColumn,
+)
 from ranvier.errors import InputError, spell_option, spell_setting
+from ranvier.preprocessing.columns.classes import Labels
 from ranvier.preprocessing.columns.dataset import Examples, store_examples
 from ranvier.preprocessing.columns.effort import pick_recipe
 from ranvier.preprocessing.columns.fit import Fitter
@@ -17,6 +27,8 @@ from ranvier.preprocessing.columns.schema import Schema, name_labels
 from ranvier.preprocessing.columns.split import Split, split_rows
 from ranvier.preprocessing.columns.statistics import OutOfFold, fit_statistics
 from ranvier.preprocessing.columns.summary import describe_run
+from ranvier.preprocessing.columns.texts import fit_vocabulary
+from ranvier.preprocessing.columns.vectors import WordVectors, read_vectors
 from ranvier.preprocessing.labels import find_class
 from ranvier.preprocessing.request import Prepared, Request
 from ranvier.preprocessing.scaling import scale_counts
@@ -36,6 +48,7 @@ from ranvier.recipe import (
     Poisson,
     Quantile,
     Recipe,
+    Sampled,
     SoftmaxCrossEntropy,
     SquaredError,
     TableInput,
@@ -48,17 +61,19 @@ log = logging.getLogger("ranvier")
 
 
 def prepare_table(request: Request) -> Prepared:
-    recipe, fitted, split, examples = _read_and_fit(request)
+    vectors = read_vectors(request.vectors) if request.vectors else None
+    recipe, fitted, split, examples = _read_and_fit(request, vectors)
     pa.default_memory_pool().release_unused()
     assert isinstance(recipe.input, TableInput)
-    sizes = examples.count_classes()
+    sizes, fitted = examples.count_classes(), _fit_vocabularies(recipe.input, fitted, examples, vectors)
     fitted, out_of_fold = _fit_statistics(recipe.input, fitted, split, examples, sizes)
     class_weights = _weigh_classes(recipe.input, fitted, sizes)
-    recipe = _complete(recipe, fitted)
+    recipe = _complete(recipe, fitted, examples.target_columns)
     outputs, datasets = count_outputs(recipe), examples.open(recipe, fitted, out_of_fold, class_weights)
     training = datasets.training.shuffle(recipe)
     as_predicted = adapt_examples(training.as_predicted(), recipe, outputs)
     valid = datasets.valid and adapt_examples(datasets.valid, recipe, outputs)
+    assert isinstance(fitted.inputs, Columns)
     return Prepared(
         recipe,
         fitted,
@@ -68,10 +83,13 @@ def prepare_table(request: Request) -> Prepared:
         own_data=[as_predicted, *filter(None, [valid])],
         folds=datasets.folds,
         class_weights=class_weights,
+        start=vectors.fill_table(recipe, fitted.inputs) if vectors else {},
     )
 
 
-def _read_and_fit(request: Request) -> tuple[Recipe, Preprocessor, Split, Examples]:
+def _read_and_fit(
+    request: Request, vectors: WordVectors | None
+) -> tuple[Recipe, Preprocessor, Split, Examples]:
     """The table and its temporary file are freed on return."""
     known, fitted = request.known, structs.replace(request.fitted, held_out=HeldOutFit())
     settings, beside = name_labels(
@@ -85,7 +103,7 @@ def _read_and_fit(request: Request) -> tuple[Recipe, Preprocessor, Split, Exampl
             raise InputError("the model was not trained on counts, so it cannot go on with the loss poisson")
         split = split_rows(table, request, recipe, columns)
     else:
-        recipe, fitted, split = _fit(Schema(table, settings), request)
+        recipe, fitted, split = _fit(Schema(table, settings), request, vectors)
     fitted = structs.replace(fitted, cuts=split.cuts)
     return recipe, fitted, split, store_examples(table, recipe, fitted, split, is_new=bool(columns))
 
@@ -105,19 +123,16 @@ def _name_columns(recipe: Recipe, settings: TableInput) -> Recipe:
     return text.apply_changes(recipe, {"input.target": settings.target, "input.roles": settings.roles})
 
 
-def _fit(schema: Schema, request: Request) -> tuple[Recipe, Preprocessor, Split]:
+def _fit(schema: Schema, request: Request, vectors: WordVectors | None) -> tuple[Recipe, Preprocessor, Split]:
+    labels = Labels(schema)
     if not (recipe := request.known):
-        name, changes = pick_recipe(schema, request.changes)
-        recipe = text.apply_changes(builtin.find(name), {**changes, **request.changes})
+        name, changes = pick_recipe(
+            schema, labels, request.changes, vectors.vectors.shape[1] if vectors else 0
+        )
+        recipe = text.apply_changes(announce_recipe(name, changes, request.changes), request.changes)
     recipe = _name_columns(recipe, schema.settings)
     split = split_rows(schema.table, request, recipe, schema.unfitted)
     fitter = Fitter(schema, split.held_out, recipe)
-    if not request.known:
-        if fitter.has_several_labels and name.endswith("classifier"):
-            changes["loss.type"] = "binary-cross-entropy"
-            changes |= {} if schema.table.is_lines else {"threshold": 0.5}
-        picked = text.apply_changes(announce_recipe(name, changes, request.changes), request.changes)
-        recipe = _name_columns(picked, schema.settings)
     if fitter.hashed and isinstance(recipe.network_input, DenseInput):
         column = schema.table.names[fitter.hashed[0]]
         sparse = f"sparse-table-{'classifier' if schema.has_classes else 'regressor'}"
@@ -125,20 +140,29 @@ def _fit(schema: Schema, request: Request) -> tuple[Recipe, Preprocessor, Split]
             f"{schema.table.name}: the column {column!r} is hashed, which needs a sparse first layer; use "
             f"{spell_option('recipe', sparse)}, or {spell_role(column, 'ignore')}"
         )
-    fitted = Preprocessor(inputs=fitter.fit_columns(), target=_fit_target(schema, fitter, recipe))
+    fitted = Preprocessor(inputs=fitter.fit_columns(), target=_fit_target(schema, labels, fitter, recipe))
     log.info("%s", describe_run(schema, fitted))
     return recipe, fitted, split
 
 
-def _fit_target(schema: Schema, fitter: Fitter, recipe: Recipe) -> Classes | Standardized | None:
+def _fit_target(
+    schema: Schema, labels: Labels, fitter: Fitter, recipe: Recipe
+) -> Classes | Standardized | None:
+    if isinstance(recipe.layers[-1], Sampled):
+        if len(schema.targets) > 1 or recipe.lists_labels != labels.are_several:
+            raise InputError(
+                f"{schema.table.name}: a sampled layer needs one target: lists of labels with the loss "
+                "binary-cross-entropy, or else classes with softmax-cross-entropy"
+            )
+        return labels.order_by_frequency()
     match loss := recipe.loss:
         case SoftmaxCrossEntropy():
-            if fitter.has_several_labels or len(schema.targets) > 1:
+            if labels.are_several or len(schema.targets) > 1:
                 remedy = spell_setting("loss.type", "binary-cross-entropy")
                 raise InputError(f"{schema.table.name}: a row has several labels; use {remedy}")
-            return fitter.list_classes()
+            return labels.classes
         case BinaryCrossEntropy():  # its target may be a share
-            return fitter.list_classes() if schema.has_classes else None
+            return labels.classes if schema.has_classes else None
         case SquaredError() | AbsoluteError() | Quantile():
             targets = fitter.read_targets()
             means, deviations = zip(*((float(y.mean()), float(y.std()) or 1) for y in targets), strict=True)
@@ -154,14 +178,38 @@ def _fit_target(schema: Schema, fitter: Fitter, recipe: Recipe) -> Classes | Sta
     raise InputError(f"recipe: the loss {recipe.loss.__struct_config__.tag} cannot be used with a table")
 
 
+def _fit_vocabularies(
+    settings: TableInput, fitted: Preprocessor, examples: Examples, vectors: WordVectors | None
+) -> Preprocessor:
+    """The texts share the features that the hashed categories leave. A model that goes on keeps its own."""
+    assert isinstance(fitted.inputs, Columns)
+    columns = list(fitted.inputs.columns)
+    texts = {at: each for at, each in enumerate(columns) if isinstance(each, TermsColumn) and not each.keys}
+    room = min(
+        settings.max_hashed - sum(each.width for each in columns if isinstance(each, HashedColumn)),
+        MOST_TERMS // 2,
+    )
+    for at, column in texts.items():
+        blocks = (cells.words[at] for cells, _ in examples.read_training())
+        given = vectors.find_keys(column)[0] if vectors else None
+        columns[at] = fit_vocabulary(
+            column, blocks, examples.training.rows, max(room // len(texts), 1), given
+        )
+    return structs.replace(fitted, inputs=structs.replace(fitted.inputs, columns=tuple(columns)))
+
+
 def _fit_statistics(
     settings: TableInput, fitted: Preprocessor, split: Split, examples: Examples, sizes: np.ndarray
 ) -> tuple[Preprocessor, OutOfFold]:
     """A model that goes on with far fewer rows keeps its statistics, which those rows could not replace."""
     assert isinstance(fitted.inputs, Columns)
-    if not settings.target_statistics or 2 * examples.training.rows < fitted.inputs.statistics_rows:
+    if (
+        examples.lists_labels
+        or not settings.target_statistics
+        or 2 * examples.training.rows < fitted.inputs.statistics_rows
+    ):
         return fitted, {}
-    return fit_statistics(fitted, examples.read_training(), split.fold_count, sizes)
+    return fit_statistics(fitted, examples.read_training(), split.fold_count, sizes, examples.training.words)
 
 
 def _weigh_classes(settings: TableInput, fitted: Preprocessor, sizes: np.ndarray) -> np.ndarray | None:
@@ -177,7 +225,7 @@ def _weigh_classes(settings: TableInput, fitted: Preprocessor, sizes: np.ndarray
     return weights
 
 
-def _complete(recipe: Recipe, fitted: Preprocessor) -> Recipe:
+def _complete(recipe: Recipe, fitted: Preprocessor, target_columns: int) -> Recipe:
     settings = recipe.input
     assert isinstance(fitted.inputs, Columns) and isinstance(settings, TableInput)
     changes: dict[str, object] = {"input.features": fitted.inputs.width}
@@ -192,7 +240,9 @@ def _complete(recipe: Recipe, fitted: Preprocessor) -> Recipe:
                     f"the target {settings.target!r} has {needed} classes; use softmax-cross-entropy"
                 )
             needed = 1
-    if isinstance(last, WeightedLayer) and last.units is None:
+    if isinstance(last, Sampled):
+        changes[f"layers.{len(recipe.layers) - 1}.most_labels"] = target_columns
+    if isinstance(last, WeightedLayer | Sampled) and last.units is None:
         changes[f"layers.{len(recipe.layers) - 1}.units"] = needed
     recipe = text.apply_changes(recipe, changes)
     if (outputs := count_outputs(recipe)) != needed:

@@ -14,6 +14,7 @@ from ranvier.data.preprocessor import MISSING
 from ranvier.errors import InputError, spell_setting
 from ranvier.preprocessing.columns.keys import find_case_clashes, list_missing
 from ranvier.preprocessing.columns.numbers import WHOLE, ZERO_PADDED, classify, list_numbers, read_numbers
+from ranvier.preprocessing.tokenizer import UNSPACED_LETTER
 from ranvier.readers.columns import TIMESTAMP, Column, is_text, view_bytes
 from ranvier.readers.spellings import CURRENCIES, SPACES, is_date, is_number, make_key
 from ranvier.readers.table import Table
@@ -34,6 +35,7 @@ LEAST_WORDS_OF_TEXT = 2.5
 _LEAST_DIFFERENT_TEXTS, _MOST_PHRASES = 0.3, 1000
 _MOST_WORDS_PARSED = 2000
 _MOST_COPIES = 10
+_LONGEST_PHRASE, _MOST_PROSE_STUDIED = 48, 300
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,11 @@ def profile_columns(table: Table, settings: TableInput) -> list[Profile]:
 def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Profile:
     """From a column's different values, and how often each occurs."""
     rows, keys, is_padded, is_even = counts.sum(), Counter[str](), False, True
+    others = others_repeated = 0
     if is_text(values):
+        distinct, repeated = len(values), int((counts > 1).sum())
+        values, counts = _thin_prose(values, counts)
+        others, others_repeated = distinct - len(values), repeated - int((counts > 1).sum())
         kinds, numbers = classify(values := pc.utf8_trim(values, SPACES))
         plain, padded = kinds >= WHOLE, kinds == ZERO_PADDED
         is_padded = bool(padded.any() and not (numbers[kinds > ZERO_PADDED] % 1).any())
@@ -139,12 +145,13 @@ def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Pr
     return Profile(
         missing=float(1 - present / rows),
         present=float(present),
-        distinct=distinct + len(words),
-        repeated=int((counts > 1).sum()) + sum(count > 1 for count in words.values()),
+        distinct=distinct + len(words) + others,
+        repeated=int((counts > 1).sum()) + sum(count > 1 for count in words.values()) + others_repeated,
         numbers=0 if is_dates else plain_share + share(numeric),
         distinct_numbers=0 if is_dates else distinct + sum(weight for _, _, weight in numeric),
         dates=1 if is_dates else share([each for each in parsed if is_date(each[0])]),
-        words=plain_share + share([(key, count * len(key.split()), weight) for key, count, weight in parsed]),
+        words=plain_share
+        + share([(key, count * _count_words(key), weight) for key, count, weight in parsed]),
         is_whole=not words and bool((numbers == np.rint(numbers)).all()),
         is_zero_padded=is_padded and not numeric,
         are_zeros_padding=is_even and not words,
@@ -155,6 +162,28 @@ def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Pr
         if len(words) + len(absent) < len(keys) + is_absent.any()
         else (),
     )
+
+
+def _thin_prose(values: Column, counts: np.ndarray) -> tuple[Column, np.ndarray]:
+    """Long values are no numbers and no dates, and slow to study. So a few stand for all of them."""
+    is_long = np.diff(view_bytes(values)[1]) > _LONGEST_PHRASE
+    long, counts = np.flatnonzero(is_long), counts.copy()
+    if len(long) <= _MOST_PROSE_STUDIED:
+        return values, counts
+    firsts = np.arange(0, len(long), len(long) // _MOST_PROSE_STUDIED + 1)
+    counts[long[firsts]], is_long[long[firsts]] = np.add.reduceat(counts[long], firsts), False
+    return values.filter(~is_long), counts[~is_long]
+
+
+def _count_words(text: str) -> int:
+    """Where there are no spaces, a word has about two letters."""
+    return max(len(text.split()), 0 if text.isascii() else len(UNSPACED_LETTER.findall(text)) // 2)
+
+
+def may_be_short_text(name: str, profile: Profile) -> bool:
+    """Varied words, such as names or queries, which would make a poor category."""
+    is_varied = profile.distinct > max(_LEAST_DIFFERENT_TEXTS * profile.present, _LEAST_ID_ROWS)
+    return is_varied and profile.numbers < 0.5 and not _NAMED_LIKE_AN_ID.fullmatch(name)
 
 
 def guess_role(table: Table, settings: TableInput, position: int, profile: Profile) -> Role:

@@ -18,7 +18,7 @@ from ranvier.data.preprocessor import (
     DateColumn,
     HashedColumn,
     NumberColumn,
-    TextColumn,
+    TermsColumn,
 )
 from ranvier.errors import InputError, spell_option, spell_setting
 from ranvier.preprocessing.columns.dates import fit_century, settle_day_first
@@ -30,6 +30,7 @@ from ranvier.preprocessing.columns.roles import (
     Profile,
     check_guess,
     guess_role,
+    may_be_short_text,
     profile_columns,
     spell_role,
 )
@@ -37,12 +38,14 @@ from ranvier.readers.columns import from_values
 from ranvier.readers.datasets import check_row_order, is_frame
 from ranvier.readers.frames import list_columns, to_sequence
 from ranvier.readers.table import Names, Table
+from ranvier.readers.text_lists import Texts
 from ranvier.recipe import TableInput
 from ranvier.recipe.inputs import Role
 
 _USUAL_TARGETS = ("target", "label", "class")
 _MOST_GUESSED_CLASSES = 20
 _LEAST_ROWS_A_CLASS = 5
+_LETTER_NGRAMS, _MOST_WORDS_OF_SHORT_TEXT = 4, 40
 
 
 def name_labels(
@@ -83,12 +86,13 @@ def name_labels(
 
     if target is not None:
         given = _split_targets(target, own)
-        known = (
+        known: Sequence[str | None] = (
             settings.targets
             if settings.target and len(settings.targets) == len(given)
             else [None] * len(given)
         )
         given = _match_targets(given, known)
+        known = ["label"] if isinstance(data, Texts) and known == [None] else known  # as in fastText's lines
         names = [name_column(each, "target", name) for each, name in zip(given, known, strict=True)]
         if [Names(settings.targets).find(name) for name in names] != list(range(len(settings.targets))):
             settings = structs.replace(settings, target=tuple(names) if len(names) > 1 else names[0])
@@ -154,6 +158,13 @@ class Schema:
                 self.roles[at] = asked.get(at) or guess_role(table, settings, at, profile)
                 if at not in asked:
                     check_guess(table, at, profile, self.roles[at])
+        words = [
+            at
+            for at in self.find("category", "id")
+            if at not in asked | table.declared and may_be_short_text(table.names[at], self.profiles[at])
+        ]
+        if len(words) == 1 and {*self.find("number", "date", "category", "text")} <= {*words}:
+            self.roles[words[0]] = "text"  # it is all that there is to learn from
         self.inputs = self.find("number", "date", "category", "text")
         if not self.inputs:
             raise InputError(
@@ -239,13 +250,23 @@ class Schema:
         return is_answer
 
     def find_hashed(self, most_categories: int) -> list[int]:
-        """The columns that have too many values to list, as far as the sample shows."""
-        texts = self.find("text")
-        return [
-            at
-            for at in self.find("text", "category")
-            if at in texts or self.profiles[at].distinct > most_categories
-        ]
+        """The categories that have too many values to list, as far as the sample shows."""
+        return [at for at in self.find("category") if self.profiles[at].distinct > most_categories]
+
+    @property
+    def _is_list_of_texts(self) -> bool:
+        inputs = [(self.table.names[at], self.roles[at]) for at in self.inputs]
+        return self.table.parts[0].format == "frame" and inputs == [("text", "text")]
+
+    def _describe_text(self, at: int) -> TermsColumn:
+        """Runs of letters multiply the work, and a long text has enough words without them."""
+        asked, is_short = self.settings.letter_ngrams, self.profiles[at].words <= _MOST_WORDS_OF_SHORT_TEXT
+        return TermsColumn(
+            name=self.table.names[at],
+            ngrams=self.settings.ngrams,
+            letter_ngrams=_LETTER_NGRAMS * is_short if asked is None else asked,
+            fold_case=not self.settings.match_case,
+        )
 
     def describe_keys(self, position: int) -> dict[str, Any]:
         """The fields of a `KeyedColumn`. Several words for a missing value stay apart."""
@@ -279,16 +300,7 @@ class Schema:
                         )
                     )
                 case _:
-                    ngrams, fold_case = self.settings.ngrams, not self.settings.match_case
-                    columns.append(
-                        TextColumn(
-                            name=names[at],
-                            buckets=MOST_BUCKETS,
-                            ngrams=ngrams,
-                            hash="fnv",
-                            fold_case=fold_case,
-                        )
-                    )
+                    columns.append(self._describe_text(at))
         return Columns(
             columns=tuple(columns),
             names=names,
@@ -296,7 +308,7 @@ class Schema:
             weight=next((names[at] for at in self.find("weight")), None),
             decimal=self.decimal,
             day_first=self.day_first,
-            lines=self.table.is_lines,
+            lines=self.table.is_lines or self._is_list_of_texts,
             durations_in_seconds=True,
         )
 

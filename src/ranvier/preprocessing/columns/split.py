@@ -32,6 +32,7 @@ from ranvier.data.preprocessor import (
     Cuts,
     HashedColumn,
     Preprocessor,
+    TermsColumn,
     TextColumn,
 )
 from ranvier.errors import InputError, spell_option, warn
@@ -139,7 +140,9 @@ def _hash_rows(table: Table, settings: TableInput, columns: Columns) -> tuple[It
             inputs = random_bits(inputs, hash_ragged(starts, words, None))
         return inputs, reduce(random_bits, (hash_target(block, each) for each in targets))
 
-    return table.map_blocks(hash_block), _count_combinations(transform.read(table.sample), columns)
+    has_text = any(isinstance(each, TermsColumn) for each in columns.columns)
+    combinations = math.inf if has_text else _count_combinations(transform.read(table.sample), columns)
+    return table.map_blocks(hash_block), combinations
 
 
 def _hash_groups(table: Table, names: Sequence[str]) -> Iterable[Hashes]:
@@ -168,14 +171,14 @@ def _unfit(column: Column) -> Column:
                 fold_case=column.fold_case,
                 missing=column.missing,
             )
-        case TextColumn():
-            return structs.replace(column, buckets=MOST_BUCKETS, hash="fnv")
+        case TextColumn() | TermsColumn():  # its words alone are much quicker to read
+            return TermsColumn(name=column.name, ngrams=1, fold_case=column.fold_case)
     return column
 
 
 def _count_combinations(sample: Cells, columns: Columns) -> float:
     """How many different rows of inputs the columns allow."""
-    combinations = math.inf if sample.words else 1.0
+    combinations = 1.0
     for column, values in zip(columns.columns, sample.values.T, strict=True):
         if combinations < math.inf:
             count = len(np.unique(values))

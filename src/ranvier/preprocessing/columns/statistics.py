@@ -1,4 +1,4 @@
-"""Target statistics: what the training rows say of each value of a large category.
+"""Target statistics: what the training rows say of each value of a large category, and of a text.
 
 A row to train on gets those of the other folds, since its own target would give the answer away.
 """
@@ -9,24 +9,34 @@ import numpy as np
 from msgspec import structs
 
 from ranvier.data.cells import Cells
-from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, Preprocessor
+from ranvier.data.permutation import permute
+from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, Preprocessor, TermsColumn
+from ranvier.preprocessing.columns.text_statistics import fit_regressions
+from ranvier.preprocessing.columns.texts import weigh_terms
 
 # A category with no more values than this is learnt well enough from its one-hot features.
 MOST_PLAIN_VALUES = 8
-_MOST_MEANS = 8
+_MOST_MEANS, MOST_REGRESSIONS = 8, 32
+_MOST_REGRESSED_TERMS, _MOST_REGRESSED_ROWS = 2**24, 2**17
 _LEAST_PRIOR_ROWS, _MOST_PRIOR_ROWS = 0.1, 300
 _DIGITS = 4
 
-# For each category's position: float32 (folds, statistics, values), each fold's from the other folds.
+# By a column's position, each fold's statistics from the other folds. They are float32, and
+# (folds, statistics, values) for a category or (folds, terms, statistics) for a text.
 OutOfFold = dict[int, np.ndarray]
 
 
 def fit_statistics(
-    fitted: Preprocessor, blocks: Iterable[tuple[Cells, np.ndarray]], folds: int, sizes: np.ndarray
+    fitted: Preprocessor,
+    blocks: Iterable[tuple[Cells, np.ndarray]],
+    folds: int,
+    sizes: np.ndarray,
+    words: int,
 ) -> tuple[Preprocessor, OutOfFold]:
     """Each block comes with its targets, and its last column is the fold. `sizes` counts each class's rows.
 
-    The statistics are the logarithm of a value's count, and the mean of each standardised target.
+    A category's statistics are the logarithm of a value's count, and the mean of each standardised target.
+    The blocks have so many `words` in all.
     """
     assert isinstance(fitted.inputs, Columns)
     columns = list(fitted.inputs.columns)
@@ -36,8 +46,15 @@ def fit_statistics(
         if isinstance(each, CategoryColumn) and len(each.values) > MOST_PLAIN_VALUES
     }
     sums, moments = dict[int, np.ndarray](), np.zeros((3, 1))
-    for cells, targets in blocks if large else ():
-        wanted = _choose_targets(targets.astype(np.float64), fitted, sizes)
+    texts = {at: each for at, each in enumerate(columns) if isinstance(each, TermsColumn) and each.one_hot}
+    sample, step = list[tuple[Cells, np.ndarray]](), 1 + words // _MOST_REGRESSED_TERMS
+    for cells, targets in blocks if large or texts else ():
+        if texts:
+            chosen = np.arange(0, len(cells), step)
+            sample.append(
+                (cells.take(chosen), _choose_targets(targets[chosen], fitted, sizes, MOST_REGRESSIONS))
+            )
+        wanted = _choose_targets(targets.astype(np.float64), fitted, sizes, _MOST_MEANS)
         moments = moments + np.array([np.ones_like(wanted), wanted, wanted * wanted]).sum(axis=1)
         for at, count in large.items():
             known = cells.values[:, at] >= 0
@@ -49,15 +66,28 @@ def fit_statistics(
         whole, *others = _estimate_means(by_fold, moments)
         columns[at] = structs.replace(columns[at], statistics=tuple(map(tuple, whole.tolist())))
         out_of_fold[at] = np.array(others, np.float32)
+    for at, text in texts.items():
+        weights = _regress(text, at, sample, folds)
+        columns[at] = structs.replace(text, statistics=weights[:, -1].astype("<f2").tobytes())
+        out_of_fold[at] = weights.swapaxes(0, 1)[:-1]
     inputs = structs.replace(fitted.inputs, columns=tuple(columns), statistics_rows=int(moments[0, 0]))
     return structs.replace(fitted, inputs=inputs), out_of_fold
 
 
-def _choose_targets(targets: np.ndarray, fitted: Preprocessor, sizes: np.ndarray) -> np.ndarray:
+def _regress(text: TermsColumn, at: int, sample: list[tuple[Cells, np.ndarray]], folds: int) -> np.ndarray:
+    cells, targets = Cells.join([each for each, _ in sample]), np.concatenate([each for _, each in sample])
+    chosen = permute(len(cells), 0, 0, min(len(cells), _MOST_REGRESSED_ROWS))
+    cells, targets = cells.take(chosen), targets[chosen].astype(np.float64)
+    targets = (targets - targets.mean(axis=0)) / np.maximum(targets.std(axis=0), 1e-6)
+    rows = weigh_terms(text, cells.values[:, at], cells.words[at])
+    return fit_regressions(rows, targets, cells.values[:, -1], folds)
+
+
+def _choose_targets(targets: np.ndarray, fitted: Preprocessor, sizes: np.ndarray, most: int) -> np.ndarray:
     """The first few numbers, or the commonest classes. Of two classes, one says all."""
     if not isinstance(classes := fitted.target, Classes):
-        return targets[:, :_MOST_MEANS]
-    commonest = np.sort(np.argsort(-sizes, kind="stable")[:_MOST_MEANS])
+        return targets[:, :most]
+    commonest = np.sort(np.argsort(-sizes, kind="stable")[:most])
     if classes.several:
         return targets[:, commonest]
     return 1.0 * (targets == commonest[-1 if len(commonest) == 2 else 0 :])

@@ -12,7 +12,7 @@ from ranvier.data.preprocessor import (
     HashedColumn,
     NumberColumn,
     Preprocessor,
-    TextColumn,
+    TermsColumn,
 )
 from ranvier.preprocessing.columns.roles import Profile, guess_role, profile_columns
 from ranvier.preprocessing.columns.schema import Schema
@@ -102,8 +102,9 @@ def _describe_column(column: Column | None) -> str:
             return f"{len(column.values) - ('' in column.values):,} values"
         case HashedColumn():
             return f"hashed to {column.buckets:,} features"
-        case TextColumn():
-            return f"runs of up to {column.ngrams} words, hashed to {column.buckets:,} features"
+        case TermsColumn():
+            letters = f", and of up to {column.letter_ngrams} letters" * bool(column.letter_ngrams)
+            return f"runs of up to {column.ngrams} words{letters}"
     return "not an input"
 
 

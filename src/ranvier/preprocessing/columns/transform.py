@@ -18,6 +18,7 @@ from ranvier.data.preprocessor import (
     NumberColumn,
     Preprocessor,
     Standardized,
+    TermsColumn,
     TextColumn,
 )
 from ranvier.errors import InputError, spell_setting, warn
@@ -35,6 +36,7 @@ from ranvier.preprocessing.columns.keys import (
 from ranvier.preprocessing.columns.label_lists import split_labels
 from ranvier.preprocessing.columns.numbers import read_number, read_numbers, settle_decimal
 from ranvier.preprocessing.columns.roles import spell_role
+from ranvier.preprocessing.columns.texts import read_terms
 from ranvier.readers.columns import factorize, list_cells
 from ranvier.readers.spellings import CURRENCIES, Cell, is_number, make_key, parse_date, spell_cell
 from ranvier.readers.table import Block, Table
@@ -106,6 +108,8 @@ class Transform:
                     values[index] = hash_categories(block.columns[at], column, self._missing) % np.uint64(
                         column.buckets
                     )
+                case TermsColumn():
+                    values[index], words[index] = read_terms(block.columns[at], column, self._missing)
                 case TextColumn():
                     values[index], words[index] = hash_text(block.columns[at], column, self._missing)
         for number, at in enumerate(self._targets):
@@ -202,7 +206,7 @@ class Transform:
         return np.array(list(map(len, known))), np.array([each for row in known for each in row], np.int32)
 
     def _find_classes(self, cell: Cell) -> list[int]:
-        """An empty list gives the number after the last class, to tell it from no list."""
+        """An empty list gives `ABSENT`, to tell it from no list."""
         assert isinstance(self._target, Classes)
         is_lines, separator = self._table.is_lines, self._settings.label_separator
         labels = spell_cell(cell).split() if is_lines else split_labels(cell, separator)
@@ -210,7 +214,7 @@ class Transform:
         if make_key(cell) in self._missing or (make_key(cell) in MISSING and max(found, default=-1) < 0):
             return []
         known = [UNKNOWN_CLASS if each == UNSEEN else each for each in found if each != ABSENT]
-        return known or [len(self._target.labels)]
+        return known or [ABSENT]
 
 
 class Unseen:

@@ -52,7 +52,7 @@ def decode_records(
 
 
 def list_indices(work: Work, bounds: Span, indices: Span, source: Matrix) -> int:
-    """Each column of `source` is a view with one entry."""
+    """Each column of `source` is an entry."""
     limits, entries, given = items(bounds, np.int64), items(indices, np.uint32), block(source, work, 0)
     for row in range(work.start, work.stop):
         limits[2 * row], limits[2 * row + 1] = row * source.width, (row + 1) * source.width

@@ -14,7 +14,7 @@ from ranvier.backends.cpu.kernels.frames import (
     lanes_used,
     setting,
 )
-from ranvier.backends.cpu.kernels.simd import TILE, splat, store
+from ranvier.backends.cpu.kernels.simd import TILE, load, splat, store
 from ranvier.plan.operands import STEP
 from ranvier.system.jit import inlined
 
@@ -33,16 +33,21 @@ def load_index(work: Work, out: Matrix, indices: Span, order: Span, first_column
 def sample(
     work: Work, out: Matrix, indices: Matrix, count: int, key: int, skew: int, halvings: int, by_step: int
 ) -> int:
-    result, given = block(out, work, 0), block(indices, work, 0)
-    start = mix(np.uint32(key + (np.int64(setting(work, STEP)) if by_step else 0)))
+    """Without `indices`, all rows are the same."""
+    result, given = block(out, work, work.tile), block(indices, work, 0)
+    start = key + (np.int64(setting(work, STEP)) if by_step else 0)
     for row in range(work.stop - work.start):
-        bits = start
-        for column in range(indices.width):
-            bits = mix(np.uint32(bits ^ np.uint32(given[cell_at(indices, row, column)])))
-        choice = np.int64(np.uint32(mix(bits)))
-        shift = 32 + ((choice >> 8) % halvings if choice & 255 < skew else 0)
+        if row and not indices.size:
+            store(result, row * TILE, load(result, 0))
+            continue
         store(result, row * TILE, splat(0.0))
-        result[row * TILE] = np.uint64(bits) * np.uint64(count) >> np.uint64(shift)
+        for lane in range(lanes_used(out, work.tile)):
+            bits = mix(np.uint32(start + 0x9E3779B9 * (work.tile * TILE + lane)))
+            for column in range(indices.width if indices.size else 0):
+                bits = mix(np.uint32(bits ^ np.uint32(given[cell_at(indices, row, column)])))
+            choice = np.int64(np.uint32(mix(bits)))
+            shift = 32 + ((choice >> 8) % halvings if choice & 255 < skew else 0)
+            result[row * TILE + lane] = np.uint64(np.uint32(bits)) * np.uint64(count) >> np.uint64(shift)
     return DONE
 
 

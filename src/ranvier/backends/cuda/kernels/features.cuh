@@ -108,6 +108,21 @@ INLINE void copy_sparse_rows(
     }
 }
 
+// Each row lists WIDTH candidates. Their values come later, from `set_amounts`.
+template <int WIDTH, class Count>
+INLINE void list_candidates(ValuedEntry* entries, Span* lines, const float* indices, int rows, Count count) {
+    for (Index at = thread_number(); at < (Index)rows * WIDTH; at += thread_count()) {
+        unsigned row = at / WIDTH, feature = indices[at];
+        if (at % WIDTH == 0) lines[row] = {row * WIDTH, row * WIDTH + WIDTH};
+        entries[at] = {1, feature};
+        count(feature, row);
+    }
+}
+
+INLINE void set_amounts(ValuedEntry* entries, const float* amounts, Index count) {
+    for (Index at = thread_number(); at < count; at += thread_count()) entries[at].scale = amounts[at];
+}
+
 enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // the places in `tallies`
 
 // Gives each touched feature its list, with a segment for each chunk, and cuts the list into pieces: the work

@@ -46,11 +46,11 @@ template <int N, int WIDTH> INLINE Pack<N> targets(const Feed* feed, Index row, 
 
 // An index below COUNT, as a hash of the key and a row of WIDTH indices.
 template <int WIDTH, int COUNT, int SKEW, int HALVINGS>
-INLINE Pack<1> sample_index(const float* indices, unsigned key) {
+INLINE float sample_index(const float* indices, unsigned key) {
     unsigned bits = mix(key);
     for (int column = 0; column < WIDTH; column++) bits = mix(bits ^ (unsigned)indices[column]);
     unsigned choice = mix(bits), shift = int(choice & 255) < SKEW ? (choice >> 8) % HALVINGS : 0;
-    return splat<1>((unsigned long long)bits * COUNT >> (32 + shift));
+    return (unsigned long long)bits * COUNT >> (32 + shift);
 }
 
 INLINE void clear(unsigned* counters, int count) {

@@ -53,6 +53,17 @@ INLINE void sparse_matmul(
         tile.sum_rows(out + (Index)line * UNITS, table, bias, entries, lines[line]);
 }
 
+// A thread takes the dot product of a row of the inputs with one of its WIDTH candidates.
+template <int UNITS, int WIDTH>
+INLINE void dot_rows(float* out, const float* inputs, const float* table, const ValuedEntry* entries, int rows) {
+    for (Index at = thread_number(); at < (Index)rows * WIDTH; at += thread_count()) {
+        const float *own = inputs + at / WIDTH * UNITS, *vector = table + (Index)entries[at].index * UNITS;
+        float sum = 0;
+        for (int unit = 0; unit < UNITS; unit++) sum += own[unit] * vector[unit];
+        out[at] = sum;
+    }
+}
+
 // Sums the output gradients of each piece. SHARES blocks share the queue of a chunk, for each tile.
 template <int N, int UNITS, int LANES, int CHUNKS, int SHARES, class Entry>
 INLINE void sum_pieces(

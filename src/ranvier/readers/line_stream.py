@@ -1,0 +1,51 @@
+"""Lines of text from a pipe, which are answered as they come."""
+
+import codecs
+import re
+from collections.abc import Iterable, Iterator
+
+from ranvier.errors import InputError
+from ranvier.readers.signatures import name_compression
+from ranvier.readers.spellings import fold_name
+from ranvier.readers.table_files import JSON_LINE, LABEL
+from ranvier.readers.text import MAX_LINE_BYTES, check_encoding, wrong_encoding
+
+_NAME = "standard input"
+_BINARY_TABLES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\3\4")
+
+
+def read_first_line(pieces: Iterator[bytes]) -> bytes:
+    """With whatever has come after it."""
+    head = b""
+    for piece in pieces:
+        if b"\n" in (head := head + piece) or len(head) > MAX_LINE_BYTES:
+            break
+    return head
+
+
+def begins_a_table(head: bytes, column: str, encoding: str) -> bool:
+    """Whether it names the model's column, or is no plain text. A table without a header may be either."""
+    check_encoding(encoding)
+    line = head.decode(encoding, "replace").lstrip("\ufeff").partition("\n")[0]
+    names = {fold_name(cell.strip('" \r')) for cell in re.split(r"[,;\t|]", line)}
+    is_binary = head.startswith(_BINARY_TABLES) or name_compression(head[:16])
+    return bool(
+        is_binary or JSON_LINE.match(line) or fold_name(column) in names or re.fullmatch(r"column\d+", column)
+    )
+
+
+def stream_lines(pieces: Iterable[bytes], encoding: str) -> Iterator[list[str]]:
+    """The lines that each piece completes, empty ones too, without any labels."""
+    rest, number = "", 1
+    try:
+        for text in codecs.iterdecode(pieces, encoding):
+            *lines, rest = (rest + text).split("\n")
+            if len(rest) > MAX_LINE_BYTES:
+                raise InputError(f"{_NAME}, line {number}: a line has at most {MAX_LINE_BYTES:,} bytes")
+            if lines:
+                number += len(lines)
+                yield [LABEL.sub("", line) for line in lines]
+    except UnicodeError:
+        raise wrong_encoding(f"{_NAME}, from line {number}", encoding) from None
+    if rest:
+        yield [LABEL.sub("", rest)]

@@ -1,0 +1,57 @@
+"""Lists of strings, which may be texts or the paths of files."""
+
+import os
+import re
+from typing import Any
+
+from ranvier.data.preprocessor import Columns, TermsColumn, TextColumn
+from ranvier.errors import InputError
+
+_FILE_NAME = re.compile(
+    r"[^\n]*\.(csv|tsv|tab|txt|jsonl?|ndjson|xlsx|parquet|feather|arrow|np[yz]|h5|hdf5|gz|zst|bz2|xz|zip)",
+    re.IGNORECASE,
+)
+_STRINGS_TESTED = 20
+
+
+class Texts(dict[str, Any]):
+    """A table whose one column is known to be text."""
+
+
+def name_text_column(fitted: object) -> str | None:
+    """If it is the only input."""
+    columns = fitted.columns if isinstance(fitted, Columns) else ()
+    return columns[0].name if len(columns) == 1 and isinstance(columns[0], TermsColumn | TextColumn) else None
+
+
+def holds_strings(data: Any) -> bool:
+    """Whether it is a list, an array or a Series of strings, of which some may be missing."""
+    is_arrow = hasattr(data, "to_pylist") and not hasattr(data, "columns")
+    if not (isinstance(data, list | tuple) or is_arrow or len(getattr(data, "shape", ())) == 1):
+        return False
+    cells = (each.as_py() for each in data) if is_arrow else data
+    present = (each for each in cells if not (each is None or type(each).__name__ in ("float", "NAType")))
+    return isinstance(next(present, None), str)
+
+
+def wrap_texts(data: Any, name: str, *, may_be_files: bool) -> Any:
+    """Strings as a table, unless most of them are named like files of data, or `may_be_files` and are.
+
+    Otherwise a text that happens to name a file must not be read, nor a path be taken for a text.
+    """
+    if not holds_strings(data):
+        return data
+    if isinstance(data, list | tuple):
+        first = [str(each) for each in data[:_STRINGS_TESTED]]
+        if 2 * sum(bool(_FILE_NAME.fullmatch(each)) for each in first) > len(first):
+            return data
+        if 2 * sum(map(os.path.isfile, first)) > len(first):
+            if may_be_files:
+                return data
+            raise InputError(
+                "these strings may be texts or the paths of files; give the files as pathlib.Path objects, "
+                f"or the texts as {{{name!r}: texts}}"
+            )
+    elif hasattr(data, "iloc") and data.index.dtype.kind == "O" and name in data.index:
+        return data  # a row of a frame
+    return Texts({name: data})
