@@ -229,7 +229,8 @@ class Network:
         draws = double(negatives.shape[1] * draw.measure_chance(candidates))
         scores = outputs.gather(1, torch.tensor(candidates)) - draws.log()
         if isinstance(self.recipe.loss, ranvier.SoftmaxCrossEntropy):
-            return -functional.log_softmax(scores, dim=1)[:, 0]
+            floor = outputs.gather(1, torch.tensor(labels)) + np.log(0.05)
+            return -functional.log_softmax(torch.cat([floor, scores[:, 1:]], dim=1), dim=1)[:, 0]
         own = draws[:, :count] * functional.logsigmoid(-scores[:, :count]) - functional.logsigmoid(
             scores[:, :count]
         )

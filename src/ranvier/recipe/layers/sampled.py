@@ -19,6 +19,9 @@ from ranvier.recipe.section import Positive, Units
 
 MAX_ROW_LABELS = 1024
 _SKEW = 128  # of 256 draws
+# The negatives estimate the softmax's sum, over the own label's term. This floor holds where they miss the
+# large terms. A higher one would stop the learning of rare labels too soon.
+_LEAST_RATIO = 0.05
 
 
 class Sampled(TrainedLayer, frozen=True, kw_only=True, tag="sampled"):
@@ -26,13 +29,13 @@ class Sampled(TrainedLayer, frozen=True, kw_only=True, tag="sampled"):
 
     A step scores only each row's own labels and `negatives` others, which the batch shares. Half of those are
     drawn about as Zipf's law does, so labels should be numbered from the commonest. Prediction scores all.
-    Under softmax-cross-entropy this is a sampled softmax (Jean and others, 2015), and under
+    Under softmax-cross-entropy this is importance sampling (Bengio and Senecal, 2003), and under
     binary-cross-entropy it is noise-contrastive estimation. A row's targets are then the numbers of its
     labels, filled up with -1 to `most_labels`. That and `units` are taken from the data if left out.
     """
 
     units: Units | None = None
-    negatives: Annotated[int, Meta(ge=1, le=2**14)] = 768
+    negatives: Annotated[int, Meta(ge=1, le=2**14)] = 1024
     most_labels: Annotated[int, Meta(ge=1, le=MAX_ROW_LABELS)] | None = None
     initial_range: Positive = 0.01
 
@@ -60,24 +63,29 @@ class SampledOutputs(Value):
         count, negatives = (self.layer.most_labels or 1) if has_several_labels else 1, self.layer.negatives
         builder.add(LoadTargets(labels := Value(count)))
         builder.add(draw := Sample(Value(negatives), None, self.width, builder.random_key(), _SKEW, True))
-        candidates = builder.concat(builder.map(lambda label: np.maximum(label, 0), labels), draw.out)
+        present = builder.map(lambda label: np.maximum(label, 0), labels)
+        candidates = builder.concat(draw.out, present)
         builder.add(LoadFeatures(rows := Features(self.width, 1, count + negatives), indices=candidates))
         builder.add(RowDots(dots := Value(candidates.width), self.inputs, rows, self.table))
         builder.tables[self.table] = dots
 
         # A label's score is lowered by the logarithm of how often a batch is expected to draw it.
-        draws = builder.map(lambda label: negatives * draw.measure_chance(label), candidates)
-        scores = builder.map(lambda z, draws: z - np.log(draws * self.width), dots, draws)
-        own, others = (builder.concat(Piece(scores, *span)) for span in ((0, count), (count, negatives)))
+        def count_draws(label: Number) -> Number:
+            return negatives * draw.measure_chance(label)
+
+        def correct(dot: Number, label: Number) -> Number:
+            return dot - np.log(count_draws(label) * self.width)
+
+        others, own = builder.concat(Piece(dots, 0, negatives)), builder.concat(Piece(dots, negatives, count))
+        others = builder.map(correct, others, draw.out)
         if has_several_labels:
-            own_draws = builder.concat(Piece(draws, 0, count))
-            terms = builder.map(_judge_own_label, own, own_draws, labels), builder.map(_softplus, others)
+            given = builder.map(correct, own, present), builder.map(count_draws, present), labels
+            terms = builder.map(_judge_own_label, *given), builder.map(_softplus, others)
             losses = builder.map(operator.add, *map(builder.reduce, terms))
         else:
-            leads = builder.map(operator.sub, others, builder.broadcast(own, negatives))
-            losses = builder.map(
-                np.log1p, builder.reduce(builder.map(lambda z: np.exp(np.minimum(z, 60)), leads))
-            )
+            own = builder.broadcast(builder.map(lambda dot: dot - math.log(self.width), own), negatives)
+            ratios = builder.map(lambda other, own: np.exp(np.minimum(other - own, 60)), others, own)
+            losses = builder.map(lambda total: np.log1p(total * (1 / _LEAST_RATIO)), builder.reduce(ratios))
         spread, as_given = (
             builder.broadcast(losses, count),
             Rule(lambda loss, _: (loss / count, 1 / count), 2),
