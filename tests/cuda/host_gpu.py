@@ -128,7 +128,7 @@ class HostGpu:
         runtime = SimpleNamespace(
             CUDARuntimeError=CudaError,
             getDeviceCount=lambda: self.count,
-            getDeviceProperties=lambda number: {"name": b"host"},
+            getDeviceProperties=lambda number: {"name": b"host", "major": 9, "minor": 0},
             setDevice=self.chosen.add,
             memGetInfo=lambda: (self.free_bytes(), capacity),
             memsetAsync=self._fill,

@@ -3,6 +3,7 @@
 import ctypes
 import dataclasses
 import re
+from functools import cache
 from importlib import metadata, resources
 from itertools import cycle
 
@@ -13,7 +14,7 @@ from tests.backends.cases import plan_of
 from tests.backends.stages import with_host_stages
 from tests.cuda.selection import FOR_THE_STAND_IN, NETWORKS, source_of
 
-NAMES = ["two-tables", "sparse-adamw-dense", "psqt", "word-ranking"]
+NAMES = ["two-tables", "sparse-adamw-dense", "psqt", "word-ranking", "sampled-softmax"]
 NAMES += ["method-dense-clip-gradients", "method-dense-max-norm", "method-skip-easy"]
 SOURCES = {name: source_of(plan_of(NETWORKS[name])) for name in NAMES} | {
     "bf16": source_of(dataclasses.replace(plan_of(NETWORKS["wide"]), precision="bf16")),
@@ -22,12 +23,12 @@ SOURCES = {name: source_of(plan_of(NETWORKS[name])) for name in NAMES} | {
 }
 
 
-@pytest.fixture(scope="module")
-def nvrtc():
+@cache
+def load_nvrtc(package):
     try:
-        files = metadata.files("nvidia-cuda-nvrtc")
+        files = metadata.files(package)
     except metadata.PackageNotFoundError:
-        pytest.skip("install nvidia-cuda-nvrtc")
+        pytest.skip(f"install {package}")
     paths = {file.name.partition(".so")[0]: file.locate() for file in files if ".so" in file.name}
     ctypes.CDLL(paths["libnvrtc-builtins"])
     return ctypes.CDLL(paths["libnvrtc"])
@@ -47,8 +48,12 @@ def compiled(nvrtc, source, architecture):
     return size.value, log.value.decode()
 
 
-@pytest.mark.parametrize(("name", "architecture"), [*zip(SOURCES, cycle(["sm_80", "sm_90"]))])
-def test_kernels_compile(nvrtc, name, architecture):
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [*zip(SOURCES, cycle(["sm_75", "sm_80", "sm_90"])), *zip(SOURCES, cycle(["sm_60"]))],
+)
+def test_kernels_compile(name, architecture):
+    nvrtc = load_nvrtc("nvidia-cuda-nvrtc" + "-cu12" * (architecture == "sm_60"))
     size, log = compiled(nvrtc, SOURCES[name], architecture)
     assert "error" not in log, log
     assert size > 0

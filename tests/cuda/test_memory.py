@@ -127,3 +127,22 @@ def test_cupy_without_its_compiler_is_refused_at_once(host_gpu):
     host_gpu.cupy.cuda.nvrtc.getVersion = fail
     with pytest.raises(InputError, match=r"NVRTC.* was not found; .*cupy-cuda13x\[ctk\]"):
         Hardware("cuda").present()
+
+
+@pytest.mark.parametrize(
+    ("major", "cuda", "message"),
+    [(6, 13, r"6\.1, which CUDA 13 no longer.*cupy-cuda12x"), (5, 12, r"needs 6\.0")],
+)
+def test_an_old_card_gets_its_remedy(host_gpu, major, cuda, message):
+    host_gpu.cupy.cuda.nvrtc.getVersion = lambda: (cuda, 0)
+    host_gpu.cupy.cuda.runtime.getDeviceProperties = lambda _: {"name": b"old", "major": major, "minor": 1}
+    with pytest.raises(InputError, match=message):
+        Hardware("cuda").present()
+
+
+def test_a_card_without_bf16_trains_in_float32(host_gpu):
+    host_gpu.cupy.cuda.runtime.getDeviceProperties = lambda _: {"name": b"T4", "major": 7, "minor": 5}
+    with closing(
+        Hardware("cuda").executor(dataclasses.replace(plan_of(CASES["wide"]), precision="bf16"))
+    ) as executor:
+        assert executor._plan.precision == "float32"

@@ -101,9 +101,10 @@ def world() -> Ranks:
     except (ImportError, RuntimeError) as error:
         is_missing = isinstance(error, ImportError) and error.name == "mpi4py"
         reason = "is not installed" if is_missing else f"does not load ({str(error).splitlines()[0]})"
+        library = "install Microsoft MPI" if sys.platform == "win32" else "`pip install mpich`"
         raise InputError(
             f"{started}, but mpi4py {reason}; run `pip install mpi4py` on every "
-            "machine, and `pip install mpich` where the system has no MPI"
+            f"machine, and {library} where the system has no MPI"
         ) from None
     finally:
         faulthandler.cancel_dump_traceback_later()

@@ -25,8 +25,8 @@ PIECE_BYTES = 2**23
 # A network's outputs can be far wider than its inputs, and callers hold them for a whole piece.
 _MOST_PIECE_ROWS = 2**16
 _MOST_READERS = 4
-# For rows that are only estimated. Room costs nothing until it is written to.
-_SPARE_ROOM = 2
+# The size of blocks that are joined is an estimate, and outgrowing it costs a copy.
+_SPARE_ROOM = 1.25
 
 
 def read_in_order(dataset: Dataset) -> Iterator[Samples]:
@@ -67,9 +67,7 @@ def read_blocks(dataset: Dataset, blocks: list[range], size: float, stopping: th
 
     with closing(read_ahead(read, range(len(blocks)), count_readers())) as pieces:
         if whole is None:
-            return concatenate_samples(
-                pieces, room=math.ceil(size if dataset.counted else _SPARE_ROOM * size)
-            )
+            return concatenate_samples(pieces, room=math.ceil(_SPARE_ROOM * size))
         deque(pieces, maxlen=0)
         return whole
 

@@ -1,12 +1,16 @@
 """Cutting, joining and converting samples in memory."""
 
+import math
 import mmap
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain, islice
 
 import numpy as np
 
 from ranvier.plan.samples import Samples, SparseRows
+
+_GROWTH = 1.5
 
 
 def slice_rows(samples: Samples, start: int, stop: int) -> Samples:
@@ -32,16 +36,19 @@ def own_pages(size: int) -> mmap.mmap:
 class _Growing:
     """An array that grows in place, so that joining does not hold both the pieces and the whole."""
 
-    def __init__(self, room: int) -> None:
-        self._bytes = own_pages(room) if room else bytearray()
-        self._size = 0
+    def __init__(self, pieces: float) -> None:
+        """It makes room for so many of its first piece. Windows counts all of that room as used."""
+        self._pieces, self._size = pieces, 0
+        self._bytes: bytearray | mmap.mmap = bytearray()
         self._empty: np.ndarray | None = None
 
     def extend(self, piece: np.ndarray | None) -> None:
         if piece is not None:
             start, self._size = self._size, self._size + piece.nbytes
-            if self._size > len(self._bytes) and isinstance(self._bytes, mmap.mmap):
-                self._bytes = bytearray(memoryview(self._bytes)[:start])
+            if self._pieces and self._size > len(self._bytes):
+                larger = own_pages(math.ceil(self._size * (_GROWTH if start else max(self._pieces, 1))))
+                larger[:start] = memoryview(self._bytes)[:start]
+                self._bytes = larger
             self._bytes[start : self._size] = piece.reshape(-1).view(np.uint8).data
             self._empty = piece[:0].copy()
 
@@ -52,9 +59,20 @@ class _Growing:
         return values.reshape(-1, *self._empty.shape[1:])
 
 
+def _count_bytes(samples: Samples) -> int:
+    rows = samples.inputs
+    inputs = (rows.starts, rows.indices, rows.values) if isinstance(rows, SparseRows) else (rows,)
+    return sum(each.nbytes for each in (*inputs, samples.targets, samples.weights) if each is not None)
+
+
 def concatenate_samples(pieces: Iterable[Samples], room: int = 0) -> Samples:
     """A copy of the rows of one or more pieces with the same layout. `room` is a guess at its bytes."""
-    inputs, starts, values, targets, weights = (_Growing(room) for _ in range(5))
+    pieces = iter(pieces)
+    first = list(islice(pieces, 1))
+    count = room / max(sum(map(_count_bytes, first)), 1)
+    pieces = chain(iter(first), pieces)  # which lets go of the first when it has passed
+    del first
+    inputs, starts, values, targets, weights = (_Growing(count) for _ in range(5))
     entries = valued_entries = features = 0
     for piece in pieces:
         targets.extend(piece.targets)

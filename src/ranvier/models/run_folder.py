@@ -5,6 +5,8 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import filelock
@@ -18,7 +20,7 @@ from ranvier.models.checkpoint import Checkpoint
 from ranvier.models.epoch import Epoch
 from ranvier.models.tensor_file import DamagedFileError
 from ranvier.recipe import Recipe, text
-from ranvier.system.files import replacing, writing
+from ranvier.system.files import replacing, retry_while_in_use, writing
 
 MODEL_FILE = "model.safetensors"
 _CHECKPOINT_NAME = re.compile(r"step-\d{12}\.safetensors")
@@ -116,12 +118,13 @@ class RunFolder:
         if self._staged.model.exists():  # which is saved last
             files = self._files
             for path in files.list_exports() + files.list_epoch_models() + files.list_checkpoints():
-                path.unlink()
-            self._staged.path.rename(self._arriving.path)  # from here on, every checkpoint is the new run's
+                retry_while_in_use(path.unlink)
+            # From here on, every checkpoint is the new run's.
+            retry_while_in_use(partial(self._staged.path.rename, self._arriving.path))
         if self._arriving.path.exists():
             for path in self._arriving.list_present():
                 (place := self.path / path.relative_to(self._arriving.path)).parent.mkdir(exist_ok=True)
-                shutil.move(path, place)  # `checkpoints` may be a link to another disk
+                retry_while_in_use(partial(shutil.move, path, place))  # `checkpoints` may be on another disk
             shutil.rmtree(self._arriving.path)
 
     def _is_another_runs(self) -> bool:
@@ -164,14 +167,14 @@ class RunFolder:
         if not self._lock.is_locked:
             self._claim()
         files = self._files
-        partial = [
+        unfinished = [
             *files.checkpoint_folder.glob(".step-*.partial"),
             *files.model_folder.glob(".epoch-*.partial"),
             *files.export_folder.glob(".epoch-*.partial"),
         ]
         for path in (files.model, files.recipe, files.history):
-            partial += self.path.glob(f".{path.name}.*.partial")
-        for path in partial + self._damaged:
+            unfinished += self.path.glob(f".{path.name}.*.partial")
+        for path in unfinished + self._damaged:
             path.unlink(missing_ok=True)
         if self._staged.path.exists():
             shutil.rmtree(self._staged.path)
@@ -196,7 +199,8 @@ class RunFolder:
         best = checkpoint.run.best_checkpoint
         for path in self._written.list_checkpoints()[: -checkpoint.recipe.checkpoints.keep]:
             if not (best and path == self._checkpoint_path(best[1])):
-                path.unlink(missing_ok=True)
+                with suppress(PermissionError):  # one that is open on Windows goes at a later save
+                    path.unlink(missing_ok=True)
 
     def _checkpoint_path(self, steps: int) -> Path:
         return self._written.checkpoint_folder / f"step-{steps:012}.safetensors"

@@ -49,7 +49,7 @@ class Corpus:
             raise InputError(
                 f"{path} has {stored.length} words, too few for a window of {self._input.window}"
             )
-        return stored.array(), checksum
+        return stored.finish().array(), checksum
 
     def vocabulary(self) -> Vocabulary:
         words, ranking = list(self._numbers), np.argsort(-self._counts, kind="stable")

@@ -158,4 +158,4 @@ def open_packed_positions(format: str, file: DataFile) -> Dataset:
         raise
     if others:
         warn(f"Leaving out {len(others):,} file(s) in no chess format, of which the first is {others[0]}.")
-    return open_positions(format, unpacked)
+    return open_positions(format, unpacked.finish())

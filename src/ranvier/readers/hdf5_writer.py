@@ -13,6 +13,7 @@ from ranvier.data.temporary import TemporaryArray
 from ranvier.errors import InputError
 from ranvier.plan.samples import Samples, SparseRows
 from ranvier.readers.batches import in_passes
+from ranvier.readers.hdf5 import import_h5py
 from ranvier.system.files import replacing
 
 _SHUFFLE_BUFFER_BYTES = 2**28
@@ -27,8 +28,7 @@ def write_hdf5(
     watch: Callable[[Iterator[Samples], int], Iterator[Samples]],
 ) -> None:
     """With a `seed` the rows are shuffled. They pass through `watch`."""
-    import h5py
-
+    h5py = import_h5py(str(path))
     if dataset.layout.kind == "records":
         raise InputError(f"{dataset.name} holds chess positions, and --to hdf5 is for rows of numbers")
     if dataset.layout.target_columns:

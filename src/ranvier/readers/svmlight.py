@@ -52,6 +52,8 @@ def open_svmlight(file: DataFile) -> Bundle:
         exact_labels.extend(targets)
         lines.extend(np.array(numbers))
         features = max(features, matrix.shape[1])
+    for each in (starts, lines, indices, values, labels, exact_labels):
+        each.finish()
     inputs = SparseMatrix(
         file.name, (lines.length, features), starts.array(), indices.array(), values.array()
     )

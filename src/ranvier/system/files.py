@@ -4,14 +4,17 @@ import errno
 import os
 import shutil
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from ranvier.errors import InputError, spell_option
 
 FULL_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_PAUSES = (0.01, 0.03, 0.1, 0.3, 0.5, 1, 1, 2)  # in seconds
 
 
 def writable(path: str | os.PathLike[str], *, overwrite: bool = True) -> Path:
@@ -45,10 +48,20 @@ def replacing(path: Path) -> Iterator[Path]:
                 os.fsync(file.fileno())
             with suppress(OSError):  # the file may be new, or on a disk that keeps no permissions
                 shutil.copymode(path, temporary)
-            temporary.replace(path)
+            retry_while_in_use(partial(temporary.replace, path))
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def retry_while_in_use(change: Callable[[], object]) -> None:
+    """Windows refuses to replace, move or delete a file while a virus scanner or a reader has it open."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(pause)
+    change()
 
 
 @contextmanager

@@ -6,6 +6,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+import psutil
+
 from ranvier.errors import InputError
 
 _GROUPS = Path("/sys/fs/cgroup")
@@ -23,9 +25,7 @@ def check_room(size: float, need: str, advice: str) -> None:
 @cache
 def memory_limit() -> float:
     """The least of the machine's, the container's or job's, and that of `ulimit -v`."""
-    limits = [math.inf]
-    with suppress(AttributeError, ValueError):  # Windows has no sysconf
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    limits: list[float] = [psutil.virtual_memory().total]
     with suppress(ImportError):
         import resource
 

@@ -11,7 +11,7 @@ from ranvier.backends.engine import weights_of
 from ranvier.backends.executor import Tensors
 from ranvier.data import Data
 from ranvier.data.preprocessor import Preprocessor
-from ranvier.errors import TrainingError, spell_option
+from ranvier.errors import TrainingError, spell_option, warn
 from ranvier.models.checkpoint import Checkpoint
 from ranvier.models.model import Model
 from ranvier.models.run_folder import RunFolder
@@ -40,9 +40,9 @@ class Checkpointer:
         by_epochs = epoch_ended and len(self._run.state.history) % self._settings.every_epochs == 0
         by_time = time.monotonic() - self._saved_at >= 60 * self._settings.every_minutes
         if self._folder_exists and self._ranks.leaders(by_epochs or by_time):
-            self.save()
+            self.save(is_last=False)
 
-    def save(self, is_over: bool = False) -> Model:
+    def save(self, is_over: bool = False, *, is_last: bool = True) -> Model:
         run, plan, keeps_epoch = self._run, self._run.learner.plan, self._keeps_epochs_model()
         self.snapshot = None  # which is older than this checkpoint, and as large
         started, tensors = time.perf_counter(), run.learner.state()
@@ -56,7 +56,7 @@ class Checkpointer:
                 model = self._calibrate(model)
         run.state.note_checkpoint(run.learner.steps)
         of_epoch = run.build_model(latest).weights if keeps_epoch else {}
-        write = partial(self._write, model.fitted)
+        write = partial(self._write, model.fitted, is_last)
         run.strategy.with_whole(plan, write, tensors, run.best, model.weights, of_epoch)
         if keeps_epoch and self._exports:  # last, so that the run is safe by now
             self._exports.write(len(run.state.history))
@@ -97,7 +97,13 @@ class Checkpointer:
         return bool((settings.keep_models or settings.export) and state.is_between_epochs and is_due)
 
     def _write(
-        self, fitted: Preprocessor, tensors: Tensors, best: Tensors, weights: Tensors, of_epoch: Tensors
+        self,
+        fitted: Preprocessor,
+        is_last: bool,
+        tensors: Tensors,
+        best: Tensors,
+        weights: Tensors,
+        of_epoch: Tensors,
     ) -> None:
         run, folder = self._run, self.folder
         if not folder:
@@ -106,7 +112,12 @@ class Checkpointer:
             if of_epoch:  # first, since a run that resumes from this checkpoint will not come here again
                 folder.save_model(run.recipe, run.fitted, of_epoch, len(run.state.history))
             folder.add(Checkpoint(run.recipe, run.state, tensors, run.fitted, best))
-            folder.save_model(run.recipe, fitted, weights)
+            try:
+                folder.save_model(run.recipe, fitted, weights)
+            except PermissionError as error:
+                if is_last:
+                    raise
+                warn(f"{error.filename} is in use, so it stays as it was until a later save.")
         except OSError as error:
             kept, resume = folder.find_last_checkpoint(), spell_option("resume", True)
             raise TrainingError(

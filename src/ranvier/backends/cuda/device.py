@@ -13,6 +13,8 @@ from ranvier.errors import InputError, TrainingError, spell_option
 
 _STAGING_BYTES = 2**22
 _OUT_OF_MEMORY, _OLD_DRIVER = 2, 35
+_LEAST_CAPABILITY, _LEAST_CAPABILITY_OF_CUDA_13 = 60, 75
+_INSTALL_CUDA_12 = "run `pip install 'cupy-cuda12x[ctk]'` in a new environment"
 
 # Device memory: it has an address, `ptr`, and is freed with its last reference.
 Memory = Any
@@ -35,8 +37,7 @@ def open_device(place: int = 0) -> "Device":
         if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion()):
             raise InputError(
                 f"the NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, which is too old "
-                "for this CuPy; update the driver, or with CUDA 12 install 'cupy-cuda12x[ctk]' "
-                "in a new environment"
+                f"for this CuPy; update the driver, or with CUDA 12 {_INSTALL_CUDA_12}"
             ) from None
         cause = "there is no NVIDIA driver" if error.status == _OLD_DRIVER else _first_line(error)
         raise InputError(
@@ -44,10 +45,17 @@ def open_device(place: int = 0) -> "Device":
             f"or use {spell_option('device', 'cpu')}"
         ) from None
     try:
-        cupy.cuda.nvrtc.getVersion()  # CuPy would look for it only at the first step
+        version = cupy.cuda.nvrtc.getVersion()[0]  # CuPy would look for it only at the first step
     except RuntimeError:
         raise InputError(f"NVRTC, the CUDA compiler, was not found; {INSTALL_CUPY}") from None
-    return Device(cupy, place % count)
+    device = Device(cupy, place % count)
+    card = f"{device.kind().decode()} has the compute capability {device.capability / 10}"
+    if device.capability < _LEAST_CAPABILITY:
+        remedy = spell_option("device", "cpu")
+        raise InputError(f"{card}, and Ranvier needs {_LEAST_CAPABILITY / 10}; use {remedy}")
+    if version >= 13 and device.capability < _LEAST_CAPABILITY_OF_CUDA_13:
+        raise InputError(f"{card}, which CUDA {version} no longer compiles for; {_INSTALL_CUDA_12}")
+    return device
 
 
 def _first_line(error: Exception) -> str:
@@ -66,7 +74,8 @@ class Device:
         self._cupy, self._runtime, self._number = cupy, cupy.cuda.runtime, number
         self._uploads = threading.local()
         with self._error_context():
-            self._stream = self._new_stream()
+            self._stream, properties = self._new_stream(), self._runtime.getDeviceProperties(number)
+        self.capability: int = 10 * properties["major"] + properties["minor"]
         self._cublas: Cublas | None = None
 
     def free_bytes(self) -> int:

@@ -123,7 +123,7 @@ def _put_side_by_side(parts: Sequence[tuple[int, SparseRows]], width: int) -> Sp
     indices, values, begins = np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32), starts[:-1]
     for first, rows in parts:
         places = ranges(begins, begins := begins + np.diff(rows.starts))
-        indices[places], values[places] = first + rows.indices, rows.values
+        indices[places], values[places] = first + rows.indices, 1 if rows.values is None else rows.values
     return SparseRows(starts, indices, values, width)
 
 

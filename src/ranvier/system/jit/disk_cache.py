@@ -41,7 +41,9 @@ def cache_for(function: Callable[..., Any]) -> NullCache:
     """After an upgrade under a running process, the files no longer tell which code it holds."""
     files = _sources_of(Path(function.__code__.co_filename))
     fingerprint = hashlib.sha256("".join(sorted(map(_source, files))).encode()).hexdigest()
-    return NullCache() if any(map(_is_newer_than_process, files)) else DiskCache(function, fingerprint)
+    if any(map(_is_newer_than_process, files)) or not (config.CACHE_DIR or _users_cache()):
+        return NullCache()
+    return DiskCache(function, fingerprint)
 
 
 class DiskCache(NullCache):
@@ -85,12 +87,18 @@ class DiskCache(NullCache):
         place = function.__module__, function.__qualname__, function.__code__.co_firstlineno
         key = repr((place, self._sources, captured, str(signature), tools, target))
         root = Path(config.CACHE_DIR, "ranvier") if config.CACHE_DIR else _users_cache()
+        assert root
         return root / f"{function.__name__}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.kernel"
 
 
 @cache
-def _users_cache() -> Path:
-    return platformdirs.user_cache_path("ranvier")
+def _users_cache() -> Path | None:
+    """None without a home folder. A shared folder will not do, since what is cached there is run."""
+    with suppress(RuntimeError, OSError):
+        if (folder := platformdirs.user_cache_path("ranvier")).is_absolute():
+            return folder
+    _warn_once(Path("~"), "there is no home folder")
+    return None
 
 
 def _checksum(path: Path, pickled: bytes) -> bytes:
