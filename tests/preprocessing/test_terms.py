@@ -111,10 +111,14 @@ def test_a_texts_statistics_are_ridge_regressions_without_each_fold(monkeypatch,
     dense = np.float32(random.random((50, 21)) * (random.random((50, 21)) < 0.3) + np.eye(21)[0])
     dense /= np.linalg.norm(dense, axis=1, keepdims=True)
     targets, folds = random.normal(size=(50, width)), random.integers(3, size=50)
-    weights = text_statistics.fit_regressions(to_sparse(dense), targets, folds, 3)
+    weights = text_statistics.fit_regressions(
+        to_sparse(dense), targets, shares := 0.5 + random.random(50), folds, 3
+    )
     summary = text_statistics.summarize_terms(to_sparse(dense), 2, weights, folds)
     assert_array_equal(summary[:, :2], dense[:, :2])
     for fold in range(4):
-        ridge = Ridge(fit_intercept=False).fit(dense[folds != fold], targets[folds != fold])
+        ridge = Ridge(fit_intercept=False).fit(
+            dense[folds != fold], targets[folds != fold], shares[folds != fold]
+        )
         assert_allclose(weights[:, fold], ridge.coef_.reshape(width, -1).T, atol=1e-4)
         assert_allclose(summary[folds == fold, 2:], dense[folds == fold] @ weights[:, fold], atol=1e-5)

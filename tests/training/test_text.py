@@ -252,3 +252,60 @@ def test_thousands_of_labels_pick_a_sampled_layer():
     assert_array_equal(classifier.model_.predict(texts[:300]), predicted)
     scores = classifier.model_.evaluate(texts[:300], labels[:300], top=1)
     assert scores["accuracy"] == scores["precision_at_1"] == (predicted == labels[:300]).mean() > 0.3
+
+
+@pytest.mark.parametrize(
+    ("content", "of_file", "of_pipe"),
+    [
+        ("tennis\nbread\ncalls, text\nslow, heavy\nfine, ok\n", "line 3 may be a text", 5),
+        ("photos, text, and more\nbad battery\nslow one\n", 3, 3),
+        ("review,label\ngreat tennis,sport\n", "is a table", "is a table"),
+        ("tennis\rbread\r", 2, 2),
+        ("t\0e\0n\0n\0i\0s\0\n\0", "not UTF-8", "not UTF-8"),
+    ],
+)
+def test_lines_are_never_taken_for_a_table_unnoticed(model, command, monkeypatch, content, of_file, of_pipe):  # noqa: F811
+    model.save("m.safetensors")
+    Path("lines").write_bytes(content.encode())
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(content.encode()))))
+    for data, expected in (("lines", of_file), ("-", of_pipe)):
+        result = command("predict", "m.safetensors", data)
+        assert (
+            expected in result.stderr
+            if isinstance(expected, str)
+            else result.stdout.count("\n") == expected + 1
+        )
+
+
+def test_missing_texts_and_a_lone_string(model):
+    for texts in ([None], pd.Series([np.nan]), [np.float64("nan")]):
+        assert_array_equal(model.predict_proba(texts), model.predict_proba([""]))
+    with pytest.raises(InputError, match="if that is a text, give it in a list"):
+        model.predict("great tennis")
+
+
+def test_repeated_texts_are_text_and_do_not_leak_across_folds():
+    (texts, labels), (others, truths) = notes(300, wrong=0.5), notes(1000, 1, 0.5)
+    frame = pd.DataFrame(
+        {"note": texts * 4, "x": np.random.default_rng(0).normal(size=1200), "y": labels * 4}
+    )
+    preparation = prepared(frame, target="y")
+    rows = preparation.training.read(0, 1200)
+    scores = rows.inputs[:, 128:131]
+    assert 0.45 < (scores.argmax(axis=1) == rows.targets[:, 0]).mean() < 0.7
+    assert (ranvier.train(None, frame[["note", "y"]]).predict(others) == truths).mean() > 0.45
+
+
+def test_rows_without_weight_change_no_statistics():
+    (texts, labels), shops = notes(400), [f"s{n % 12}" for n in range(400)]
+    frame = pd.DataFrame({"note": texts, "shop": shops, "w": [1, 0] * 200, "y": labels})
+    changed = frame.assign(y=np.where(frame.w, frame.y, "work"))
+    first, second = (
+        prepared(each, "y", {"input.roles.w": "weight"}).fitted.inputs for each in (frame, changed)
+    )
+    assert first == second and all(each.statistics for each in first.columns)
+
+
+def test_the_only_text_of_a_class_is_trained_on():
+    texts, labels = [f"item {n}" for n in range(100)], [f"c{n}" for n in range(100)]
+    assert ranvier.train(None, texts, labels).predict(texts).tolist() == labels

@@ -190,13 +190,9 @@ def predict(
         loaded = load_with_changes(model, assignments, threads, device)
         if top:
             loaded._check_top(top, "--top")
-        else:
-            loaded = loaded.with_decision(positive=positive, threshold=threshold)
-        answer, encoding = (
-            Answer(ids or (), interval, top, threshold or 0),
-            getattr(loaded.recipe.input, "encoding", ""),
-        )
-        with inputs.reading_standard_input(data or [], loaded.fitted.inputs, encoding) as pieces:
+        loaded = loaded.with_decision(positive=positive, threshold=None if top else threshold)
+        answer = Answer(ids or (), interval, top, threshold or 0)
+        with inputs.reading_standard_input(data or [], loaded.fitted.inputs, loaded.recipe.input) as pieces:
             for number, piece in enumerate(pieces):
                 for block in csv_blocks(loaded, piece, answer, has_header=not number):
                     display.output(block)

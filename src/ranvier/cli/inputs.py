@@ -37,7 +37,7 @@ def split_off_models(paths: list[Path]) -> tuple[list[Path], list[Path]]:
 
 
 @contextmanager
-def reading_standard_input(paths: list[Path], fitted: object, encoding: str) -> Iterator[Iterable[Any]]:
+def reading_standard_input(paths: list[Path], fitted: object, settings: Any) -> Iterator[Iterable[Any]]:
     """Yields the data in pieces. `-`, or no path at all, stands for standard input.
 
     Lines for a model of text are passed on as they come. Other data is copied, since it is read out of order.
@@ -55,8 +55,8 @@ def reading_standard_input(paths: list[Path], fitted: object, encoding: str) -> 
         from ranvier.readers.line_stream import begins_a_table, read_first_line, stream_lines
 
         pieces = chain([head := read_first_line(pieces)], pieces)
-        if not begins_a_table(head, column, encoding):
-            yield ({column: lines} for lines in stream_lines(pieces, encoding))
+        if not begins_a_table(head, column, settings):
+            yield ({column: lines} for lines in stream_lines(pieces, settings.encoding))
             return
     with tempfile.TemporaryDirectory(prefix="ranvier-") as folder:
         copy = Path(folder, "input")

@@ -59,7 +59,7 @@ class _Tabular(BaseEstimator):
         if not to_fit:
             check_is_fitted(self)
         self._names: list[str]
-        if holds_strings(X) and (to_fit or self._names == ["text"]):
+        if (to_fit or self._names == ["text"]) and holds_strings(X, expected=not to_fit):
             if to_fit:
                 validate_data(self, np.empty((1, 1)), skip_check_array=True)
                 self._names = ["text"]

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -184,7 +185,7 @@ def top_labels(
     recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, k: int, threshold: float
 ) -> list[dict[Label, float]]:
     """Each sample's likeliest labels, in order, with their probabilities."""
-    if not 0 <= threshold <= 1:
+    if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
         raise InputError(f"a threshold is a probability from 0 to 1, not {threshold}")
     labels, chances = (
         make_decider(recipe, outputs.shape[1], fitted).labels,

@@ -43,7 +43,7 @@ def prepare(request: Request) -> Prepared:
     """Reads the data, holds out rows, fits the preprocessing to the others, and resolves the recipe."""
     if request.target is not None and (not request.known or isinstance(request.known.input, TableInput)):
         name = name_text_column(request.fitted.inputs) or "text"
-        request = replace(request, data=wrap_texts(request.data, name, may_be_files=True))
+        request = replace(request, data=wrap_texts(request.data, name, to_train=True))
     if request.is_for_a_table:
         from ranvier.preprocessing.columns.prepare import prepare_table  # only tables wait for Arrow's import
 

@@ -111,7 +111,7 @@ def check_fitted(recipe: Recipe, fitted: Preprocessor, outputs: int) -> None:
 
 
 def _wrap_texts(data: Data, fitted: Preprocessor) -> Data:
-    return wrap_texts(data, name, may_be_files=False) if (name := name_text_column(fitted.inputs)) else data
+    return wrap_texts(data, name, to_train=False) if (name := name_text_column(fitted.inputs)) else data
 
 
 def read_table_inputs(recipe: Recipe, fitted: Preprocessor, data: Data) -> Dataset:

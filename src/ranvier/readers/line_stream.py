@@ -9,6 +9,7 @@ from ranvier.readers.signatures import name_compression
 from ranvier.readers.spellings import fold_name
 from ranvier.readers.table_files import JSON_LINE, LABEL
 from ranvier.readers.text import MAX_LINE_BYTES, check_encoding, wrong_encoding
+from ranvier.recipe import TableInput
 
 _NAME = "standard input"
 _BINARY_TABLES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\3\4")
@@ -23,15 +24,21 @@ def read_first_line(pieces: Iterator[bytes]) -> bytes:
     return head
 
 
-def begins_a_table(head: bytes, column: str, encoding: str) -> bool:
-    """Whether it names the model's column, or is no plain text. A table without a header may be either."""
-    check_encoding(encoding)
-    line = head.decode(encoding, "replace").lstrip("\ufeff").partition("\n")[0]
-    names = {fold_name(cell.strip('" \r')) for cell in re.split(r"[,;\t|]", line)}
-    is_binary = head.startswith(_BINARY_TABLES) or name_compression(head[:16])
-    return bool(
-        is_binary or JSON_LINE.match(line) or fold_name(column) in names or re.fullmatch(r"column\d+", column)
-    )
+def begins_a_table(head: bytes, column: str, settings: TableInput) -> bool:
+    """Whether it needs the readers of files: it begins with names, or is no plain lines."""
+    check_encoding(settings.encoding)
+    text = head.decode(settings.encoding, "replace").lstrip("\ufeff")
+    line = text.partition("\n")[0].removesuffix("\r")
+    if head.startswith(_BINARY_TABLES) or name_compression(head[:16]) or JSON_LINE.match(line):
+        return True
+    # A model of a table without a header could not tell its rows from lines.
+    if "\0" in line or "\r" in line or re.fullmatch(r"column\d+", column):
+        return True
+    if settings.header is not None:
+        return settings.header
+    cells = [cell.strip('"') for cell in re.split(r"[,;\t|]", line)]
+    are_names = len(cells) > 1 and all(map(str.isidentifier, filter(None, cells))) and cells[-1] != ""
+    return are_names or (fold_name(column) in map(fold_name, cells) and not re.search("[,;] ", line))
 
 
 def stream_lines(pieces: Iterable[bytes], encoding: str) -> Iterator[list[str]]:

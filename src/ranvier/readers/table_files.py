@@ -41,7 +41,7 @@ def read_text_file(file: DataFile, settings: TableInput, fitted: Columns | None)
     if _LABELLED_LINE.search(first_line) and (fitted.lines if fitted else not settings.separator):
         return _read_labelled_lines(file, settings.encoding, line_end)
     heads = split_head(file.name, text, settings)
-    if fitted and fitted.lines and not _has_text_column(file.name, heads):
+    if fitted and fitted.lines and not _has_text_column(file.name, text, heads, settings.header):
         return _read_labelled_lines(file, settings.encoding, line_end)
     dialect = find_dialect(file.name, heads, settings, _list_expected(settings, fitted))
     above = "".join(islice(io.StringIO(text, newline=""), dialect.lines_above_data))
@@ -81,12 +81,23 @@ def _number_unnamed(names: Iterable[str]) -> list[str]:
     return [name.strip() or f"column{number}" for number, name in enumerate(names, 1)]
 
 
-def _has_text_column(name: str, heads: Sequence[Head]) -> bool:
+def _has_text_column(name: str, text: str, heads: Sequence[Head], is_told: bool | None) -> bool:
     """A model of labelled lines is given more lines, or a table with its column `text`."""
-    if (named := find_named_header(heads, ["text"])) and (
-        named[0].regularity > 0.5 or (named[1] == 0 and named[0].rows[0].extent == 1)
-    ):
-        return True
+    if is_told is not None:
+        return is_told
+    if named := find_named_header(heads, ["text"]):
+        head, position = named
+        header = head.rows[position]
+        if position == 0 and header.extent == 1:
+            return True
+        if head.regularity > 0.5:
+            line = next(islice(io.StringIO(text, newline=""), header.first_line, None))
+            if f"{head.separator} " not in line:
+                return True
+            raise InputError(
+                f"{name}, line {header.first_line + 1} may be a text, or a table's header; say which with "
+                f"{spell_setting('input.header', False)} or {spell_setting('input.header', True)}"
+            )
     first, *others = (row.cells for row in heads[0].rows)
     if heads[0].regularity == 1 and others:
         columns = zip(first, *others, strict=True)

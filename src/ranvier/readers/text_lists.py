@@ -2,6 +2,7 @@
 
 import os
 import re
+from numbers import Real
 from typing import Any
 
 from ranvier.data.preprocessor import Columns, TermsColumn, TextColumn
@@ -24,29 +25,36 @@ def name_text_column(fitted: object) -> str | None:
     return columns[0].name if len(columns) == 1 and isinstance(columns[0], TermsColumn | TextColumn) else None
 
 
-def holds_strings(data: Any) -> bool:
-    """Whether it is a list, an array or a Series of strings, of which some may be missing."""
+def holds_strings(data: Any, *, expected: bool = False) -> bool:
+    """Whether it is a list, an array or a Series of strings, of which some may be missing.
+
+    Where texts are `expected`, all of them may be missing, and numbers count as their digits.
+    """
     is_arrow = hasattr(data, "to_pylist") and not hasattr(data, "columns")
     if not (isinstance(data, list | tuple) or is_arrow or len(getattr(data, "shape", ())) == 1):
         return False
     cells = (each.as_py() for each in data) if is_arrow else data
-    present = (each for each in cells if not (each is None or type(each).__name__ in ("float", "NAType")))
-    return isinstance(next(present, None), str)
+    present = (
+        each for each in cells if not (isinstance(each, Real | None) or type(each).__name__ == "NAType")
+    )
+    return isinstance(next(present, "" if expected else None), str)
 
 
-def wrap_texts(data: Any, name: str, *, may_be_files: bool) -> Any:
-    """Strings as a table, unless most of them are named like files of data, or `may_be_files` and are.
+def wrap_texts(data: Any, name: str, *, to_train: bool) -> Any:
+    """Strings as a table, unless most of them are named like files of data, or `to_train` on are files.
 
     Otherwise a text that happens to name a file must not be read, nor a path be taken for a text.
     """
-    if not holds_strings(data):
+    if isinstance(data, str) and not (to_train or _FILE_NAME.fullmatch(data) or os.path.lexists(data)):
+        raise InputError(f"there is no file {data[:60]!r}; if that is a text, give it in a list")
+    if not holds_strings(data, expected=not to_train):
         return data
     if isinstance(data, list | tuple):
         first = [str(each) for each in data[:_STRINGS_TESTED]]
         if 2 * sum(bool(_FILE_NAME.fullmatch(each)) for each in first) > len(first):
             return data
         if 2 * sum(map(os.path.isfile, first)) > len(first):
-            if may_be_files:
+            if to_train:
                 return data
             raise InputError(
                 "these strings may be texts or the paths of files; give the files as pathlib.Path objects, "

@@ -57,7 +57,7 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     label_separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     max_hashed: FeatureCount = 2**18
     ngrams: Annotated[int, Meta(ge=1, le=8)] = 2
-    letter_ngrams: Literal[0, 3, 4, 5, 6, 7, 8] | None = None
+    letter_ngrams: Annotated[int, Meta(ge=0, le=8)] | None = None
     separator: Annotated[str, Meta(min_length=1, max_length=4)] | None = None
     quoted: bool | None = None
     encoding: str = "utf-8"
@@ -67,6 +67,10 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
     decimal: Literal[".", ","] | None = None
     day_first: bool | None = None
     features: FeatureCount | None = None
+
+    def __post_init__(self) -> None:
+        if self.letter_ngrams in (1, 2):
+            raise InputError("`letter_ngrams` is the longest run of letters, from 3 to 8, or 0 for none")
 
     @property
     def targets(self) -> tuple[str, ...]:

@@ -23,7 +23,7 @@ from ranvier.errors import InputError, spell_setting, warn
 from ranvier.plan.samples import UNKNOWN_CLASS, Samples
 from ranvier.preprocessing.columns.features import Features, make_features
 from ranvier.preprocessing.columns.split import Split
-from ranvier.preprocessing.columns.statistics import OutOfFold
+from ranvier.preprocessing.columns.statistics import Block, OutOfFold
 from ranvier.preprocessing.columns.totals import refuse_totals
 from ranvier.preprocessing.columns.transform import Transform, Unseen, has_label_lists
 from ranvier.preprocessing.labels import weigh_by_class
@@ -173,21 +173,22 @@ class Examples:
     folds: dict[int, CellStore]
     lists_labels: bool
 
-    def read_training(self) -> Iterator[tuple[Cells, np.ndarray]]:
-        """Blocks with their targets."""
+    def read_training(self) -> Iterator[Block]:
         assert isinstance(self.fitted.inputs, Columns)
         rows, first = self.training.rows, len(self.fitted.inputs.columns)
         step = max(1, _BLOCK_CELLS // (first + self.target_columns + self.training.words // rows))
         for start in range(0, rows, step):
             cells = self.training.read(start, min(start + step, rows))
-            yield cells, _read_targets(cells, first, self.target_columns, self.lists_labels)
+            after = first + (1 if first in cells.words else self.target_columns)
+            weights = cells.values[:, after] if self.weighted else np.ones(len(cells))
+            yield cells, _read_targets(cells, first, self.target_columns, self.lists_labels), weights
 
     def count_classes(self) -> np.ndarray:
         """The training rows of each class or label."""
         if not isinstance(classes := self.fitted.target, Classes):
             return np.zeros(0)
         sizes = np.zeros(len(classes.labels))
-        for cells, _ in self.read_training():
+        for cells, *_ in self.read_training():
             first = len(self.fitted.inputs.columns) if isinstance(self.fitted.inputs, Columns) else 0
             if classes.several and first not in cells.words:
                 sizes += cells.values[:, first : first + len(sizes)].sum(axis=0)

@@ -42,6 +42,10 @@ def pick_recipe(
         changes["loss.type"] = "binary-cross-entropy"
         changes |= {} if schema.table.is_lines else {"threshold": 0.5}
         changes |= {"fit_temperature": False} if name == "text-sampled" else {}
+        # A label must now pass 0.5 by itself, and not only beat the others.
+        changes |= (
+            {"epochs": 2 * builtin.find(name).epochs} if name in ("text-embedding", "text-sampled") else {}
+        )
     return name, changes
 
 

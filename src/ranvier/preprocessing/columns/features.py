@@ -20,7 +20,7 @@ from ranvier.data.preprocessor import (
 )
 from ranvier.data.rows import to_dense, to_sparse
 from ranvier.plan.samples import SparseRows, ranges
-from ranvier.preprocessing.columns.text_statistics import summarize_terms
+from ranvier.preprocessing.columns.text_statistics import deal_texts, summarize_terms
 from ranvier.preprocessing.columns.texts import weigh_terms
 from ranvier.system.jit import compiled
 
@@ -105,7 +105,7 @@ class Features:
         rows = weigh_terms(column, counts, words)
         if (weights := self._regressions.get(at)) is None:
             return rows
-        folds = cells.values[:, -1] if weights.shape[1] > 1 else np.zeros(len(cells))
+        folds = deal_texts(counts, words, weights.shape[1])
         return to_sparse(summarize_terms(rows, column.one_hot_width, weights, folds))
 
 

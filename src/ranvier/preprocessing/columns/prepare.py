@@ -152,7 +152,9 @@ def _fit_target(
         if len(schema.targets) > 1 or recipe.lists_labels != labels.are_several:
             raise InputError(
                 f"{schema.table.name}: a sampled layer needs one target: lists of labels with the loss "
-                "binary-cross-entropy, or else classes with softmax-cross-entropy"
+                "binary-cross-entropy, or else classes with softmax-cross-entropy. For lists, use "
+                f"{spell_setting('loss.type', 'binary-cross-entropy')} and "
+                f"{spell_setting('fit_temperature', False)}"
             )
         return labels.order_by_frequency()
     match loss := recipe.loss:
@@ -190,7 +192,7 @@ def _fit_vocabularies(
         MOST_TERMS // 2,
     )
     for at, column in texts.items():
-        blocks = (cells.words[at] for cells, _ in examples.read_training())
+        blocks = (cells.words[at] for cells, *_ in examples.read_training())
         given = vectors.find_keys(column)[0] if vectors else None
         columns[at] = fit_vocabulary(
             column, blocks, examples.training.rows, max(room // len(texts), 1), given

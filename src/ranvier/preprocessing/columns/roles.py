@@ -33,6 +33,7 @@ _MANY_NUMBERS, _FEW_WORDS = 10, 2
 _LEAST_ID_ROWS = 20
 LEAST_WORDS_OF_TEXT = 2.5
 _LEAST_DIFFERENT_TEXTS, _MOST_PHRASES = 0.3, 1000
+_LEAST_WORDS_OF_A_SENTENCE, _MOST_STOCK_SENTENCES = 5, 100
 _MOST_WORDS_PARSED = 2000
 _MOST_COPIES = 10
 _LONGEST_PHRASE, _MOST_PROSE_STUDIED = 48, 300
@@ -182,7 +183,8 @@ def _count_words(text: str) -> int:
 
 def may_be_short_text(name: str, profile: Profile) -> bool:
     """Varied words, such as names or queries, which would make a poor category."""
-    is_varied = profile.distinct > max(_LEAST_DIFFERENT_TEXTS * profile.present, _LEAST_ID_ROWS)
+    least = 0 if profile.words >= LEAST_WORDS_OF_TEXT else _LEAST_DIFFERENT_TEXTS * profile.present
+    is_varied = profile.distinct > max(least, _LEAST_ID_ROWS)
     return is_varied and profile.numbers < 0.5 and not _NAMED_LIKE_AN_ID.fullmatch(name)
 
 
@@ -208,6 +210,7 @@ def guess_role(table: Table, settings: TableInput, position: int, profile: Profi
         return "id" if is_index else "number"
     is_varied = profile.distinct > min(_LEAST_DIFFERENT_TEXTS * profile.present, _MOST_PHRASES)
     is_varied |= profile.distinct > settings.max_categories
+    is_varied |= profile.words >= _LEAST_WORDS_OF_A_SENTENCE and profile.distinct > _MOST_STOCK_SENTENCES
     if profile.words >= LEAST_WORDS_OF_TEXT and is_varied:
         return "text"
     return "id" if is_unique and (is_named_id or profile.present >= _LEAST_ID_ROWS) else "category"

@@ -14,6 +14,7 @@ from msgspec import structs
 from ranvier.data.cells import Cells
 from ranvier.data.holdout import (
     MOST_DISCRETE_VALUES,
+    MOST_GROUPED_ROWS,
     Folds,
     Hashes,
     HeldOut,
@@ -42,7 +43,7 @@ from ranvier.preprocessing.columns.transform import Transform
 from ranvier.preprocessing.request import Request
 from ranvier.readers.columns import take_rows
 from ranvier.readers.table import Block, Table
-from ranvier.recipe import Recipe, TableInput
+from ranvier.recipe import Recipe, SoftmaxCrossEntropy, TableInput
 from ranvier.recipe.members import MAX_MEMBERS
 
 _LABEL = HashedColumn(name="", buckets=1, hash="fnv", fold_case=False, missing=())
@@ -87,11 +88,27 @@ def split_rows(table: Table, request: Request, recipe: Recipe, columns: Columns)
         count_held_out(table.name, table.rows, share)
         sides, cuts = _deal_as_before(deal, (share, 1 - share), 1, table, request, recipe)
         split = Split(lambda rows: sides(rows) == 0, cuts=cuts)
+        if isinstance(recipe.loss, SoftmaxCrossEntropy) and "group" not in settings.roles.values():
+            split = _keep_every_class(table, table.position(settings.targets[0], " to be the target"), split)
     if not settings.target_statistics:
         return split
     # With the seed of the cuts, the first fold would be the rows that are held out.
     folds = deal((1 / _USUAL_FOLDS,) * _USUAL_FOLDS, Cuts(seed=recipe.seed ^ _OTHER_SEED))[0]
     return replace(split, folds=folds, fold_count=_USUAL_FOLDS)
+
+
+def _keep_every_class(table: Table, target: int, split: Split) -> Split:
+    """The rows of a class that would otherwise never be trained on are not held out."""
+    if not split.held_out or table.rows > MOST_GROUPED_ROWS:
+        return split
+    labels = np.concatenate(
+        list(table.map_blocks(lambda block: hash_categories(block.columns[target], _GROUP, ())))
+    )
+    held_out = split.held_out(range(table.rows))
+    held_out[held_out] = np.isin(labels[held_out], labels[~held_out])
+    return replace(
+        split, held_out=(lambda rows: held_out[rows.start : rows.stop]) if held_out.any() else None
+    )
 
 
 def _deal_as_before(

@@ -11,7 +11,7 @@ from msgspec import structs
 from ranvier.data.cells import Cells
 from ranvier.data.permutation import permute
 from ranvier.data.preprocessor import CategoryColumn, Classes, Columns, Preprocessor, TermsColumn
-from ranvier.preprocessing.columns.text_statistics import fit_regressions
+from ranvier.preprocessing.columns.text_statistics import deal_texts, fit_regressions
 from ranvier.preprocessing.columns.texts import weigh_terms
 
 # A category with no more values than this is learnt well enough from its one-hot features.
@@ -24,16 +24,18 @@ _DIGITS = 4
 # By a column's position, each fold's statistics from the other folds. They are float32, and
 # (folds, statistics, values) for a category or (folds, terms, statistics) for a text.
 OutOfFold = dict[int, np.ndarray]
+# Some rows with their targets and their weights.
+Block = tuple[Cells, np.ndarray, np.ndarray]
 
 
 def fit_statistics(
     fitted: Preprocessor,
-    blocks: Iterable[tuple[Cells, np.ndarray]],
+    blocks: Iterable[Block],
     folds: int,
     sizes: np.ndarray,
     words: int,
 ) -> tuple[Preprocessor, OutOfFold]:
-    """Each block comes with its targets, and its last column is the fold. `sizes` counts each class's rows.
+    """The last column of a block's cells is the fold. `sizes` counts each class's rows.
 
     A category's statistics are the logarithm of a value's count, and the mean of each standardised target.
     The blocks have so many `words` in all.
@@ -45,42 +47,51 @@ def fit_statistics(
         for at, each in enumerate(columns)
         if isinstance(each, CategoryColumn) and len(each.values) > MOST_PLAIN_VALUES
     }
-    sums, moments = dict[int, np.ndarray](), np.zeros((3, 1))
+    sums, moments, rows = dict[int, np.ndarray](), np.zeros((3, 1)), 0
     texts = {at: each for at, each in enumerate(columns) if isinstance(each, TermsColumn) and each.one_hot}
-    sample, step = list[tuple[Cells, np.ndarray]](), 1 + words // _MOST_REGRESSED_TERMS
-    for cells, targets in blocks if large or texts else ():
+    sample, step = list[Block](), 1 + words // _MOST_REGRESSED_TERMS
+    for cells, targets, weights in blocks if large or texts else ():
         if texts:
-            chosen = np.arange(0, len(cells), step)
-            sample.append(
-                (cells.take(chosen), _choose_targets(targets[chosen], fitted, sizes, MOST_REGRESSIONS))
-            )
+            chosen = np.flatnonzero(weights)[::step]
+            regressed = _choose_targets(targets[chosen], fitted, sizes, MOST_REGRESSIONS)
+            sample.append((cells.take(chosen), regressed, weights[chosen]))
         wanted = _choose_targets(targets.astype(np.float64), fitted, sizes, _MOST_MEANS)
-        moments = moments + np.array([np.ones_like(wanted), wanted, wanted * wanted]).sum(axis=1)
+        moments = moments + (np.array([wanted**0, wanted, wanted**2]) * weights[:, np.newaxis]).sum(axis=1)
+        rows += int(np.count_nonzero(weights))
         for at, count in large.items():
             known = cells.values[:, at] >= 0
             places = (cells.values[known, -1] * count + cells.values[known, at]).astype(np.intp)
-            terms = [np.bincount(places, each, folds * count) for each in (None, *wanted[known].T)]
+            terms = [
+                np.bincount(places, each * weights[known], folds * count) for each in (1, *wanted[known].T)
+            ]
             sums[at] = sums.get(at, 0) + np.reshape(terms, (-1, folds, count)).swapaxes(0, 1)
+    if not rows:
+        return fitted, {}
+    unit = moments[0, 0] / rows  # a row of the mean weight counts as one
     out_of_fold = {}
     for at, by_fold in sums.items():
-        whole, *others = _estimate_means(by_fold, moments)
+        whole, *others = _estimate_means(by_fold / unit, moments / unit)
         columns[at] = structs.replace(columns[at], statistics=tuple(map(tuple, whole.tolist())))
         out_of_fold[at] = np.array(others, np.float32)
     for at, text in texts.items():
-        weights = _regress(text, at, sample, folds)
-        columns[at] = structs.replace(text, statistics=weights[:, -1].astype("<f2").tobytes())
-        out_of_fold[at] = weights.swapaxes(0, 1)[:-1]
-    inputs = structs.replace(fitted.inputs, columns=tuple(columns), statistics_rows=int(moments[0, 0]))
+        regressions = _regress(text, at, sample, folds)
+        columns[at] = structs.replace(text, statistics=regressions[:, -1].astype("<f2").tobytes())
+        out_of_fold[at] = regressions.swapaxes(0, 1)[:-1]
+    inputs = structs.replace(fitted.inputs, columns=tuple(columns), statistics_rows=rows)
     return structs.replace(fitted, inputs=inputs), out_of_fold
 
 
-def _regress(text: TermsColumn, at: int, sample: list[tuple[Cells, np.ndarray]], folds: int) -> np.ndarray:
-    cells, targets = Cells.join([each for each, _ in sample]), np.concatenate([each for _, each in sample])
-    chosen = permute(len(cells), 0, 0, min(len(cells), _MOST_REGRESSED_ROWS))
-    cells, targets = cells.take(chosen), targets[chosen].astype(np.float64)
-    targets = (targets - targets.mean(axis=0)) / np.maximum(targets.std(axis=0), 1e-6)
-    rows = weigh_terms(text, cells.values[:, at], cells.words[at])
-    return fit_regressions(rows, targets, cells.values[:, -1], folds)
+def _regress(text: TermsColumn, at: int, sample: list[Block], folds: int) -> np.ndarray:
+    pieces, *labels = zip(*sample, strict=True)
+    rows = sum(map(len, pieces))
+    chosen = permute(rows, 0, 0, min(rows, _MOST_REGRESSED_ROWS))
+    cells = Cells.join(pieces).take(chosen)
+    targets, weights = (np.concatenate(each)[chosen].astype(np.float64) for each in labels)
+    targets = targets - np.average(targets, 0, weights)
+    targets /= np.maximum(np.sqrt(np.average(targets**2, 0, weights)), 1e-6)
+    terms = cells.values[:, at].astype(np.int64), cells.words[at]
+    dealt = deal_texts(*terms, folds)
+    return fit_regressions(weigh_terms(text, *terms), targets, weights / weights.mean(), dealt, folds)
 
 
 def _choose_targets(targets: np.ndarray, fitted: Preprocessor, sizes: np.ndarray, most: int) -> np.ndarray:

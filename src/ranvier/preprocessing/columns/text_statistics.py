@@ -1,10 +1,11 @@
 """Target statistics of a text: what a ridge regression on its terms predicts.
 
-As for a category, a row to train on gets the prediction of a regression that has not seen its fold.
+A row to train on gets the prediction of a regression that has seen neither it nor a copy of its text.
 """
 
 import numpy as np
 
+from ranvier.data.holdout import hash_ragged
 from ranvier.data.permutation import permute
 from ranvier.plan.samples import SparseRows
 from ranvier.system.jit import compiled
@@ -12,14 +13,24 @@ from ranvier.system.jit import compiled
 _PENALTY, _PASSES = 1.0, 4
 
 
-def fit_regressions(rows: SparseRows, targets: np.ndarray, folds: np.ndarray, count: int) -> np.ndarray:
-    """float32 (terms, count + 1, targets): the weights without each fold, and last those of all rows."""
+def deal_texts(counts: np.ndarray, terms: np.ndarray, folds: int) -> np.ndarray:
+    """Each text's fold, from its terms alone."""
+    return np.asarray(hash_ragged(np.append(0, np.cumsum(counts)), terms, None) % np.uint64(folds), np.int64)
+
+
+def fit_regressions(
+    rows: SparseRows, targets: np.ndarray, shares: np.ndarray, folds: np.ndarray, count: int
+) -> np.ndarray:
+    """float32 (terms, count + 1, targets): the weights without each fold, and last those of all rows.
+
+    `shares` are the rows' own weights, above 0.
+    """
     weights = np.zeros((rows.features, count + 1, targets.shape[1]), np.float32)
     duals = np.zeros((len(rows), weights[0].size), np.float32)
     flat, entries = weights.reshape(len(weights), -1), (rows.starts, rows.indices, np.asarray(rows.values))
     for key in range(_PASSES):
         order = permute(len(rows), key, 0, len(rows))
-        _descend(flat, duals, *entries, targets.astype(np.float32, "C"), folds.astype(np.int64), order)
+        _descend(flat, duals, *entries, targets.astype(np.float32, "C"), _PENALTY / shares, folds, order)
     return weights
 
 
@@ -31,6 +42,7 @@ def _descend(
     indices: np.ndarray,
     values: np.ndarray,
     targets: np.ndarray,
+    penalties: np.ndarray,
     folds: np.ndarray,
     order: np.ndarray,
 ) -> None:
@@ -43,8 +55,8 @@ def _descend(
             for column in range(len(steps)):
                 steps[column] += value * own[column]
         for column in range(len(steps)):
-            error = targets[row, column % width] - steps[column] - _PENALTY * duals[row, column]
-            steps[column] = 0 if column // width == folds[row] else error / (1 + _PENALTY)
+            error = targets[row, column % width] - steps[column] - penalties[row] * duals[row, column]
+            steps[column] = 0 if column // width == folds[row] else error / (1 + penalties[row])
             duals[row, column] += steps[column]
         for entry in range(starts[row], starts[row + 1]):
             own, value = weights[indices[entry]], values[entry]

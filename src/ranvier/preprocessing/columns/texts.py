@@ -11,6 +11,8 @@ from msgspec import structs
 
 from ranvier.data.blocks import count_readers, read_ahead
 from ranvier.data.preprocessor import TERM_COUNT_BITS, TermsColumn
+from ranvier.data.stored import error_context
+from ranvier.errors import warn
 from ranvier.plan.samples import SparseRows
 from ranvier.preprocessing.terms import are_runs, list_terms
 from ranvier.readers.columns import Column, is_text, list_cells, view_bytes
@@ -32,9 +34,10 @@ def read_terms(
 ) -> tuple[np.ndarray, np.ndarray]:
     """How many terms each cell has, and those terms."""
     if not is_text(column):
-        column = pa.array(
-            ["" if cell != cell else spell_cell(cell) for cell in list_cells(column)], pa.string()
-        )
+        with error_context(f"the column {fitted.name!r}"):
+            column = pa.array(
+                ["" if cell != cell else spell_cell(cell) for cell in list_cells(column)], pa.string()
+            )
     absent = pa.array([*fitted.missing, *missing], pa.string())
 
     def read(span: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
@@ -67,6 +70,8 @@ def fit_vocabulary(
     keys, counts = keys[order], counts[order]
     if given is not None:
         others = np.setdiff1d(given, keys)
+        if len(others) == len(given):
+            warn(f"none of the pretrained vectors is for a word of the column {column.name!r}.")
         keys, counts = np.append(keys, others), np.append(counts, np.ones(len(others), np.int64))
     weights = (1 + np.log((1 + rows) / (1 + counts))) ** _RARITY_POWER
     steps = np.rint(_STEPS_OF_A_WEIGHT * weights * np.where(are_runs(keys), _WEIGHT_OF_A_RUN, 1))

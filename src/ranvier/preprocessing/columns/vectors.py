@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from ranvier.data.preprocessor import TERM_COUNT_BITS, Columns, TermsColumn
 from ranvier.data.stored import DataFile
-from ranvier.errors import InputError
+from ranvier.errors import InputError, spell_setting
 from ranvier.preprocessing.columns.texts import read_terms
 from ranvier.readers.text import read_lines
 from ranvier.recipe import Recipe, Sparse
@@ -43,7 +43,8 @@ class WordVectors:
         if not (texts and layer and layer.units == self.vectors.shape[1]):
             raise InputError(
                 f"{self.name}: its vectors need a column of text, and a sparse layer of "
-                f"{self.vectors.shape[1]} units"
+                f"{self.vectors.shape[1]} units, as with "
+                f"{spell_setting('layers.0.units', self.vectors.shape[1])}"
             )
         centered = self.vectors - self.vectors.mean(axis=0)
         scaled = centered * np.float32(_LENGTH / (np.linalg.norm(centered, axis=1).mean() or 1))
@@ -66,7 +67,7 @@ def read_vectors(path: Path) -> WordVectors:
     file, words, blocks = DataFile(path), list[str](), list[np.ndarray]()
     for first, lines in read_lines(file, "utf-8", "\n"):
         rows = {
-            at: line.replace("\t", " ").strip(" \r") for at, line in enumerate(lines, first) if line.strip()
+            at: row for at, line in enumerate(lines, first) if (row := line.replace("\t", " ").strip(" \r"))
         }
         if (
             not words
@@ -76,8 +77,8 @@ def read_vectors(path: Path) -> WordVectors:
         ):
             del rows[min(rows)]
         if rows:
-            width = blocks[0].shape[1] if blocks else len(rows[min(rows)].split()) - 1
-            parts = {at: row.rsplit(None, width) for at, row in rows.items()}
+            width = blocks[0].shape[1] if blocks else rows[min(rows)].count(" ")
+            parts = {at: row.rsplit(" ", width) for at, row in rows.items()}
             words += (each[0] for each in parts.values())
             blocks.append(np.array([_read_numbers(file, at, each[1:], width) for at, each in parts.items()]))
         if len(words) >= MOST_WORDS:
