@@ -1,6 +1,5 @@
 """The workloads, and the job and result that pass between the benchmark and a contender."""
 
-import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -168,7 +167,10 @@ class Result:
     peak_bytes: int
 
     @classmethod
-    def of(cls, job: Job, epochs: Sequence[Epoch], process: int = resource.RUSAGE_SELF) -> "Result":
+    def of(cls, job: Job, epochs: Sequence[Epoch], of_children: bool = False) -> "Result":
+        import resource  # which Windows lacks, where the tests import this module
+
+        process = resource.RUSAGE_CHILDREN if of_children else resource.RUSAGE_SELF
         """With the memory of this process, or of its children."""
         return cls(
             job, epochs, resource.getrusage(process).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -1,6 +1,5 @@
 """A peer that is a separate program, called as benchmarks/README.md describes."""
 
-import resource
 import shutil
 import subprocess
 
@@ -24,4 +23,4 @@ def train(job: Job, command: list[str], flag: str) -> Result:
     wanted = ["SECONDS", "LOSS", "VALID_LOSS"][: 2 + job.validates]
     if [len(line) for line in lines] != [len(wanted)] * job.epochs:
         raise ValueError(f"the last {job.epochs} lines from {command[0]} should be {' '.join(wanted)}")
-    return Result.of(job, [Epoch(*map(float, line)) for line in lines], resource.RUSAGE_CHILDREN)
+    return Result.of(job, [Epoch(*map(float, line)) for line in lines], of_children=True)

@@ -9,7 +9,6 @@ import math
 import mmap
 import os
 import random
-import resource
 import signal
 import sys
 import tempfile
@@ -54,6 +53,8 @@ def outcome(subject: Subject, path: Path, chance: random.Random) -> str:
 def work(name: str, subject: Subject, path: Path, seeds: range, marks: mmap.mmap) -> None:
     """In a forked process, which notes each outcome where its parent will find it."""
     size = int(Path("/proc/self/statm").read_text().split()[0]) * mmap.PAGESIZE + SPARE_BYTES
+    import resource
+
     resource.setrlimit(resource.RLIMIT_AS, (size, size))
     resources.memory_limit = lambda: STATED_BYTES
     for at, seed in enumerate(seeds):

@@ -1,4 +1,3 @@
-import fcntl
 import logging
 import os
 import shutil
@@ -9,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import pytest
 
 from ranvier.cli import dispatch
@@ -41,10 +41,10 @@ def command(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def engine(tmp_path, monkeypatch):
     """A script that starts `mock_engine.py`. No process of it may be left when the test ends."""
-    script, lock = tmp_path / "engine", tmp_path / "alive"
-    script.write_text(
-        f'#!/bin/sh\n"{sys.executable}" "{Path(__file__).with_name("mock_engine.py")}" "{lock}"\n'
-    )
+    script, started = tmp_path / ("engine.bat" if os.name == "nt" else "engine"), tmp_path / "alive"
+    started.mkdir()
+    line = f'"{sys.executable}" "{Path(__file__).with_name("mock_engine.py")}" "{started}"\n'
+    script.write_text(("@" if os.name == "nt" else "#!/bin/sh\n") + line)
     script.chmod(0o755)
     monkeypatch.setenv("COMMAND_PROCESS", str(os.getpid()))
     stops = signal.SIGINT, signal.SIGTERM
@@ -52,14 +52,17 @@ def engine(tmp_path, monkeypatch):
     yield script
     for number, handler in usual.items():
         signal.signal(number, handler)
-    # An engine holds a lock on the file for as long as it lives.
-    if lock.exists():
-        with lock.open() as file:
-            for _ in range(500):
-                with suppress(BlockingIOError):
-                    return fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                time.sleep(0.01)
-        pytest.fail("an engine was left running")
+    for _ in range(500):
+        if not any(_is_running(int(each.name)) for each in started.iterdir()):
+            return
+        time.sleep(0.01)
+    pytest.fail("an engine was left running")
+
+
+def _is_running(process):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """A UCI engine that takes the most valuable piece, scores the material, and can be given faults."""
 
-import fcntl
 import os
 import signal
 import sys
@@ -82,6 +81,5 @@ def main():
         sys.stdout.flush()
 
 
-with Path(sys.argv[1]).open("a") as alive:
-    fcntl.flock(alive, fcntl.LOCK_SH)
-    main()
+Path(sys.argv[1], str(os.getpid())).touch()
+main()

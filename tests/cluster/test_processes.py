@@ -16,6 +16,9 @@ import ranvier
 from benchmarks import link
 from tests.cluster.launching import LIMIT_SECONDS, finished, mpiexec, run, started
 
+if os.name == "nt":
+    pytest.skip("needs the signals of POSIX", allow_module_level=True)
+
 RANVIER = sys.executable, "-m", "ranvier"
 ENDLESS = "--set", "samples_per_epoch=1000000000", "--set", "checkpoints.every_minutes=0.002"
 PROMPT_SECONDS = 20  # far more than it takes, and far less than the default time limit

@@ -7,9 +7,13 @@ from importlib import resources
 import pytest
 
 from tests.backends.test_cpu_processes import AVX2, has_avx2
-from tests.cluster import faults, runs, steps
 from tests.cluster.launching import OPEN_MPI, assert_pass, mpiexec, on_ranks
-from tests.cuda.test_compiling import compiled, nvrtc  # noqa: F401
+from tests.cuda.test_compiling import compiled
+
+try:
+    from tests.cluster import faults, runs, steps
+except RuntimeError:
+    pytest.skip("mpi4py finds no MPI library", allow_module_level=True)
 
 THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
 # Between them these have every operation that a strategy rewrites, and every method that sums over the batch.
@@ -25,7 +29,7 @@ NETWORKS = [
     ),
     *("natural-ranking", "dense-neurons-and-per-neuron", "sparse-sign-confidence", "dense-input-norm"),
     *("dense-max-norm", "dense-random-rates", "sparse-transform", "an-optimizer-a-layer", "layer-norm"),
-    *("rounded-stacks", "limits-by-row", "penalized-chess", "ranger-lite-chess"),
+    *("rounded-stacks", "limits-by-row", "penalized-chess", "ranger-lite-chess", "sampled-softmax"),
 ]
 # More ranks than cores are slow, so each whole run is made once, and on two ranks unless more show more.
 ON_MORE_RANKS = {
@@ -87,8 +91,8 @@ def test_ranks_with_gpus(tmp_path):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_gpus_codes_compile(nvrtc, architecture):  # noqa: F811
+def test_the_gpus_codes_compile(architecture):
     source = (resources.files("ranvier.cluster") / "codes.cuh").read_text("utf-8")
-    size, log = compiled(nvrtc, source, architecture)
+    size, log = compiled(source, architecture)
     assert "error" not in log, log
     assert size > 0

@@ -34,8 +34,9 @@ def load_nvrtc(package):
     return ctypes.CDLL(paths["libnvrtc"])
 
 
-def compiled(nvrtc, source, architecture):
-    """The size of the machine code, and the compiler's messages."""
+def compiled(source, architecture):
+    """The size of the machine code, and the compiler's messages. CUDA 13 begins at sm_75."""
+    nvrtc = load_nvrtc("nvidia-cuda-nvrtc" + "-cu12" * (architecture < "sm_75"))
     program, size = ctypes.c_void_p(), ctypes.c_size_t()
     assert nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"step.cu", 0, None, None) == 0
     options = (ctypes.c_char_p * 2)(b"--std=c++17", f"--gpu-architecture={architecture}".encode())
@@ -53,8 +54,7 @@ def compiled(nvrtc, source, architecture):
     [*zip(SOURCES, cycle(["sm_75", "sm_80", "sm_90"])), *zip(SOURCES, cycle(["sm_60"]))],
 )
 def test_kernels_compile(name, architecture):
-    nvrtc = load_nvrtc("nvidia-cuda-nvrtc" + "-cu12" * (architecture == "sm_60"))
-    size, log = compiled(nvrtc, SOURCES[name], architecture)
+    size, log = compiled(SOURCES[name], architecture)
     assert "error" not in log, log
     assert size > 0
 

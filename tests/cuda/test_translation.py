@@ -17,7 +17,7 @@ from ranvier.system.jit.cuda_source import UntranslatableError, translate_decode
 from tests.backends.cases import random_positions
 from tests.chess.test_features import INPUTS
 from tests.chess.test_threats import ONLY_PAIRS, STOCKFISH_18, STOCKFISH_19, crowded_records
-from tests.cuda.test_compiling import compiled, nvrtc  # noqa: F401 (a fixture)
+from tests.cuda.test_compiling import compiled
 from tests.readers.test_feature_functions import EXAMPLES
 
 CHESS = [Chess768(), *INPUTS, STOCKFISH_19, STOCKFISH_18, ONLY_PAIRS]
@@ -145,9 +145,9 @@ def test_an_edited_file_is_not_taken_for_the_function(tmp_path):
         features.translate()
 
 
-def test_nvrtc_compiles_the_translations(nvrtc):  # noqa: F811
+def test_nvrtc_compiles_the_translations():
     for features in (feature_set(STOCKFISH_19), features_of(every_statement)):
-        size, log = compiled(nvrtc, features.cuda_source + KERNEL, "sm_90")
+        size, log = compiled(features.cuda_source + KERNEL, "sm_90")
         assert size > 0, log
 
 

@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TypeVar
 
+import psutil
+
 from ranvier.errors import InputError
 from ranvier.recipe.section import suggest_word
 
@@ -112,8 +114,11 @@ class Engine:
     def kill(self) -> None:
         """With its children, for the program may be a script that starts the engine."""
         if self._killed.acquire(blocking=False):  # only once, for its number may later be another's
-            with suppress(OSError):
+            with suppress(OSError, psutil.Error):
                 if sys.platform == "win32":
+                    for child in psutil.Process(self._process.pid).children(recursive=True):
+                        with suppress(psutil.Error):
+                            child.kill()
                     self._process.kill()
                 else:
                     os.killpg(self._process.pid, signal.SIGKILL)
