@@ -71,7 +71,7 @@ def measure(contender: str, sides: list[list[list[str]]], threads: int) -> list[
         trained = time.perf_counter()
         predicted, end = predict(test), time.perf_counter()
         size = scratch.stat().st_size / 1e6 if scratch.exists() else 0
-    return [100 * np.mean(np.array(predicted) == truths), end - start, end - trained, size]
+    return [100 * np.mean(np.array(predicted, str) == truths), end - start, end - trained, size]
 
 
 def main() -> None:
