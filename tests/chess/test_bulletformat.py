@@ -80,9 +80,9 @@ def test_exactly_the_unsound_records_are_refused(path, sound, bit):
     [
         (0, bytes(8), "2 to 32 pieces"),
         (0, b"\xff" * 8, "2 to 32 pieces"),
-        (8, b"\x75", "not pawn to king"),
+        (8, b"\x75", "invalid piece code"),
         (8, b"\x55", "exactly two kings"),
-        (27, b"\x40", "the mover's king"),
+        (27, b"\x40", "the king of the side to move"),
         (28, b"\x3c", "the opponent's king"),
         (26, b"\x03", "the result"),
     ],

@@ -41,7 +41,7 @@ def test_a_cut_file_is_refused_on_opening(path, format):
     ("format", "offset", "damage", "message"),
     [
         ("marlinformat", 64, b"\xff" * 8, "record 2 at byte 64: .*2 to 32 pieces"),
-        ("marlinformat", 72, b"\x77", "byte 64: .*not pawn to king"),
+        ("marlinformat", 72, b"\x77", "byte 64: .*invalid piece code"),
         ("marlinformat", 73, b"\x55", "byte 64: .*two kings"),
         ("marlinformat", 88, b"\x07", "byte 64: .*en passant square"),
         ("marlinformat", 94, b"\x03", "byte 64: .*result"),
@@ -49,10 +49,10 @@ def test_a_cut_file_is_refused_on_opening(path, format):
         ("ethereal", 74, b"\x03", "byte 64: .*result"),
         ("ethereal", 75, b"\x02", "byte 64: .*side to move"),
         ("ethereal", 76, b"\x40", "byte 64: .*a king is off the board"),
-        ("ethereal", 78, b"\x55", "byte 64: .*not pawn to king"),
-        ("packedsfen", 80, b"\0\0", "record 2 at byte 80: .*on a square that is taken"),
+        ("ethereal", 78, b"\x55", "byte 64: .*invalid piece code"),
+        ("packedsfen", 80, b"\0\0", "record 2 at byte 80: .*on an occupied square"),
         ("packedsfen", 82, b"\xff" * 30, "byte 80: .*2 to 32 pieces"),
-        ("packedsfen", 82, b"\xff\xff" + bytes(28), "byte 80: .*not pawn to king"),
+        ("packedsfen", 82, b"\xff\xff" + bytes(28), "byte 80: .*invalid piece code"),
         ("packedsfen", 118, b"\x02", "byte 80: .*not -1, 0 or 1"),
         ("viriformat", 40, b"\x41\x00", "byte 40: .*move cannot be played"),
         ("binpack", 4, b"\xff" * 4, "byte 0: .*limit of 100 MiB"),
@@ -177,5 +177,5 @@ def test_plain_lines_may_come_in_any_order(path):
 
 
 def test_utf16_is_named(path):
-    with pytest.raises(InputError, match=re.escape("save text as UTF-8")):
+    with pytest.raises(InputError, match=re.escape("save the file as UTF-8")):
         read(path, g.content("text").decode().encode("utf-16"))

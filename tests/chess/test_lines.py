@@ -91,9 +91,9 @@ def test_bare_positions_are_only_predicted_on(path, form):
 @pytest.mark.parametrize(
     ("first", "second", "cause"),
     [
-        (" [1.0]", "", "every line must have a result"),
-        ("", " [1.0]", "every line must have a result"),
-        (" ce 5; c9 1-0;", " c9 1-0;", "so too a score"),
+        (" [1.0]", "", "every line has a result or none has"),
+        ("", " [1.0]", "every line has a result or none has"),
+        (" ce 5; c9 1-0;", " c9 1-0;", "the same applies to scores"),
         (" [1.0]", " [1.0] 35", "a result such as"),
         (" [1.0]", " | 1 | 1", "a result such as"),
         (" [1.0]", ' c9 "*";', "White's"),

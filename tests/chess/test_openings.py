@@ -57,7 +57,7 @@ def test_the_games_of_a_book_stay_apart(text):
         (PGN + '\n[Event "?"]\n\n1. e5 *', "line 10: not an opening: illegal san"),
         ("1. e4 e5 2. Sf3 *", "Sf3"),
         ("1. e4 (1. d4 e5 *", "invalid san"),
-        (f'[FEN "{AFTER_E4}"]\n\n' * 2, "a tag comes twice"),
+        (f'[FEN "{AFTER_E4}"]\n\n' * 2, "a tag appears twice"),
         ("1. e4 -- *", "null move"),
         ('[Variant "Atomic"]\n\n1. e4 *', "not chess"),
         (EPD.encode("utf-16").decode("latin-1"), "not UTF-8"),

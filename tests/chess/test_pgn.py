@@ -193,7 +193,7 @@ def test_only_positions_with_targets_are_trained_on(path):
         (20, 0),
     ]
     assert read(path, text, Filter(min_ply=0))["score"].tolist() == [-10, 20]
-    with pytest.raises(InputError, match="holds no positions of finished games of chess with scores"):
+    with pytest.raises(InputError, match="holds no positions from finished chess games with scores"):
         read(path, f'[Event "?"]\n\n{moves} *', EVERYTHING)
 
 
@@ -208,7 +208,7 @@ def test_scores_from_whites_view_are_noticed(path, caplog):
     read(path, generate(0), EVERYTHING)
     assert not caplog.text
     read(path, f'[Event "?"]\n\n{moves}1-0', EVERYTHING)
-    assert "as White's would" in caplog.text
+    assert "may be from White's point of view" in caplog.text
 
 
 @settings(max_examples=25)
@@ -234,12 +234,12 @@ def test_any_blocks_of_a_file_however_it_is_saved(path, mark, newline, between, 
     [
         ("1. e4 e5\n2. Ke3 1-0", "line 8 at byte 50: this move is not legal in its position: 'Ke3 1-0'"),
         ("1. Nf3 e5 2. d4 e4 3. Nd2 1-0", "more than one piece"),
-        ("1. Sf3 1-0", "in English letters"),
+        ("1. Sf3 1-0", "with English piece letters"),
         ("1. e4 ) 1-0", "expected a move"),
         ('1. e4 {+0.1/2 1-0\n\n[Event "b"]\n\n1. d4 {book} 1-0', "line 7 .*comment that begins here"),
         ("1. e4 (1. d4 (1. c4) 1-0", r"variation that begins here.*'\(1. d4"),
         ("1. e4 {[%eval 0.2x]} 1-0", "expected a score"),
-        ("1. e4 0-1", "line 5 .*another result"),
+        ("1. e4 0-1", "line 5 .*a result that differs"),
         ("1. e4 e5", "line 5 .*truncated"),
         ('[White "a\n1. e4 1-0', "line 7 .*expected a tag"),
         ('[FEN "8/8/8/8/8/8/8/8 w - - 0 1"]\n1-0', "2 to 32 pieces"),

@@ -178,16 +178,16 @@ def test_a_file_without_plies_is_read_beside_one_with_them(files, caplog):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"keep_by_ply": [[5, 1], [5, 0]]}, "filter: the points of keep_by_ply must be in rising order"),
+        ({"keep_by_ply": [[5, 1], [5, 0]]}, "filter: the points of keep_by_ply must be in increasing order"),
         ({"keep_by_pieces": []}, "needs a point"),
         ({"keep_by_pieces": [[3, 1.5]]}, r"keep_by_pieces.0.1: expected `float` <= 1"),
         ({"result_cubics": CUBICS}, "no effect without keep_by_result"),
         ({"keep_by_result": "viriformat", "result_cubics": [[0, 0, 0, 1], [0, 0, 1, -1]]}, "above 0"),
-        ({"piece_shares": [[2, 1], [3, 0]]}, "wants none of the piece counts"),
+        ({"piece_shares": [[2, 1], [3, 0]]}, "a share of 0 to every piece count"),
         ({"file_weights": [1]}, r"1 weight\(s\) for 2 file\(s\)"),
         ({"file_weights": {"*.vf": 2}}, "matches no file"),
         ({"file_weights": {"": 2}}, "matches no file"),
-        ({"file_weights": {"text": 2, "t*": 3}}, "and another name too"),
+        ({"file_weights": {"text": 2, "t*": 3}}, "and also another pattern"),
     ],
 )
 def test_bad_rules_are_refused(files, changes, message):

@@ -107,4 +107,4 @@ def test_divergence_is_status_1(command):
 def test_one_game_cannot_be_split(command, positions):
     Path("game.bf").write_bytes(positions.read_bytes()[: 20 * 32])
     result = command("train", "game.bf", "--valid", 0.5)
-    assert (result.status, "games are held out whole" in result.stderr) == (2, True)
+    assert (result.status, "only whole games are held out" in result.stderr) == (2, True)

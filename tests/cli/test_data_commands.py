@@ -174,7 +174,7 @@ def test_interleaving_survives_wrong_lengths(guesses):
         (["text.in", "out", "--to", "text", "--set", "filter.min_ply=999"], "keeps none"),
         (
             ["text.in", "out", "--to", "text", "--shuffle", "--set", "filter.skip=0.999999999"],
-            "keeps no position",
+            "drops every position",
         ),
         (["text.in", "bad.in", "out", "--to", "text", "--shuffle"], "bad.in, record 9 at byte 288"),
     ],

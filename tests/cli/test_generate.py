@@ -116,7 +116,7 @@ def test_only_the_same_generation_is_continued(generate):
     generate("out", 9)
     content = Path("out").read_bytes()
     assert "--resume" in refusal() and "not both" in refusal("--resume", "--overwrite")
-    assert "begun with --seed 0, and not 1" in refusal("--resume", "--seed", 1)
+    assert "started with --seed 0, not 1" in refusal("--resume", "--seed", 1)
     assert "crashed" in refusal("--overwrite", "--option", "Fault=crash")
     with filelock.FileLock(".out.lock"):
         assert "another command" in refusal("--resume")
@@ -137,8 +137,8 @@ def test_the_rate_and_the_time_left_are_shown(generate, monkeypatch):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--option", "Fault=silent"], "gave no score"),
-        (["--option", "Fault=lopsided"], "every opening lopsided"),
+        (["--option", "Fault=silent"], "gave no exact score"),
+        (["--option", "Fault=lopsided"], "every opening as too unbalanced"),
         (["--option", "Fault=none-left"], "illegal move '(none)'"),
         (["--engine", "./missing"], "no such program"),
         (["--opening-plies", 0], "the games would repeat"),

@@ -14,7 +14,7 @@ def test_an_imported_network_trains_on_from_its_loss(command, positions):
     model = random_model("chess768", {"layers.0.units": 16})
     model.export("net.bin", "bullet", changes={"qa": 181})
     refused = command("import", "net.bin", "model", "--format", "bullet")
-    assert (refused.status, "--set layers.0.units=16 would fit" in refused.stderr) == (2, True)
+    assert (refused.status, "try --set layers.0.units=16, which matches" in refused.stderr) == (2, True)
     assert not Path("model").exists()
 
     changes = "--set", "layers.0.units=16", "--set", "qa=181"

@@ -52,7 +52,7 @@ def test_the_sprt_stops_the_match(match):
     ("fault", "status", "message"),
     [
         ("crash", 2, "info string out of cheese"),
-        ("hang", 2, "no `bestmove` came in 0.3 seconds at: position fen"),
+        ("hang", 2, "no `bestmove` within 0.3 seconds at: position fen"),
         ("chatter", 2, "it hangs"),
         ("illegal", 2, "the illegal move 'a1a1' in 4k3/"),
         ("null", 2, "the illegal move '0000'"),
@@ -95,7 +95,7 @@ def test_programs_that_are_no_engines(command, engine, monkeypatch):
         return result.stderr
 
     assert "write ./engine" in refusal("engine")
-    assert "no `uciok` came in 0.2 seconds" in refusal("cat")
+    assert "no `uciok` within 0.2 seconds" in refusal("cat")
     assert "after `uci`" in refusal("true")
     monkeypatch.setattr(engine_options, "find_spec", lambda name: None)
     assert "pip install chess" in refusal(engine)

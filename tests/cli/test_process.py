@@ -46,7 +46,7 @@ def test_a_signal_saves_and_stops(tmp_path, positions, name, status):
     with training(positions, tmp_path, name) as process:
         assert wait_for_epoch(process)
         process.send_signal(signal.Signals[name])
-        assert "--resume goes on" in process.stderr.read()
+        assert "--resume to continue" in process.stderr.read()
         assert process.wait() == status
     assert_saved(tmp_path)
 

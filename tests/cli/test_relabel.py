@@ -37,7 +37,7 @@ def test_only_the_scores_change(command, teacher):
     expected = np.frombuffer(g.content("bulletformat"), np.uint8).reshape(-1, 32)
     assert (np.delete(records_of("out") == expected, [24, 25], axis=1)).all()
     assert abs(scores_of("out") - teacher.predict("in") / 2).max() < 0.51
-    assert "were cut" in relabel(command, "--factor", 1e4).stderr and scores_of("out").max() == 31000
+    assert "were clipped" in relabel(command, "--factor", 1e4).stderr and scores_of("out").max() == 31000
     relabel(command, "--set", "filter.min_ply=50")
     assert len(records_of("out")) == sum(entry.board.ply() >= 50 for entry in ENTRIES)
 
@@ -91,7 +91,7 @@ def test_relabelling_is_refused(command, teacher):
 
     np.savez("numbers.npz", X=np.eye(3), y=[0.5, 1, 2])
     ranvier.train("regressor", "numbers.npz", changes={"epochs": 1}).save("regressor")
-    assert "regressor is no chess model" in refusal("in", "out", "--model", "regressor")
+    assert "regressor is not a chess model" in refusal("in", "out", "--model", "regressor")
     assert "holds no chess positions" in refusal("numbers.npz", "out", "--model", "teacher")
     assert "teacher is a model" in refusal("in", "teacher", "--model", "teacher", "--overwrite")
     assert "above 0" in refusal("in", "out", "--model", "teacher", "--factor", "nan")

@@ -161,7 +161,7 @@ def test_weights_beyond_the_limits_are_those_that_an_export_refuses(command):
     model = trained("regressor", X[:, 0], export=layout, layers=layers)
     first, second = table_with(page(command, "run"), "Tensor")[1:3]
     beyond = (abs(model.weights["layer0.weights"]) > 0.127).sum()
-    assert first[-3:-1] == ["int8 × 1000", "±0.127"] and first[-1].endswith(f"{beyond} beyond")
+    assert first[-3:-1] == ["int8 × 1000", "±0.127"] and first[-1].endswith(f"{beyond} over the limit")
     assert second[-3] == "float32"
     assert "does not fit int8" in command("export", "run", "a.bin", "--format", "custom").stderr
 

@@ -22,7 +22,7 @@ def test_it_says_how_it_read_the_table(command, tmp_path):
     saved(tmp_path / "houses.csv", "Sales\n" + as_text(houses(), delimiter=";"))
     said = command("train", "houses.csv", "--target", "Price", "--epochs", 1).stderr
     assert "table-regressor" in said
-    assert "60 rows of houses.csv, separated by semicolons, below 1 row(s) of title" in said
+    assert "60 rows of houses.csv, separated by semicolons, below 1 title row(s)" in said
     roles = {"id": "id", "area": "number", "rooms": "number", "city": "category", "sold": "date"}
     assert dict(re.findall(r"^  (\w+) +(\w+)", said, re.MULTILINE)) == roles | {"price": "target"}
     facts = json.loads(command("data", "info", "houses.csv", "--json").stdout)

@@ -27,8 +27,8 @@ def is_last():
 
 def differences_are_named():
     recipe, given = problem("dense")
-    last = f"rank {cluster.size() - 1} on .* has another"
-    with pytest.raises(InputError, match=f"{last} optimizer.learning_rate than rank 0: 0.5, not 0.01"):
+    last = f"rank {cluster.size() - 1} on .* differs from rank 0 in its"
+    with pytest.raises(InputError, match=f"{last} optimizer.learning_rate: 0.5, not 0.01"):
         ranvier.train(recipe, **given, changes={"optimizer.learning_rate": 0.5} if is_last() else {})
     with pytest.raises(InputError, match=f"{last} fingerprint of the data"):
         ranvier.train(recipe, given["data"] + is_last(), target=given["target"])
@@ -143,7 +143,7 @@ def by_rank(gradient, name):
 
 def replicas_that_drift_are_caught():
     recipe, given = problem("dense", **{"optimizer.transform": "by_rank"})
-    with pytest.raises(TrainingError, match=r"rank 1's copy of layer0.weights is no longer rank 0's"):
+    with pytest.raises(TrainingError, match=r"rank 1's copy of layer0.weights now differs from rank 0's"):
         ranvier.train(recipe, **given)
 
 
@@ -162,7 +162,7 @@ def refusals():
         pytest.raises(InputError, match=r"`max_norm` may round differently"),
     ):
         ranvier.train(recipe, **given, changes={"optimizer.max_norm": 1})
-    with pytest.raises(InputError, match=r"the ranks differ in the batch's rows"):
+    with pytest.raises(InputError, match=r"every rank must use the same batch size"):
         cluster.SplitMatrix(3, 8).product(np.ones((1 + is_last(), 3)))
 
 
@@ -170,7 +170,7 @@ def a_split_model_needs_the_same_data_everywhere():
     recipe, given = problem("dense", **{"cluster.mode": "model"})
     model, (inputs, target) = ranvier.train(recipe, **given), given.values()
     for own in (np.roll(inputs, is_last(), axis=0), inputs[is_last() :]):
-        with pytest.raises(InputError, match=f"^rank {cluster.size() - 1} has other data than rank 0"):
+        with pytest.raises(InputError, match=f"^rank {cluster.size() - 1} has different data from rank 0"):
             model.predict(own)
     with pytest.raises(InputError, match=r"gone.npy"):
         model.evaluate("gone.npy" if is_last() else inputs, target)

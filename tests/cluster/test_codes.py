@@ -83,7 +83,7 @@ def test_the_product_is_that_of_the_decompressed(monkeypatch):
         (lambda: decompress(Compressed(np.ones(300, np.uint8), np.ones(1))), "with 2 scales"),
         (lambda: matmul(compress(np.ones((2, 3))), compress(np.ones((2, 3)))), r"\(2, 3\) and \(2, 3\)"),
         (lambda: SplitMatrix(2, 3, bits=4), "32, 16 or 8"),
-        (lambda: SplitMatrix(2, 3).product(np.ones((1, 3))), "inputs of 2 columns"),
+        (lambda: SplitMatrix(2, 3).product(np.ones((1, 3))), "inputs with 2 columns"),
     ],
 )
 def test_bad_input(call, message):
@@ -141,4 +141,4 @@ def test_advice_is_given_once_and_only_when_one_rank_is_faster():
     assert "about 4.0 times as fast as these 4" in first
     assert "batch_size of about 600." in first
     assert second is None
-    assert "No batch size changes that" in advice(waiting=18, splits_batch=False)[0]
+    assert "A larger batch would not help" in advice(waiting=18, splits_batch=False)[0]

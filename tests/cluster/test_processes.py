@@ -103,7 +103,7 @@ def test_separate_runs_are_refused(positions, tmp_path):
     slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "4"}
     status, _, messages = run(*training(positions, tmp_path / "run"), **slurm)
     assert status == 2
-    assert re.search(r"srun started 4 processes, but .* counts 1, .* --mpi=pmix", messages)
+    assert re.search(r"srun started 4 processes, but .* sees 1, .* --mpi=pmix", messages)
     assert not (tmp_path / "run").exists()
 
 
@@ -149,7 +149,7 @@ def test_a_slow_link_gets_advice_and_a_cut_one_ends_the_run(wire, positions, tmp
     )
     process = started(mpiexec(), *wire.programs(*command), **link.OVER_TCP)
     advice = next(line for line in process.stderr if line.startswith("One rank would be"))
-    assert int(re.search(r"break even at a batch_size of about ([\d,]+)", advice)[1].replace(",", "")) > 64
+    assert int(re.search(r"as one rank at a batch_size of about ([\d,]+)", advice)[1].replace(",", "")) > 64
     await_checkpoint(process, tmp_path)
     wire.cut()
     status, _, messages = finished(process, PROMPT_SECONDS)
@@ -187,4 +187,4 @@ def test_ranks_that_lost_contact_refuse_to_try_again():
     )
     status, output, _ = run(mpiexec(), "-n", 2, sys.executable, "-c", script)
     first, second = output.splitlines()[:2]
-    assert status and "has waited 0.2 s" in first and "start the job anew" in second
+    assert status and "has waited 0.2 s" in first and "restart the job" in second

@@ -92,7 +92,7 @@ def test_a_scipy_matrix_with_an_index_out_of_range(kind):
         ((3.0,), "X is a single value"),
         (([[1, 2], [3]],), "X cannot be read"),
         (((np.ones((3, 2)), np.ones(3)),), "X is a pair"),
-        ((np.array([1, "a"], object),), "Number any words"),
+        ((np.array([1, "a"], object),), "Encode words as numbers"),
         ((np.array([True, 0.5, None]),), "X, row 2, column 0: the value is NaN"),
         ((np.ones(3, complex),), "only real numbers"),
         ((np.ma.masked_equal([1, 2], 2),), "X has masked values"),
@@ -124,13 +124,15 @@ FILES = {
     "No such file": lambda path: None,
     "is a folder": lambda path: path.mkdir(),
     "is empty": lambda path: path.touch(),
-    "none of the formats": lambda path: path.write_text("a,b\n1,2\n"),
+    "not in any of the formats": lambda path: path.write_text("a,b\n1,2\n"),
     "pickled Python objects": lambda path: np.savez(path, X=np.array([{}])),
     "holds the arrays a, b": lambda path: np.savez(path, a=[1], b=[2]),
     "holds no arrays": lambda path: np.savez(path),
     "save it as CSR": lambda path: sparse.save_npz(path, sparse.dia_array(np.eye(2))),
-    "goes on after its array": lambda path: path.write_bytes(saved(path, "npy", np.ones(2)).read_bytes() * 2),
-    "goes on after its IDX array": lambda path: path.write_bytes(idx_bytes(np.ones(2)) + b"\0"),
+    "has extra bytes after its array": lambda path: path.write_bytes(
+        saved(path, "npy", np.ones(2)).read_bytes() * 2
+    ),
+    "has extra bytes after its IDX array": lambda path: path.write_bytes(idx_bytes(np.ones(2)) + b"\0"),
     "compressed with gzip": lambda path: path.write_bytes(gzip.compress(b"a,b\n1,2\n")),
     "claims to unpack": lambda path: path.write_bytes(gzip.compress(b"\0\0\x08\x02" + b"\x7f" * 8)),
     "nothing was ever written": unwritten_dataset,
@@ -159,7 +161,7 @@ def test_arrays_that_are_not_read_are_named(tmp_path, caplog):
     assert not caplog.text
     np.savez(path := tmp_path / "data.npz", X=numbered(3), labels=np.ones(3), X_test=numbered(3))
     open_dataset(path)
-    assert "and not X_test, labels" in caplog.text
+    assert "ignoring X_test, labels" in caplog.text
 
 
 def test_a_file_that_shrinks_once_it_is_open(tmp_path):
@@ -179,7 +181,7 @@ def test_files_that_do_not_go_together(tmp_path):
 
 
 def test_data_that_does_not_suit_the_network():
-    with refused("X has 4 features a row, but the network reads 5"):
+    with refused("X has 4 features per row, but the network reads 5"):
         adapt(open_dataset(numbered(3)), "dense", 5)
     with refused("X, row 2: the feature index 2 is out of the range 0 to 1"):
         everything(adapt(open_dataset(sparse.csr_array(np.eye(3))), "sparse", 2))
@@ -193,7 +195,7 @@ def test_a_single_sample_needs_reshaping(kind):
 
 def test_targets_as_text(tmp_path):
     (tmp_path / "y.txt").write_text("1\n2\n")
-    with refused("as numpy.save writes them"):
+    with refused("as written by numpy.save"):
         open_dataset(numbered(2), tmp_path / "y.txt")
 
 

@@ -67,7 +67,7 @@ def test_several_labels_keep_their_spelling_and_mistakes_are_refused():
     y, classifier = np.where(X > 0, 1, -1), TabularClassifier(members=1, epochs=20)
     assert (classifier.fit(X, y).predict(X) == y).mean() > 0.9
     for argument in ("sample_weight", "groups"):
-        with pytest.raises(ranvier.InputError, match="in another order"):
+        with pytest.raises(ranvier.InputError, match="in a different order"):
             classifier.fit(X, y, **{argument: pd.Series(range(300))[::-1]})
     with pytest.raises(ranvier.InputError, match="use the argument `class_weight`"):
         classifier.set_params(changes={"input.class_weights.1": 20}).fit(X, y[:, 0])

@@ -281,7 +281,10 @@ def past_its_columns():
         (lambda: MLPRegressor().fit(X, SIGNALS, X_val=X, y_val=SIGNALS[:, 0]), "y_val has the shape"),
         (lambda: classifier(class_weight={"ant": -1}).fit(X, Y), "not negative"),
         (lambda: classifier(class_weight="balanced").fit(X, SIGNALS > 0), "multilabel"),
-        (lambda: classifier(class_weight="balanced").partial_fit(X, Y, classes=Y), "cannot balance"),
+        (
+            lambda: classifier(class_weight="balanced").partial_fit(X, Y, classes=Y),
+            "cannot use class_weight='balanced'",
+        ),
         (lambda: classifier().partial_fit(X, Y), "classes must be passed"),
         (lambda: classifier(early_stopping=True).fit(X[:9], Y[:9]), "too small"),
         (lambda: classifier(warm_start=True).fit(X, Y).fit(X, Y == "ant"), "same classes"),

@@ -98,10 +98,10 @@ def test_a_value_that_does_not_fit_leaves_no_file(model, tmp_path, name, value, 
     ("changes", "message"),
     [
         ({"layers.0.activation": "relu"}, "layer0 has the activation relu"),
-        ({"layers.1.activation": "tanh"}, "layer1 is not one dense unit"),
+        ({"layers.1.activation": "tanh"}, "layer1 is not a dense layer with one unit per bucket"),
         (
             {"layers": [ranvier.Sparse(units=UNITS), ranvier.Dense(units=1), ranvier.Dense(units=1)]},
-            "no place for the layer layer1",
+            "has the extra layer layer1",
         ),
     ],
 )

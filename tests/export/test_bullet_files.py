@@ -108,7 +108,7 @@ def test_raw_bin_is_refused_where_it_lacks_the_factoriser(model, tmp_path):
     ranvier.import_model(raw, "bullet", "chess-buckets", changes=without)
     (tmp_path / "optimiser_state").mkdir()
     (tmp_path / "optimiser_state/weights.bin").write_bytes(named(**tensors))
-    with pytest.raises(InputError, match=r"weights\.bin, which has it"):
+    with pytest.raises(InputError, match=r"weights\.bin, which includes the factoriser"):
         ranvier.import_model(raw, "bullet", "chess-buckets", changes=without)
 
 
@@ -132,13 +132,13 @@ def test_the_optimisers_state_is_no_network(model, tmp_path, name, change):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: named(**tensors)[:-1], "the file ends within the 8 values of l1b"),
+        (lambda tensors: named(**tensors)[:-1], "the file ends in the middle of the 8 values of l1b"),
         (lambda tensors: named(**tensors) + b"?", r"byte \d+: expected a new tensor's name"),
-        (lambda tensors: named(**tensors, l2w=tensors["l1b"]), "no place for l2w"),
+        (lambda tensors: named(**tensors, l2w=tensors["l1b"]), "no tensor that matches l2w"),
         (lambda tensors: named(l0w=tensors["l0w"]), "has no tensor l0b"),
         (lambda tensors: named(**tensors | {"l1w": tensors["l1b"]}), "l1w has 8 values, .* needs 16 × 8"),
         (lambda tensors: named(**tensors | {"l1b": tensors["l1b"] * np.nan}), "layer1.bias .* not finite"),
-        (lambda _: bytes(2 * (7681 * 16 + 33 * 8)), "changes={'layers.0.units': 16} would fit"),
+        (lambda _: bytes(2 * (7681 * 16 + 33 * 8)), "try changes={'layers.0.units': 16}, which matches"),
         (lambda _: bytes(1000), "has 1,000 bytes, but this network takes 123,168 as quantised.bin"),
     ],
 )
@@ -205,7 +205,7 @@ def test_a_checkpoints_moments_make_the_next_step(model, checkpoint, positions, 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda state: (state / "weights.bin").unlink(), "no checkpoint of bullet's"),
+        (lambda state: (state / "weights.bin").unlink(), "not a bullet checkpoint"),
         (lambda state: shutil.copy(state / "momentum.bin", state / "velocity.bin"), "holds a negative value"),
         (lambda state: (state / "momentum.bin").write_bytes(named(x=np.ones(0))), "momentum.bin has no"),
     ],

@@ -80,7 +80,7 @@ def test_the_check_sees_the_rounding_that_training_did_not(tmp_path):
         ({"export": None, "quantize": False}, "the `export` list lacks"),
         ({"export.1.scale": 256}, "table.weights as int16 at the scale 255"),
         ({"export.4.type": "float16"}, "second.weights as float16"),
-        ({"export.2.input_scale": 127}, "is not 255 × 255 divided by a power of two"),
+        ({"export.2.input_scale": 127}, "must be 255 × 255 divided by a power of two"),
     ],
 )
 def test_what_the_engine_cannot_compute_is_refused(changes, message, tmp_path):

@@ -92,8 +92,14 @@ def test_any_layout_reads_back(tmp_path_factory, inputs, units, keys, order):
         ([*LAYOUT[:2], {"name": "layer1.weights", "type": "int8", "scale": 0.1}, LAYOUT[3]], "would differ"),
         (LAYOUT[:3], "leaves out all or part of layer1.bias"),
         ([*LAYOUT, {"name": "layer1.weight"}], "did you mean 'layer1.weights'"),
-        ([*LAYOUT, {"name": "layer1.bias", "stop": 9}], "units 0 to 9 are not among the 8"),
-        ([*LAYOUT, {"name": "layer1.weights", "stop_input": 17}], "inputs 0 to 17 are not among the 16"),
+        (
+            [*LAYOUT, {"name": "layer1.bias", "stop": 9}],
+            "units 0 to 9 are not a valid range within the 8 units",
+        ),
+        (
+            [*LAYOUT, {"name": "layer1.weights", "stop_input": 17}],
+            "inputs 0 to 17 are not a valid range within the 16 inputs",
+        ),
         ([{"text": "a", "hex": "61"}, *LAYOUT], "entry 0 of the list must have either"),
         ([{"value": 1}, *LAYOUT], "a `value` with a `type`"),
         ([{"value": 256, "type": "uint8"}, *LAYOUT], "256 does not fit uint8"),

@@ -171,7 +171,9 @@ def test_a_text_column_is_refused_by_name(tmp_path):
     frame, y = table()
     changes = {"epochs": 1, "input.roles": {"town (now)": "text"}}
     model = ranvier.train("sparse-table-regressor", frame.assign(y=y), target="y", changes=changes)
-    with pytest.raises(ranvier.InputError, match=r"hashing of the column 'town \(now\)' has no ONNX form"):
+    with pytest.raises(
+        ranvier.InputError, match=r"hashing of the column 'town \(now\)' has no ONNX equivalent"
+    ):
         model.export(tmp_path / "m.onnx", "onnx")
 
 
@@ -197,7 +199,7 @@ def test_every_primitive_of_a_rule(tmp_path):
 
 def test_refusals_leave_no_file(tmp_path, monkeypatch):
     model, path = model_of(dense_network(50, 20, 1)), tmp_path / "m.onnx"
-    with pytest.raises(ranvier.InputError, match="the input chess768 has no ONNX form"):
+    with pytest.raises(ranvier.InputError, match="the input chess768 has no ONNX equivalent"):
         model_of(sparse_network(ranvier.chess.Chess768(), 4)).export(path, "onnx")
     with pytest.raises(ranvier.InputError, match="the layer OnnxSorted, which is Python code, has no ONNX"):
         model_of(network(DENSE, Dense(units=4), CustomLayer(layer="OnnxSorted"))).export(path, "onnx")

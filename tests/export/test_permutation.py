@@ -70,7 +70,7 @@ def test_any_order_leaves_the_scores_as_they_were(layers, period, positions):
         ([TABLE, {"type": "maxout"}, OUTPUT], "a layer of another kind"),
         ([TABLE, {"type": "layer-norm"}, OUTPUT], "a layer of another kind"),
         ([TABLE, {"type": "bucket", "buckets": 2}, OUTPUT], "a layer of another kind"),
-        ([TABLE, {"type": "slice", "stop": 30}, OUTPUT], "only within runs of 2"),
+        ([TABLE, {"type": "slice", "stop": 30}, OUTPUT], "only within blocks of 2"),
         ([TABLE, {"type": "slice", "stop": 1}], "no dense layer"),
     ],
 )

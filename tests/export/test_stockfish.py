@@ -124,7 +124,7 @@ def test_a_narrower_table_is_filled_with_units_that_do_nothing(positions, tmp_pa
     whole = ranvier.import_model(path, "stockfish-17-small", changes={"quantize": True})
     assert model.predict(positions).std() > 100
     np.testing.assert_allclose(whole.predict(positions), model.predict(positions), atol=0.01)
-    with pytest.raises(InputError, match=r"the table has 38 units, but a small network .* has 128"):
+    with pytest.raises(InputError, match=r"sparse layer has 38 units, but a small network .* has 128"):
         ranvier.import_model(path, "stockfish-17-small", changes={"layers.0.units": 38})
     with pytest.raises(InputError, match=r"layers\.0 differs"):
         random_model("stockfish-15", {"layers.0.units": 130}).export(path, "stockfish-17-small")
@@ -144,7 +144,7 @@ def test_the_engines_own_network_survives_an_import(engine, tmp_path):
 @pytest.mark.parametrize(
     ("at", "content", "message"),
     [
-        (4, b"\0", "byte 0: it does not start as a network of Stockfish 15.1"),
+        (4, b"\0", "byte 0: the header is not that of a network of Stockfish 15.1"),
         (11, b"\1", "byte 8: the description is cut off"),
         (8, b"\5", "has 47,001,428 bytes, but this network takes 47,001,429"),
         (16, b"\0", "byte 16: the input's hash is 00"),
@@ -184,7 +184,7 @@ def test_what_the_engine_cannot_load_leaves_no_file(model, tmp_path):
         (0x7AF32F20, 0x1C1020F2, "use format='stockfish-17'"),
         (0x7AF32F20, 0xEC102EF2, "use format='stockfish-18'"),
         (0x6A448AFA, 0xA85B2205, "use format='stockfish-19'"),
-        (0x7AF32F20, 0xA85B2205, "no version that is known"),
+        (0x7AF32F20, 0xA85B2205, "its version is unknown"),
     ],
 )
 def test_a_file_of_another_version_is_named(tmp_path, version, hash, message):
@@ -217,7 +217,7 @@ def test_a_compressed_network_comes_back_byte_for_byte(small, tmp_path):
         (lambda content: content + b"\0", "but this network takes"),
         (
             lambda content: content.replace(b"LEB128", b"LEB127"),
-            "byte 36: no compressed block of 128 numbers",
+            "byte 36: expected a compressed block of 128 numbers",
         ),
         (lambda content: content[:5000] + b"\xff" * 6 + content[5006:], r"byte (499\d|5000): .* fit int16"),
         (lambda content: content[:-3304] + b"\0" + content[-3303:], "a stack's hash"),

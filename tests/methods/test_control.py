@@ -161,7 +161,10 @@ def test_skipping_can_begin_or_end_during_a_run(before, after, tmp_path, single_
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
-    [({"batch_size": 9}, "cannot change during a run"), ({"optimizer.averaging": 0.5}, "cannot gain")],
+    [
+        ({"batch_size": 9}, "cannot change during a run"),
+        ({"optimizer.averaging": 0.5}, "cannot add, remove or reshape"),
+    ],
 )
 def test_a_change_that_does_not_fit_is_refused(changes, reason):
     with pytest.raises(InputError, match=reason):
@@ -273,12 +276,15 @@ def test_an_own_loop_refuses_what_it_would_get_wrong():
     )
     point = np.ones(3)
     for attempt, reason in [
-        (lambda: ranvier.Trainer(change(problems.DENSE, optimizer=stalling)), "only `train` knows"),
-        (lambda: ranvier.Updater(stalling, [point]), "only `train` knows"),
+        (lambda: ranvier.Trainer(change(problems.DENSE, optimizer=stalling)), "works only with `train`"),
+        (lambda: ranvier.Updater(stalling, [point]), "works only with `train`"),
         (lambda: ranvier.Updater(ranvier.SGD(), iter([point])), "must be a list"),
         (lambda: ranvier.Updater(ranvier.SGD(), [point], epochs=0), "above 0"),
-        (lambda: ranvier.Updater(ranvier.SGD(), [point]).step([point], epochs_done=np.nan), "cannot be nan"),
-        (lambda: ranvier.Trainer(problems.DENSE).step(X, Y, epochs_done=-1), "cannot be -1"),
+        (
+            lambda: ranvier.Updater(ranvier.SGD(), [point]).step([point], epochs_done=np.nan),
+            "0 or more, not nan",
+        ),
+        (lambda: ranvier.Trainer(problems.DENSE).step(X, Y, epochs_done=-1), "0 or more, not -1"),
     ]:
         with pytest.raises(InputError, match=reason):
             attempt()

@@ -132,7 +132,7 @@ def log_loss_by_outcome(targets, y_proba):
     [
         ({"layers.1.units": 2}, "win-draw-loss needs three outputs, but the last layer gives 2"),
         ({"loss.scale": 4}, "more than 20 times `scale`"),
-        ({"loss.result_weight": {"type": "linear", "start": 2}}, "cannot pass 1"),
+        ({"loss.result_weight": {"type": "linear", "start": 2}}, "cannot exceed 1"),
     ],
 )
 def test_what_cannot_be_meant_is_refused(changes, message, positions):

@@ -37,10 +37,10 @@ def test_lazy_rows_equal_dense_ones(share, every, steps):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("dense-averaging", {}, "`averaging` and `lookahead` each give"),
-        ("dense-max-norm", {}, "behind the back of `lookahead`"),
+        ("dense-averaging", {}, "`averaging` and `lookahead` cannot be combined"),
+        ("dense-max-norm", {}, "`max_norm` cannot be combined with `lookahead`"),
         ("self-adjusting", {}, "cannot have `lookahead`"),
-        ("dense-l1", {"workers.mode": "hogwild"}, "`lookahead` has no moment"),
+        ("dense-l1", {"workers.mode": "hogwild"}, "`lookahead` cannot reset all weights"),
     ],
 )
 def test_what_would_part_the_two_copies_is_refused(name, changes, message):

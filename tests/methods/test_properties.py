@@ -179,14 +179,14 @@ def test_plateau_is_pytorchs(patience):
     [
         (CASES["sparse-sgd"], {"optimizer.max_norm": 1}, "reads every row of layer0"),
         (CASES["sparse-sgd"], {"optimizer.input_norm_power": 1}, "is for dense layers"),
-        (CASES["sparse-sgd"], {"optimizer": ClassicNaturalGradient()}, "moves every row of layer0"),
-        (CASES["linear"], {"optimizer.row_rates": [[2, 0]]}, "is for the table"),
-        (CASES["sparse-sgd"], {"layers.1.optimizer.row_rates": [[2, 0]]}, "of layer1: `row_rates` is for"),
-        (METHODS["dense-max-norm"], {"optimizer.averaging": 0.5}, "use one of them"),
+        (CASES["sparse-sgd"], {"optimizer": ClassicNaturalGradient()}, "updates every row of layer0"),
+        (CASES["linear"], {"optimizer.row_rates": [[2, 0]]}, "is only for the weights of a sparse"),
+        (CASES["sparse-sgd"], {"layers.1.optimizer.row_rates": [[2, 0]]}, "of layer1: `row_rates` is only"),
+        (METHODS["dense-max-norm"], {"optimizer.averaging": 0.5}, "use only one of them"),
         (METHODS["self-adjusting"], {"optimizer.averaging": 0.5}, "cannot have `averaging`"),
-        (METHODS["dense-full"], {"optimizer.grouping": ["full", "neurons"]}, 'only "neurons" combines'),
+        (METHODS["dense-full"], {"optimizer.grouping": ["full", "neurons"]}, 'can be combined are "neurons"'),
         (METHODS["dense-natural"], {"workers.mode": "hogwild"}, "natural gradient runs Python"),
-        (METHODS["dense-max-norm"], {"workers.mode": "token-passing"}, "would not hold"),
+        (METHODS["dense-max-norm"], {"workers.mode": "token-passing"}, "cannot be enforced"),
         (
             CASES["linear"],
             {"optimizer.momentum": ranvier.LinearSchedule(start=0.5, end=1)},
@@ -196,7 +196,11 @@ def test_plateau_is_pytorchs(patience):
         (CASES["linear"], {"layers.0.activation": "ReLU"}, "did you mean 'relu'"),
         (CASES["linear"], {"optimizer.transform": "centred"}, "did you mean 'centered'"),
         (CASES["linear"], {"layers.0.activation": "Gain"}, "layers.0: the activation Gain"),
-        (around(Dense(units=4), ranvier.Maxout()), {"layers.1.pieces": 3}, "do not divide into 3 pieces"),
+        (
+            around(Dense(units=4), ranvier.Maxout()),
+            {"layers.1.pieces": 3},
+            "cannot be divided evenly into 3 pieces",
+        ),
         (dense_network(3, 2), {"layers.0.initializer": "sparse", "layers.0.initial_range": 1}, "not .sparse"),
     ],
 )

@@ -61,7 +61,7 @@ def test_intervals_that_cannot_be_had(regressor, classifier):
     ]:
         with pytest.raises(InputError, match=message):
             model.predict_interval(TEST, coverage)
-    with pytest.raises(InputError, match="no importance from held-out rows"):
+    with pytest.raises(InputError, match="no stored importance"):
         unvalidated.importance()
 
 

@@ -57,14 +57,14 @@ def test_a_run_is_replaced_only_when_asked_and_other_files_stay(train, tmp_path)
 @pytest.mark.parametrize("flags", [{}, {"resume": True}, {"overwrite": True}])
 def test_a_recipe_of_the_users_is_not_taken_for_a_run(train, tmp_path, flags):
     (tmp_path / "recipe.toml").write_text("# mine")
-    with pytest.raises(InputError, match=r"recipe\.toml is not of a run"):
+    with pytest.raises(InputError, match=r"recipe\.toml does not belong to a run"):
         train(**flags)
     assert (tmp_path / "recipe.toml").read_text() == "# mine"
 
 
 def test_a_history_of_the_users_is_not_taken_for_a_run(train, tmp_path):
     (tmp_path / "history.jsonl").write_text('{"said": "hello"}')
-    with pytest.raises(InputError, match=r"history\.jsonl is not of a run"):
+    with pytest.raises(InputError, match=r"history\.jsonl does not belong to a run"):
         train(resume=True)
 
 
@@ -144,8 +144,8 @@ def test_resuming_a_finished_run_only_mends_its_files(train, tmp_path):
     [
         ({"changes": {"layers.0.units": 5}}, "layers.0.units was 24 and is now 5"),
         ({"changes": {"epochs": 3}}, "epochs was 4 and is now 3"),
-        ({"target": (Y + 1) % 3}, "training data is not the run's"),
-        ({"valid": 0.5}, "validation data is not the run's"),
+        ({"target": (Y + 1) % 3}, "training data differs from the data"),
+        ({"valid": 0.5}, "validation data differs from the data"),
     ],
 )
 def test_resume_refuses_changes(train, arguments, message):
@@ -156,7 +156,7 @@ def test_resume_refuses_changes(train, arguments, message):
 
 def test_changed_data_is_not_blamed_on_the_share_held_out(train):
     train(valid=0.5)
-    with pytest.raises(InputError, match="training data is not the run's"):
+    with pytest.raises(InputError, match="training data differs from the data"):
         train(resume=True, valid=0.5, target=(Y + 1) % 3)
 
 
@@ -183,7 +183,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, caplo
 
     for path in checkpoints(tmp_path):
         path.write_bytes(damage(path.read_bytes()))
-    with pytest.raises(InputError, match="no older one"):
+    with pytest.raises(InputError, match="no older checkpoint"):
         train(changes=EVERY_EPOCH, resume=True)
 
 

@@ -41,14 +41,14 @@ def test_a_frame_without_names_is_read_by_position():
 
 def test_names_that_repeat_must_keep_their_order():
     model = ranvier.train("regressor", FRAME.set_axis(list("aab"), axis=1), X[:, 0], changes=SHORT)
-    with pytest.raises(ranvier.InputError, match="share a name"):
+    with pytest.raises(ranvier.InputError, match="with the same name"):
         model.predict(FRAME.set_axis(list("aba"), axis=1))
 
 
 def test_a_target_whose_index_is_in_another_order_is_refused():
     shuffled = FRAME.a.sample(frac=1, random_state=0)
     with pytest.raises(
-        ranvier.InputError, match="target's index has the rows of the data frame in another order"
+        ranvier.InputError, match="target's index has the rows of the data frame in a different order"
     ):
         ranvier.train("regressor", FRAME, shuffled)
     model = ranvier.train("regressor", FRAME, FRAME.a, changes=SHORT)

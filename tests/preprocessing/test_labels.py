@@ -67,8 +67,8 @@ def test_measurements_held_as_text_are_not_taken_for_classes():
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        (["1", 1, "2"], "y, row 1: 1 is not a label like '1'"),
-        (["nan", np.nan, "ash"], "y, row 1: nan is not a label"),
+        (["1", 1, "2"], "y, row 1: 1 is not the same kind of label as '1'"),
+        (["nan", np.nan, "ash"], "y, row 1: nan is not the same kind of label"),
         ([["ash"], ["ash", "birch"], []], "y, row 0: the target is a list of labels"),
         (["ash", ["ash", "birch"], "birch"], "y, row 1: the target is a list of labels"),
     ],
@@ -94,5 +94,5 @@ def test_only_data_to_measure_on_may_have_a_class_that_the_model_lacks(tmp_path)
     assert source.read(0, 2).targets.ravel().tolist() == [1, UNKNOWN_CLASS]
     with pytest.raises(ranvier.InputError, match="the model has no class 'oak'"):
         ranvier.train(None, X[:2], ["birch", "oak"], init=tmp_path)
-    with pytest.raises(ranvier.InputError, match="is not a label like 'ash'"):
+    with pytest.raises(ranvier.InputError, match="is not the same kind of label as 'ash'"):
         model.evaluate(X, NUMBERS)

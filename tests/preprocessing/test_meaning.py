@@ -187,15 +187,15 @@ def test_a_target_never_replaces_a_feature():
     frame = pd.DataFrame({"target": np.arange(30.0), "x": np.arange(30.0) % 7})
     assert list(kinds(prepared(frame, frame.x.to_numpy() * 2))) == ["target", "x"]
     assert list(kinds(prepared(frame, frame.x))) == ["target"]
-    with pytest.raises(InputError, match="as a column with other values is"):
+    with pytest.raises(InputError, match="a column with different values has the same name"):
         prepared(frame, frame.x > 3)
-    with pytest.raises(InputError, match="in another order"):
+    with pytest.raises(InputError, match="in a different order"):
         prepared(frame[["target"]], frame.x[::-1])
 
 
 def test_one_column_cannot_stand_for_two():
     preparation = prepared({"a": np.arange(30) / 3, "A": np.arange(30) % 7, "price": range(30)})
-    with pytest.raises(InputError, match="cannot stand for two"):
+    with pytest.raises(InputError, match="matches two of the model's columns"):
         features(preparation, {"a": 1})
 
 
@@ -283,7 +283,7 @@ def test_another_currency_than_in_training(rows):
 def test_dates_that_begin_with_a_short_year(step):
     days = [START + datetime.timedelta(step * n) for n in range(100)]
     days = [day.replace(day=1) for day in days] if step > 7 else days
-    with pytest.raises(InputError, match="may begin with their year"):
+    with pytest.raises(InputError, match="may have the year first"):
         fit([f"{day:%y-%m-%d}" for day in days])
     if step == 7:
         assert kinds(fit([f"{day:%d-%m-%y}" for day in days])) == {"x": "date"}
@@ -293,7 +293,7 @@ def test_dicts_that_pandas_made():
     frame = pd.DataFrame({"x": np.arange(30.0), "z": np.arange(30.0) ** 2, "price": np.arange(30) / 7})
     preparation = prepared(frame)
     assert_array_equal(features(preparation, frame.to_dict()), features(preparation, frame))
-    with pytest.raises(InputError, match="another order"):
+    with pytest.raises(InputError, match="a different order"):
         features(preparation, {"x": frame.x, "z": frame.z[::-1]})
     valid = transform_examples(preparation.recipe, preparation.fitted, 1, frame[["x", "z"]][:1], [400_000])
     assert samples(valid).targets[0, 0] > 1000

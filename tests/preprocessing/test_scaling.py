@@ -48,7 +48,7 @@ def test_every_container_keeps_the_digits_of_its_targets(form, tmp_path):
 
 
 def test_a_conversion_does_not_round_the_targets_away(tmp_path):
-    with pytest.raises(ranvier.InputError, match="vary too little about 1e"):
+    with pytest.raises(ranvier.InputError, match="vary too little around 1e"):
         write_hdf5(tmp_path / "a.h5", open_dataset(X, FAR), None, lambda pieces, rows: pieces)
 
 

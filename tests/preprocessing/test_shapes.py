@@ -81,9 +81,9 @@ def test_the_pick_is_spelt_for_its_reader_and_leaves_out_what_the_user_set(caplo
     with speaking_in_flags():
         pick_recipe(source, given={"epochs": 1})
     assert caplog.messages == [
-        "The data picked: recipe='classifier', changes={'batch_size': 8}",
-        "The data picked: recipe='classifier'; you set batch_size",
-        "The data picked: --recipe classifier --set batch_size=8; you set epochs",
+        "Chosen from the data: recipe='classifier', changes={'batch_size': 8}",
+        "Chosen from the data: recipe='classifier'; you set batch_size",
+        "Chosen from the data: --recipe classifier --set batch_size=8; you set epochs",
     ]
 
 

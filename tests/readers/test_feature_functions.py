@@ -72,7 +72,7 @@ def test_records_train_as_their_sparse_rows_do(tmp_path):
     ("start", "cause"),
     [
         ([1, 50], r"leaves 50 in indices\[0, 0\]; features are 0 to 49"),
-        ([4], "indexes past an array's end"),
+        ([4], "indexes past the end of an array"),
         ([100], "raises ValueError.*no such piece"),
         ([101], "leaves -7 in"),
         ([102], "returns -1 entries"),
@@ -115,12 +115,12 @@ def test_bad_data_and_descriptions(tmp_path):
         open_dataset(np.zeros((3, 7)), input=INPUT)
     with pytest.raises(InputError, match="reads 7"):
         open_dataset(np.zeros((3, 6), np.uint8), input=INPUT)
-    with pytest.raises(InputError, match="the int16 at offset 6 ends past"):
+    with pytest.raises(InputError, match="the int16 at offset 6 does not fit in a record"):
         text.apply_changes(RECIPE, {"input.targets": [{"offset": 6, "type": "int16"}]})
     floats = text.apply_changes(RECIPE, {"input.targets": [{"offset": 3, "type": "float32"}]}).input
     with pytest.raises(InputError, match="target 0: the value is NaN"):
         open_dataset(np.array([[0, 0, 0, 255, 255, 255, 255]], np.uint8), input=floats).read(0, 1)
-    with pytest.raises(InputError, match=r"takes \(record, indices\)"):
+    with pytest.raises(InputError, match=r"must take the arguments \(record, indices\)"):
         ranvier.feature_function(lambda record: [])
 
 

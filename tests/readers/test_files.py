@@ -117,7 +117,7 @@ def test_two_columns_that_pandas_numbered(tmp_path):
     )
     assert kinds(prepared(indexed, "1")) == {"0": "number"}
     bare = saved(tmp_path / "bare.csv", "0,1\n" + "".join(rows))
-    with pytest.raises(InputError, match="may be data or the columns' names"):
+    with pytest.raises(InputError, match="may be data or column names"):
         prepared(bare, "1")
     assert kinds(prepared(bare, "1", {"input.header": True})) == {"0": "number"}
     assert kinds(prepared(bare, "1", {"input.header": False})) == {"column2": "number"}
@@ -170,7 +170,7 @@ REFUSED = {
         "row 1 is a row of totals",
     ),
     "units": (CLEAN.replace("\nh0,", "\n,m²,,,,$\nh0,"), "line 2 holds units"),
-    "a rule": (CLEAN.replace("\nh0,", "\n--,-,-,----,-,-\nh0,"), "line 2 holds units or a rule"),
+    "a rule": (CLEAN.replace("\nh0,", "\n--,-,-,----,-,-\nh0,"), "line 2 holds units or a dividing line"),
     "two currencies": (
         as_text(respelt(TABLE, price=lambda price: f"{'$€'[int(price) % 2]}{price}")),
         r"\$ and €",

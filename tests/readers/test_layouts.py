@@ -21,7 +21,7 @@ def lines(row, count=30):
 def test_stray_quotes_are_refused_though_other_cells_need_quotes(read):
     rows = lines("{n},a word,{kind}")
     rows[2], rows[10], rows[14] = '2,"a, b",ham\n', '10,"open,ham\n', '14,six inches",ham\n'
-    with pytest.raises(InputError, match="line 12: a quoted cell takes in"):
+    with pytest.raises(InputError, match="line 12: a quoted cell contains lines"):
         read("n,text,kind\n" + "".join(rows))
 
 
@@ -64,7 +64,7 @@ def test_rows_that_a_setting_or_their_emptiness_leaves_out_are_told(read, caplog
     for content in "a,b\n,\n1,2\n3,4\n", workbook(Sheet=[["a", "b"], [], [1, 2], [3, 4]]):
         caplog.clear()
         assert read(content).rows == 2
-        assert "1 empty row(s), of which the first is line 2" in caplog.text
+        assert "1 empty row(s); the first is line 2" in caplog.text
 
 
 @pytest.mark.parametrize("row", ["__label__{kind} text {n}", "text {n} __label__{kind}"])
@@ -78,7 +78,7 @@ def test_what_a_model_of_lines_takes_for_a_table(tmp_path):
     model = prepared(saved(tmp_path / "a.txt", "".join(lines("__label__{kind} the text {n}"))), None)
     texts = saved(tmp_path / "b.txt", "call, text, or write\none text\nanother text\n")
     assert transform_inputs(model.recipe, model.fitted, texts).rows == 3
-    with pytest.raises(InputError, match="name the column"):
+    with pytest.raises(InputError, match="give the name `text` to the column"):
         transform_inputs(model.recipe, model.fitted, saved(texts, "id,review\na1,one text\na2,another\n"))
 
 

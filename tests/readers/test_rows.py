@@ -128,7 +128,7 @@ def test_compressed_files_that_were_joined_are_read_whole(read, packing):
 
 def test_empty_rows_among_the_others_are_told(read, caplog):
     assert len(read("x,y\n1,2\n,\n3,4\n,\n")) == 2
-    assert "1 empty row(s), of which the first is line 3" in caplog.text
+    assert "1 empty row(s); the first is line 3" in caplog.text
 
 
 def test_a_lone_column_keeps_its_quoted_empty_cell_and_a_stray_carriage_return(read):

@@ -62,7 +62,7 @@ def test_other_spellings(content, saved):
     ("line", "message"),
     [
         ("1 1:0,5", "'1:0,5' has a comma"),
-        ("1,2 1:1", "give a line one label"),
+        ("1,2 1:1", "give each line only one label"),
         ("cat 1:1", "'cat' is not a label"),
         ("1:1 2:1", "'1:1' is not a label"),
         ("1 3:1 2:1", "'2:1' follows '3:1'"),
@@ -117,7 +117,7 @@ def test_files_of_other_widths(saved, caplog):
     expected = model.predict_proba(np.float32([np.eye(12)[2], np.zeros(12)]))
     assert_allclose(model.predict_proba(saved("0 2:1\n0\n")), expected, rtol=1e-6)
     assert_allclose(model.predict_proba(saved("0 2:1 12:5\n0 40:1\n")), expected, rtol=1e-6)
-    assert "indices up to 40; those past the network's last, 11, are ignored" in caplog.text
+    assert "indices up to 40; indices above 11, the network's last feature, are ignored" in caplog.text
     for width in (11, 13):
         with pytest.raises(ranvier.InputError, match=rf"X has {width} columns.*resize\(1, 12\)"):
             model.predict(sparse.csr_array((1, width)))

@@ -107,7 +107,7 @@ def test_a_functions_mistakes_are_named(give, message):
     ("rule", "message"),
     [
         ([0] * 32, "has 32 entries; it needs 33"),
-        ([0] * 32 + [8], "has the bucket 8, but they are 0 to 7"),
+        ([0] * 32 + [8], "has the bucket 8, but the buckets are 0 to 7"),
         ([0] * 32 + [-1], "rule.32: expected"),
         ("stockfsh", "unknown bucket rule 'stockfsh'.*did you mean 'stockfish'"),
     ],
@@ -124,9 +124,9 @@ def test_a_bad_rule_is_refused(rule, message):
         (
             Chess768(),
             [Sparse(units=12), Bucket()],
-            "layers.1: its input's 12 columns a view do not divide into 8",
+            "layers.1: its input's 12 columns per view cannot be divided evenly into 8",
         ),
-        (Chess768(), [Sparse(units=3), Pairwise()], "layers.1: .* do not divide into 2 halves"),
+        (Chess768(), [Sparse(units=3), Pairwise()], "layers.1: .* cannot be divided evenly into 2 halves"),
         (DenseInput(features=3), [Dense(units=8), Bucket()], "layers.1: buckets are picked from a position"),
     ],
 )

@@ -97,7 +97,7 @@ def test_any_edit_gives_a_recipe_or_an_input_error(start, removed, inserted):
         ("threads=1", "pass it as `threads`"),
         ("momentum=0.9", "optimizer has 'momentum' only if its type is sgd, rmsprop"),
         ("optimizer.momentum=0.9", "'momentum' needs the type sgd, rmsprop"),
-        ("input.target=price", "'target' needs the type table, and this is chess768"),
+        ("input.target=price", "'target' needs the type table, but the type here is chess768"),
         ("target=price", "input has 'target' only if its type is table"),
         ('input={type="chess768", colour=1}', "the choices are pawn_pairs, threats"),
         ('loss={type="squared-error", colour=1}', "it has no keys to set"),

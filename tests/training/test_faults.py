@@ -130,7 +130,7 @@ def test_resume_notices_one_changed_value_among_millions(tmp_path):
     train = partial(ranvier.train, DENSE, inputs, target=target, changes={"max_samples": 1}, out=tmp_path)
     train()
     inputs[123_456, 7] = 1
-    with pytest.raises(InputError, match="training data is not the run's"):
+    with pytest.raises(InputError, match="training data differs from the data"):
         train(resume=True)
 
 

@@ -33,7 +33,7 @@ def test_a_checkpoint_hands_on_lazy_moments_and_bias_correction(tmp_path):
     ("first", "second", "said"),
     [
         ({"checkpoints.every_epochs": 1}, {}, "come from the checkpoint of step 10"),
-        ({}, {}, "has its model's weights, so the optimiser's moments start at zero"),
+        ({}, {}, "has the same weights as the model, so the optimiser's moments start at zero"),
         (
             {"patience": None, "optimizer": ranvier.SGD(momentum=0)},
             {"optimizer": ranvier.Adam()},
@@ -90,7 +90,7 @@ def test_the_factoriser_may_come_or_go(tmp_path, positions, before, after):
     [
         ({"optimizer.clip_weights": 0.1}, "layer0.weights reaches .* beyond clip_weights"),
         ({"layers.0.units": 7}, r"layer0.weights has the shape \(10, 24\)"),
-        ({"layers.0.bias": False}, "no place for layer0.bias"),
+        ({"layers.0.bias": False}, "no tensor that matches layer0.bias"),
         ({"input.scale": 2}, "input.scale was 1.0"),
     ],
 )

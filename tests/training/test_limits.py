@@ -78,20 +78,20 @@ def test_the_manual_states_the_limits_of_the_code():
     "line", ["a." * 200_000 + "a = 1", "a = " + "[" * 33 + "]" * 33], ids=["key", "list"]
 )
 def test_a_recipe_that_is_too_deep(line):
-    with pytest.raises(InputError, match="at most 32 deep"):
+    with pytest.raises(InputError, match="at most 32 levels deep"):
         recipes.from_toml(line)
 
 
 def test_a_line_that_is_too_long(tmp_path, monkeypatch):
     monkeypatch.setattr(svmlight, "MAX_LINE_BYTES", 2**21)
     (path := tmp_path / "data").write_text("1 1:1 2:1\n\n0 1:1 #" + "x" * 2**21)
-    with pytest.raises(InputError, match="line 3: a line has at most 2,097,152 bytes"):
+    with pytest.raises(InputError, match="line 3: a line can have at most 2,097,152 bytes"):
         ranvier.train(None, path)
 
 
 def test_a_line_of_a_table_that_is_too_long(tmp_path):
     (path := tmp_path / "data").write_text("a,y\n" + "1,2\n3,4\n" * 9 + "x" * MAX_LINE_BYTES + "x,1\n")
-    with pytest.raises(InputError, match="a line has at most 2,097,152 bytes"):
+    with pytest.raises(InputError, match="a line can have at most 2,097,152 bytes"):
         ranvier.train(None, path, target="y")
 
 

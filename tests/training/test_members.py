@@ -136,6 +136,6 @@ def test_a_new_run_holds_out_the_rows_that_the_model_has_not_seen(tmp_path, capl
     rows, long = noise(), SMALL | {"members": members, "epochs": 40, "patience": None, "layers.0.units": 128}
     assert ranvier.train(None, rows, "y", changes=long, out=tmp_path).history[-1].loss < 0.7
     again = ranvier.train(None, rows[:0:-1], init=tmp_path, changes={"epochs": 1, "seed": 1})
-    assert again.history[0].valid_loss > 0.9 and "not held out as" not in caplog.text
+    assert again.history[0].valid_loss > 0.9 and "are not chosen as" not in caplog.text
     ranvier.train(None, rows, init=tmp_path, valid=0.3, changes={"epochs": 1})
-    assert "not held out as in the model's own run" in caplog.text
+    assert "are not chosen as in the run that trained the model" in caplog.text

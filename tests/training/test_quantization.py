@@ -156,7 +156,7 @@ def test_a_rounding_run_resumes_to_the_same_bytes(tmp_path):
 def test_rounding_that_the_export_could_not_follow_is_refused():
     X = np.random.default_rng(0).normal(1000, 1, (64, 3))
     changes = {"layers": [{"type": "dense", "name": "only"}], "quantize": True, "epochs": 1}
-    with pytest.raises(ranvier.InputError, match="no built-in format holds this network"):
+    with pytest.raises(ranvier.InputError, match="no built-in format supports this network"):
         ranvier.train("regressor", X, X[:, 0] - 1000, changes=changes)
     with pytest.raises(ranvier.InputError, match="the inputs are standardised"):
         ranvier.train("regressor", X, X[:, 0] - 1000, changes=changes | {"export": stored("only", 64)})
@@ -192,7 +192,7 @@ def test_a_rounded_model_is_exported_and_imported_with_its_own_multipliers(tmp_p
     assert "warning" not in caplog.text
 
     model.export(tmp_path / "other", "bullet", changes={"qa": 255})
-    assert "rounds layer0.weights at the scale 181, but this file at 255" in caplog.text
+    assert "rounds layer0.weights at the scale 181, but this file uses the scale 255" in caplog.text
     other = ranvier.import_model(tmp_path / "other", "bullet", model.recipe, changes={"qa": 255})
     other.export(tmp_path / "again", "bullet")
     assert (tmp_path / "again").read_bytes() == (tmp_path / "other").read_bytes()
@@ -270,7 +270,7 @@ def test_the_report_holds_only_the_threats_to_their_limit(name):
     weights = {name: np.zeros_like(each) for name, each in model.weights.items()}
     weights["table.weights"][[0, 22528]] = [[3], [0.25]]
     page = weight_ranges(ranvier.Model(model.recipe, weights, [], Hardware()))
-    assert "beyond" not in page and "50.4%" in page and f"--format {name}" in page
+    assert "over the limit" not in page and "50.4%" in page and f"--format {name}" in page
 
 
 def test_a_misspelt_export_setting_is_named_when_the_run_rounds(tmp_path):

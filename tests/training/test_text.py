@@ -138,7 +138,7 @@ def test_the_top_labels_and_their_precision_and_recall():
         right / test.tags.map(len).sum(),
     )
     assert scores["recall_at_2"] > 0.98
-    with pytest.raises(InputError, match="from 1; it cannot be 0"):
+    with pytest.raises(InputError, match="1 or more, not 0"):
         model.predict_top(test, 0)
 
 

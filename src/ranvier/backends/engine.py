@@ -44,7 +44,7 @@ class Hardware:
                 raise InputError(f"{name} must be from 1 to {MAX_THREADS}, not {count}")
 
     def present(self) -> "Hardware":
-        """Refuses a device that is missing now, and not after the data has been read."""
+        """Check now that the device exists, so that the error comes before the data is read."""
         if check := getattr(self._backend(), "check_present", None):
             check(self)
         return self
@@ -76,7 +76,7 @@ class Predictor:
         return self._executor.predict(samples)
 
     def outputs_if_finite(self, rows: np.ndarray) -> np.ndarray | None:
-        """For dense rows that nobody has checked. The CPU checks them and the outputs at no cost."""
+        """The outputs for unchecked dense rows, or None if a row or an output is not finite."""
         _check_array("dense inputs", rows, np.float32, (len(rows), self._dense_width))
         outputs, finite = self._executor.predict_unchecked(rows)
         return outputs if finite else None
@@ -140,14 +140,13 @@ class Learner:
             return self._executor.train(samples, order, settings) / len(self.plan.losses)
 
     def switch_to(self, plan: Plan) -> None:
-        """Go on with other settings. The new plan must keep the same state."""
+        """Continue with other settings. The new plan must keep the same state."""
         before, now = state_shapes(self.plan), state_shapes(plan)
         if differing := sorted(name for name in before | now if before.get(name) != now.get(name)):
             raise InputError(
-                f"a run cannot gain, lose or reshape {differing[0]} once it has begun: the optimiser's type "
-                "and sizes stay, and `momentum`, `averaging` and `lookahead` stay on or off. "
-                "Use a schedule, or "
-                f"begin a new run with {spell_option('init')}"
+                f"cannot add, remove or reshape {differing[0]} during a run: the optimiser's type and sizes "
+                "cannot change, and `momentum`, `averaging` and `lookahead` cannot be switched on or off. "
+                f"Use a schedule, or start a new run with {spell_option('init')}"
             )
         executor = self._hardware.executor(plan)
         for name in now:
@@ -164,7 +163,7 @@ class Learner:
         return weights_of(self.plan, tensors | self.scheduler.state())
 
     def sum_squares(self) -> float:
-        """Of the model's matrices, without averaging and without the decay that lazy rows have missed."""
+        """The sum of squares of the model's matrices, ignoring averaging and pending lazy decay."""
         matrices = (each for each in self.plan.model_parameters if len(each.shape) == 2)
         return sum(self._executor.sum_squares(each.name) for each in matrices)
 
@@ -237,7 +236,7 @@ def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
 
 
 def clip_to_types(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
-    """The trained tensors that pass the limits of their grids, clipped."""
+    """The trained tensors that exceed the limits of their grids, clipped."""
     clipped = {}
     for parameter in (update.parameter for update in plan.updates if update.parameter.name in weights):
         rows = np.atleast_2d(weights[parameter.name])
@@ -252,7 +251,7 @@ def _measure_reach(tensor: np.ndarray) -> float:
 
 
 def _fit_sum(name: str, transform: Transform, weights: Tensors) -> np.ndarray:
-    """Takes from a tensor what the forward pass cuts off its folded form, so that a model needs no limits."""
+    """Subtract from a tensor what the forward pass clips off its folded form, so a model needs no limits."""
     stored, limit = weights[name], transform.limit or 0
     others = transform.factorizer.virtual_of.shape[1] if transform.factorizer else 1
     if (

@@ -84,16 +84,16 @@ def convert(
             write(piece)
         if valid and not (writer.count and valid[0].count):
             raise InputError(
-                f"nothing is written, for a share of {valid[1]} in whole games leaves one of the two files "
-                "empty; give more games, or another share"
+                f"nothing was written, because holding out a fraction of {valid[1]} in whole games leaves "
+                "one of the two files empty; give more games, or another fraction"
             )
         if not writer.count:
-            raise InputError(f"{writer.path} is not written, for the filter keeps no position")
+            raise InputError(f"{writer.path} was not written, because the filter drops every position")
     return sum(counts)
 
 
 def _are_held(holdout: Holdout, slot: int, positions: np.ndarray) -> np.ndarray:
-    """Of positions between the same two cuts as a slot."""
+    """Which of these positions are held out. They must lie between the same two cuts as `slot`."""
     if (in_span := np.searchsorted(holdout.cuts, slot, side="right") % 2) or not holdout.test:
         return np.full(len(positions), in_span, bool)
     words = np.empty((len(positions), 4), np.int64)
@@ -103,10 +103,10 @@ def _are_held(holdout: Holdout, slot: int, positions: np.ndarray) -> np.ndarray:
 
 def _filter_file(dataset: Dataset, rules: Filter) -> PositionFile:
     if not isinstance(dataset, PositionFile):
-        raise InputError(f"{dataset.name} holds no chess positions, and only those can be converted")
+        raise InputError(f"{dataset.name} holds no chess positions; only chess positions can be converted")
     if not dataset.has_scores:
         raise InputError(
-            f"{dataset.name} has no scores, which every written format needs; "
-            "use it as it is, or score it with `data relabel`"
+            f"{dataset.name} has no scores, but every output format needs them; use the file as it is, or "
+            "add scores with `data relabel`"
         )
     return dataset.filtered(rules)

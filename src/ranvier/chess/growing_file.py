@@ -1,4 +1,4 @@
-"""A file that games are added to, so that a generation can go on from wherever it ended, even by a kill.
+"""A file that games are appended to, so that generation can resume even after the process is killed.
 
 A hidden file beside it holds the settings, and where the latest addition begins and ends. That is written
 before the addition, so one that was cut short is known to be ours, and is made again.
@@ -66,7 +66,7 @@ class GrowingFile:
                 Path(lock.lock_file).unlink()
 
     def add(self, content: bytes, positions: int, *, is_cut: bool) -> None:
-        """One game, which may have given nothing. None can follow one that `is_cut`."""
+        """Append one game, which may have no positions. No game can follow one that `is_cut`."""
         if is_cut:
             self._save()
         self._pieces.append(content)
@@ -103,14 +103,14 @@ class GrowingFile:
             progress = msgspec.json.decode(self._progress_path.read_bytes(), type=_Progress)
         except (OSError, msgspec.DecodeError):
             raise InputError(
-                f"{self.path} cannot be continued, for {self._progress_path.name} beside it is missing or "
-                f"damaged; {remedy}"
+                f"{self.path} cannot be continued, because {self._progress_path.name} in the same folder is "
+                f"missing or damaged; {remedy}"
             ) from None
         for name, value in self._settings.items():
             if (earlier := progress.settings.get(name)) != value:
                 raise InputError(
-                    f"{self.path} was begun with {name} {earlier}, and not {value}; "
-                    f"give the same, or {remedy}"
+                    f"{self.path} was started with {name} {earlier}, not {value}; give the same value, or "
+                    f"{remedy}"
                 )
         before, after, size = progress.before, progress.after, self.path.stat().st_size
         is_whole = size == after.size and self._has(after)

@@ -17,8 +17,8 @@ def play_pairs(
     """The first player's half points with White and with Black, for one opening after another."""
     if (book := openings.book) and len(book) < pairs:
         warn(
-            f"{book.name} has {len(book):,} opening(s) for {pairs:,} pairs of games. One that is used again "
-            f"gets {PLIES_AFTER_A_USED_OPENING} or more random plies, so that its games differ."
+            f"{book.name} has {len(book):,} opening(s) for {pairs:,} pairs of games. When an opening is "
+            f"reused, it gets {PLIES_AFTER_A_USED_OPENING} or more random plies, so that its games differ."
         )
     return play_in_order(
         players, partial(_play_pair, openings), range(pairs), min(threads, pairs), is_stopped
@@ -31,7 +31,7 @@ def _play_pair(openings: Openings, engines: Sequence[Engine], number: int) -> tu
 
 
 def _play_game(opening: chess.Board, white: Engine, black: Engine) -> int:
-    """To its end, for a score that ended it sooner would trust the networks that are on trial."""
+    """Play a game to its end. Adjudication by score would trust the networks that are being tested."""
     game = Game(opening)
     for engine in (white, black):
         engine.begin_game(opening.chess960)

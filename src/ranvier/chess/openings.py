@@ -82,7 +82,7 @@ class Book:
 def _parse_game(entry: str) -> chess.Board:
     tags = [each for each in _NO_MOVE.findall(entry) if each[0]]
     if any(sum(name == each for name, _ in tags) > 1 for each in ("Event", "FEN")):
-        raise ValueError("a tag comes twice; end each game with its result, or with *")
+        raise ValueError("a tag appears twice; end each game with its result, or with *")
     board = chess.pgn.Headers(dict(tags)).board()
     if type(board) is not chess.Board:
         raise ValueError("its variant is not chess")
@@ -107,7 +107,7 @@ def _parse_fen(line: str) -> chess.Board:
 
 @dataclass(frozen=True)
 class Openings:
-    """A function of the seed and of a number. A book is gone through in a random order, again and again."""
+    """Each opening depends only on the seed and its number. A book is repeated, in a random order."""
 
     seed: int
     book: Book | None = None
@@ -115,7 +115,7 @@ class Openings:
     plies: int | None = None  # random ones; by default none after a book's opening
 
     def choose(self, number: int, *, calm: bool = False) -> chess.Board:
-        """If `calm`, the random plies capture nothing and leave nothing to capture, where that can be had."""
+        """If `calm`, the random plies capture nothing and leave nothing to capture, if possible."""
         chance = random.Random(derive_key(self.seed, "opening", number))
         start, plies = self._choose_start(number, chance), self._count_plies(number)
         for attempt in range(_MOST_TRIES):

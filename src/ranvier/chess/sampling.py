@@ -26,12 +26,12 @@ _PROBED_BLOCKS = 32
 
 
 def tabulate_curve(points: Sequence[tuple[int, float]] | None, length: int) -> np.ndarray:
-    """Its values at 0, 1, 2 and so on. No curve is 1 everywhere."""
+    """A curve's values at 0, 1, 2 and so on. Without `points`, every value is 1."""
     return np.interp(np.arange(length), *np.array(points or [(0, 1)], np.float64).T)
 
 
 def find_file_weights(dataset: Dataset, rules: Filter) -> dict[str, float]:
-    """By each file's name, or nothing if the rules have none."""
+    """The weight of each file, by its name. It is empty if the rules have no file weights."""
     given, names = rules.file_weights, [part.name for part in dataset.parts]
     if given is None:
         return {}
@@ -41,7 +41,7 @@ def find_file_weights(dataset: Dataset, rules: Filter) -> dict[str, float]:
         if len(given) != len(names):
             raise InputError(
                 f"filter.file_weights has {len(given)} weight(s) for {len(names)} file(s); give one for each "
-                'file in their order, or name the files, as in {"new*.binpack" = 2}'
+                'file in the same order, or name the files, as in {"new*.binpack" = 2}'
             )
         return dict(zip(names, given, strict=True))
     weights: dict[str, float] = {}
@@ -50,7 +50,7 @@ def find_file_weights(dataset: Dataset, rules: Filter) -> dict[str, float]:
         if not matches:
             raise InputError(f"filter.file_weights: {pattern!r} matches no file of {dataset.name}")
         if twice := next((name for name in matches if name in weights), None):
-            raise InputError(f"filter.file_weights: {twice} matches {pattern!r} and another name too")
+            raise InputError(f"filter.file_weights: {twice} matches {pattern!r} and also another pattern")
         weights |= dict.fromkeys(matches, weight)
     return dict.fromkeys(names, 1.0) | weights
 
@@ -64,7 +64,10 @@ def weigh_positions(dataset: Dataset, rules: Filter, file_weights: Mapping[str, 
     if not (file_weights or rules.piece_shares):
         return dataset
     if dataset.layout.weighted and not dataset.layout.drawn:
-        raise InputError(f"{dataset.name} has weights, so it cannot have filter.file_weights or piece_shares")
+        raise InputError(
+            f"{dataset.name} already has sample weights, so filter.file_weights and piece_shares cannot be "
+            "used"
+        )
     parts = [_Weighted(part, file_weights.get(part.name, 1)) for part in dataset.parts]
     if rules.piece_shares:
         observed = [_observe_piece_counts(part, max(2, _PROBED_BLOCKS // len(parts))) for part in parts]
@@ -95,10 +98,10 @@ def _observe_piece_counts(file: Dataset, blocks: int) -> np.ndarray:
 
 
 def _choose_chances(observed: np.ndarray, rules: Filter, name: str) -> np.ndarray:
-    """The highest that give the wanted shares, unless some would then be below the least that is allowed."""
+    """The highest chances that give the wanted shares, unless some would fall below the allowed minimum."""
     wanted = tabulate_curve(rules.piece_shares, _COUNTS)
     if not (usable := (wanted > 0) & (observed > 0)).any():
-        raise InputError(f"filter.piece_shares wants none of the piece counts that are found in {name}")
+        raise InputError(f"filter.piece_shares gives a share of 0 to every piece count in {name}")
     ratios = wanted[usable] / observed[usable]
     scale = max(1 / ratios.max(), (rules.piece_shares_min_keep or _USUAL_MIN_KEEP) / ratios.min())
     chances = (wanted > 0).astype(np.float64)

@@ -27,7 +27,10 @@ _ROW = np.dtype([(name, np.uint64 if name in _SETS else POSITION[name]) for name
 
 @dataclass(frozen=True)
 class Adjudication:
-    """A game ends after so many plies in a row beyond `win`'s score, or within `draw`'s. 0 plies is never."""
+    """`win` and `draw` are (score, plies). With 0 plies, that rule is off.
+
+    A game ends after that many plies in a row beyond the score of `win`, or within the score of `draw`.
+    """
 
     max_opening_score: int
     win: tuple[int, int]
@@ -55,14 +58,15 @@ def play_games(
             fruitless = 0 if len(positions) else fruitless + 1
             if fruitless == _MOST_FRUITLESS_GAMES:
                 raise EngineError(
-                    f"{play.player.name}: {fruitless} games in a row gave no position, for it finds every "
-                    "opening lopsided; try fewer --opening-plies, or a higher --max-opening-score"
+                    f"{play.player.name}: {fruitless} games in a row gave no position, because the engine "
+                    "scored every opening as too unbalanced; try fewer --opening-plies, or a higher "
+                    "--max-opening-score"
                 )
             yield positions
 
 
 def _play(play: SelfPlay, engines: Sequence[Engine], number: int) -> np.ndarray:
-    """No positions if the opening is lopsided."""
+    """Play one game and return its positions. There are none if the opening is too unbalanced."""
     game, (engine,), rules = Game(play.openings.choose(number)), engines, play.adjudication
     board, rows, scores, plies = game.board, [], list[int](), 0
     engine.begin_game(board.chess960)
@@ -79,7 +83,7 @@ def _play(play: SelfPlay, engines: Sequence[Engine], number: int) -> np.ndarray:
         game.push(move)
         plies += 1
     if not scores and plies > 1:
-        raise engine.fail("it gave no score, or only bounds, for any move of a game")
+        raise engine.fail("it gave no exact score for any move of a game")
     return _as_positions(rows, DRAW if result is None else result)
 
 

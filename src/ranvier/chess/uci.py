@@ -100,7 +100,7 @@ class Engine:
         return move, max(-MATE_SCORE, min(value, MATE_SCORE))
 
     def fail(self, cause: str) -> EngineError:
-        """The first cause stands, since the later ones follow from it."""
+        """Only the first cause is kept, since later failures follow from it."""
         self._failure = self._failure or EngineError(f"{self.player.name}: {cause}")
         return self._failure
 
@@ -112,7 +112,7 @@ class Engine:
                 self.kill()
 
     def kill(self) -> None:
-        """With its children, for the program may be a script that starts the engine."""
+        """Kill the process and its children, because the program may be a script that starts the engine."""
         if self._killed.acquire(blocking=False):  # only once, for its number may later be another's
             with suppress(OSError, psutil.Error):
                 if sys.platform == "win32":
@@ -133,18 +133,23 @@ class Engine:
         return "".join(self._spell_option(name, value) for name, value in self.player.options.items())
 
     def _spell_option(self, name: str, value: str) -> str:
-        """Engines pass over a wrong name or value in silence, and would then play with their defaults."""
+        """Check an option.
+
+        Engines silently ignore a wrong name or value, and would play with their defaults.
+        """
         options = self._options or {}
         if not (option := options.get(name.lower())):
             hint = f"; {suggest_word(name, [each[1] for each in options.values()])}" if options else ""
             raise self.fail(f"it has no option {name}{hint}")
         name, kind, rest = option.groups()
         if kind == "check" and (value := value.lower()) not in ("true", "false"):
-            raise self.fail(f"its option {name} is true or false, not {value!r}")
+            raise self.fail(f"its option {name} must be true or false, not {value!r}")
         if kind == "spin" and (limits := _RANGE.search(rest)):
             low, high = map(int, limits.groups())
             if not (re.fullmatch(r"-?\d{1,20}", value) and low <= int(value) <= high):
-                raise self.fail(f"its option {name} is a whole number from {low} to {high}, not {value!r}")
+                raise self.fail(
+                    f"its option {name} must be a whole number from {low} to {high}, not {value!r}"
+                )
         return f"setoption name {name}{'' if kind == 'button' else f' value {value}'}\n"
 
     def _ask(self, commands: str, last: bytes, when: str) -> Iterator[bytes]:
@@ -165,14 +170,14 @@ class Engine:
                 return
         if self._waited >= self.player.timeout:
             raise self.fail(
-                f"it hangs, or needs a longer --timeout: no `{last.decode()}` came "
-                f"in {self.player.timeout:g} seconds {when}"
+                f"it hangs, or needs a longer --timeout: it sent no `{last.decode()}` within "
+                f"{self.player.timeout:g} seconds {when}"
             )
         self.kill()
         status = self._process.wait()
         remarks = "".join(f"\n  {line.decode(errors='replace').strip()[:200]}" for line in self._remarks)
         how = f"with status {status}" if status >= 0 else f"by the signal {signal.strsignal(-status)!r}"
-        said = f"\nIt said:{remarks}" if remarks else ""
+        said = f"\nIts last output was:{remarks}" if remarks else ""
         raise self.fail(f"it crashed {how} {when}{said}")
 
 

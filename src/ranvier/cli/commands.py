@@ -29,40 +29,48 @@ ModelPath = Annotated[Path, Argument(metavar="MODEL", help="A model file, a run'
 DataPaths = Annotated[list[Path], Argument(metavar="DATA", help="One or more data files.")]
 Target = Annotated[
     list[str] | None,
-    Option(metavar="COLUMN|FILE", help="A table's column to predict, or a file of targets; may be repeated."),
+    Option(metavar="COLUMN|FILE", help="The column to predict, or a file of targets; may be repeated."),
 ]
 SampleWeight = Annotated[
     list[str] | None,
-    Option(metavar="COLUMN|FILE", help="A table's column of weights, or a file of them for each data file."),
+    Option(
+        metavar="COLUMN|FILE", help="The column of sample weights, or a file of weights for each data file."
+    ),
 ]
 Assignments = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a setting; may be repeated.")
 ]
 Reading = Annotated[
     list[str] | None,
-    Option("--set", metavar="input.KEY=VALUE", help="Say how a table is written; may be repeated."),
+    Option(
+        "--set",
+        metavar="input.KEY=VALUE",
+        help="Set how the table is read, such as its separator; may be repeated.",
+    ),
 ]
 Positive = Annotated[
     str | None,
     Option(
         metavar="CLASS",
-        help="The class that metrics and --threshold are for. Default: 1 or true, where labels are such.",
+        help="The positive class, for metrics and --threshold. Default: 1 or true, if that is a label.",
     ),
 ]
 Threshold = Annotated[
-    float | None, Option(metavar="P", help="Predict the positive class where its probability reaches P.")
+    float | None, Option(metavar="P", help="Predict the positive class if its probability is at least P.")
 ]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a file that is not of this kind.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an existing file even if it is a different kind of file.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-Seed = Annotated[int, Option(metavar="N", min=0, help="Decides everything random.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Threads to compute on. Default: every core.")]
-Device = Annotated[str, Option(metavar="cpu|cuda", help="Where to compute.")]
+Seed = Annotated[int, Option(metavar="N", min=0, help="The random seed.")]
+Threads = Annotated[int | None, Option(metavar="N", help="The number of threads. Default: one per core.")]
+Device = Annotated[str, Option(metavar="cpu|cuda", help="The device to compute on.")]
 Plugins = Annotated[
     list[Path] | None,
     Option(
         "--plugin",
         metavar="FILE",
-        help="A Python file to run first, for its feature functions; may be repeated.",
+        help="A Python file to run first, which defines your own functions; may be repeated.",
         callback=run_plugins,
     ),
 ]
@@ -93,7 +101,7 @@ def train(
     data: DataPaths,
     recipe: Annotated[
         str | None,
-        Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file. Default: by the data."),
+        Option(metavar="NAME|FILE", help="A built-in recipe or a TOML file. Default: chosen from the data."),
     ] = None,
     assignments: Assignments = None,
     target: Target = None,
@@ -101,29 +109,38 @@ def train(
     valid: Annotated[
         list[str] | None,
         Option(
-            metavar="DATA|FRACTION", help="Validation data, which may be repeated, or a share to hold out."
+            metavar="DATA|FRACTION",
+            help="A validation file (may be repeated), or the fraction of the data to hold out.",
         ),
     ] = None,
     valid_target: Annotated[
         list[Path] | None, Option(metavar="FILE", help="A file of targets for each validation file.")
     ] = None,
     group: Annotated[
-        str | None, Option(metavar="COLUMN", help="A table's column whose groups validation keeps whole.")
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="A column of group ids. Each group is used only for training or only for validation.",
+        ),
     ] = None,
     positive: Positive = None,
     threshold: Threshold = None,
     epochs: Annotated[int | None, Option(metavar="N", help="Short for --set epochs=N.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="Short for --set seed=N.")] = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="The run's folder. Default: runs/ and the data's name.")
+        Path | None,
+        Option(metavar="DIR", help="The run's folder. Default: runs/NAME, where NAME is the data's name."),
     ] = None,
-    resume: Annotated[bool, Option("--resume", help="Go on from the folder's checkpoint, if any.")] = False,
+    resume: Annotated[
+        bool, Option("--resume", help="Resume from the folder's checkpoint, if there is one.")
+    ] = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace the run in the folder.")] = False,
     init: Annotated[
-        Path | None, Option(metavar="MODEL", help="Begin a new run from a model or a checkpoint.")
+        Path | None, Option(metavar="MODEL", help="Start a new run from a model or a checkpoint.")
     ] = None,
     vectors: Annotated[
-        Path | None, Option(metavar="FILE", help="Pretrained word vectors for a text's words to start from.")
+        Path | None,
+        Option(metavar="FILE", help="Initialise the words of a text from these pretrained word vectors."),
     ] = None,
     threads: Threads = None,
     device: Device = "cpu",
@@ -164,15 +181,19 @@ def predict(
         list[Path] | None, Argument(metavar="DATA", help="One or more data files. Default: standard input.")
     ] = None,
     ids: Annotated[
-        list[str] | None, Option("--id", metavar="COLUMN", help="A table's column to copy; may be repeated.")
+        list[str] | None,
+        Option("--id", metavar="COLUMN", help="A column to copy to the output; may be repeated."),
     ] = None,
     interval: Annotated[
         float | None,
-        Option(metavar="SHARE", help="Add bounds that cover this share of targets, such as 0.9."),
+        Option(
+            metavar="SHARE",
+            help="Add a prediction interval that covers this fraction of targets, such as 0.9.",
+        ),
     ] = None,
     top: Annotated[
         int | None,
-        Option(metavar="K", min=1, help="Print the K likeliest labels, as far as they reach --threshold."),
+        Option(metavar="K", min=1, help="Print the K most likely labels, without those below --threshold."),
     ] = None,
     positive: Positive = None,
     threshold: Threshold = None,
@@ -181,7 +202,7 @@ def predict(
     device: Device = "cpu",
     plugins: Plugins = None,
 ) -> None:
-    """Print predictions as CSV, one row a sample."""
+    """Print predictions as CSV, one row per sample."""
     from ranvier.cli.predictions import Answer, csv_blocks
     from ranvier.cli.table_options import load_with_changes
     from ranvier.cluster.ranks import world
@@ -202,14 +223,16 @@ def predict(
 def evaluate(
     model: ModelPath,
     data: Annotated[
-        list[Path], Argument(metavar="DATA", help="Any other models to compare, and then the data files.")
+        list[Path],
+        Argument(metavar="DATA", help="More models to compare (optional), followed by the data files."),
     ],
     target: Target = None,
     sample_weight: SampleWeight = None,
     positive: Positive = None,
     threshold: Threshold = None,
     top: Annotated[
-        int | None, Option(metavar="K", min=1, help="Add precision and recall among the K likeliest labels.")
+        int | None,
+        Option(metavar="K", min=1, help="Add precision and recall among the K most likely labels."),
     ] = None,
     as_json: AsJson = False,
     assignments: Reading = None,
@@ -217,7 +240,7 @@ def evaluate(
     device: Device = "cpu",
     plugins: Plugins = None,
 ) -> None:
-    """Print a model's loss and metrics on some data, or those of several under the first one's loss."""
+    """Print a model's loss and metrics on data. Several models are compared with the first one's loss."""
     from ranvier.cluster.ranks import world
     from ranvier.models.comparison import evaluate_like
     from ranvier.models.model import model_error_context
@@ -249,7 +272,9 @@ def importance(
     model: ModelPath,
     data: Annotated[
         list[Path] | None,
-        Argument(metavar="DATA", help="Tables that it has not trained on. Default: its run's held-out rows."),
+        Argument(
+            metavar="DATA", help="Tables that the model was not trained on. Default: the run's held-out rows."
+        ),
     ] = None,
     target: Target = None,
     sample_weight: SampleWeight = None,
@@ -263,7 +288,7 @@ def importance(
     from ranvier.preprocessing.columns.summary import show_name
 
     if not data and (target or sample_weight or assignments):
-        raise InputError("--target, --sample-weight and --set need the DATA that they belong to")
+        raise InputError("--target, --sample-weight and --set can be used only together with DATA")
     loaded = ranvier.load(model, threads=threads, device=device)
     rises = loaded.importance(
         data or None, target, sample_weight=sample_weight, changes=parse_changes(assignments)
@@ -298,7 +323,9 @@ def export(
     data: Annotated[
         list[Path] | None,
         Option(
-            "--data", metavar="DATA", help="Samples to check on; may be repeated. Default: built-in ones."
+            "--data",
+            metavar="DATA",
+            help="Samples to check the export on; may be repeated. Default: built-in chess positions.",
         ),
     ] = None,
     assignments: Assignments = None,
@@ -313,15 +340,15 @@ def export(
         file, format, data=data or None, changes=parse_changes(assignments), overwrite=overwrite
     )
     log.info(
-        f"Wrote {file}. On {report.samples:,} samples its evaluation differs from the model's "
-        f"by {report.mean_difference:.3g} on average and {report.max_difference:.4g} at most."
+        f"Wrote {file}. On {report.samples:,} samples its output differs from the model's by "
+        f"{report.mean_difference:.3g} on average and {report.max_difference:.4g} at most."
     )
 
 
 @app.command("import")
 def import_model(
     file: Annotated[
-        Path, Argument(metavar="FILE", help="Another program's network, or bullet's checkpoint.")
+        Path, Argument(metavar="FILE", help="Another program's network, or a bullet checkpoint.")
     ],
     model: Annotated[Path, Argument(metavar="MODEL", help="The model file to write.")],
     format: Annotated[
@@ -333,7 +360,11 @@ def import_model(
         ),
     ],
     recipe: Annotated[
-        str | None, Option(metavar="NAME|FILE", help="What network it is. Default: the format's usual one.")
+        str | None,
+        Option(
+            metavar="NAME|FILE",
+            help="The recipe that describes the network. Default: the format's usual recipe.",
+        ),
     ] = None,
     assignments: Assignments = None,
     overwrite: Overwrite = False,
@@ -361,7 +392,7 @@ def recipes(
 
 
 def parse_changes(assignments: list[str] | None) -> dict[str, Any]:
-    """In the order of each key's last assignment, since a later one may reach into an earlier table."""
+    """The changes, ordered by each key's last assignment, since a later one may edit an earlier table."""
     from ranvier.recipe import text
 
     changes: dict[str, Any] = {}
@@ -381,4 +412,6 @@ def _parse_valid(values: list[str] | None) -> float | list[Path] | None:
     try:
         return float(values[0])
     except ValueError:
-        raise InputError(f"--valid {values[0]}: neither a file nor a fraction such as 0.1") from None
+        raise InputError(
+            f"--valid {values[0]}: expected an existing file, or a fraction such as 0.1"
+        ) from None

@@ -35,17 +35,17 @@ if TYPE_CHECKING:
 
 Piece = TypeVar("Piece", bound=Sized)
 
-app = typer.Typer(help="Look at, convert and make data.", no_args_is_help=True)
+app = typer.Typer(help="Inspect, convert and generate data.", no_args_is_help=True)
 log = logging.getLogger("ranvier")
 
 _DEFAULT_NODES = 5000
 _VALID_FRACTION = 0.05
 
 NewFile = Annotated[Path, Argument(metavar="FILE", help="The file to write.")]
-Filtering = Annotated[bool, Option("--filter", help="Drop what each format's usual filter drops.")]
+Filtering = Annotated[bool, Option("--filter", help="Drop positions with the default filter of each format.")]
 Rules = Annotated[
     list[str] | None,
-    Option("--set", metavar="filter.KEY=VALUE", help="Add or change a rule; may be repeated."),
+    Option("--set", metavar="filter.KEY=VALUE", help="Add or change a filter rule; may be repeated."),
 ]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace FILE if it exists.")]
 
@@ -93,17 +93,21 @@ def convert(
     filtering: Filtering = False,
     assignments: Rules = None,
     shuffle: Annotated[bool, Option("--shuffle", help="Shuffle all positions, on disk.")] = False,
-    interleave: Annotated[bool, Option("--interleave", help="Mix the files, each in its order.")] = False,
+    interleave: Annotated[
+        bool, Option("--interleave", help="Interleave the files, keeping the order within each file.")
+    ] = False,
     valid_file: Annotated[
-        Path | None, Option(metavar="FILE", help="Set whole games aside in this file, to validate on.")
+        Path | None,
+        Option(metavar="FILE", help="Hold out whole games for validation, and write them to this file."),
     ] = None,
     valid_fraction: Annotated[
-        float | None, Option(metavar="FRACTION", help=f"The share to set aside. Default: {_VALID_FRACTION}.")
+        float | None,
+        Option(metavar="FRACTION", help=f"The fraction to hold out. Default: {_VALID_FRACTION}."),
     ] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write chess positions in another format, or filtered or mixed; or write numbers as HDF5."""
+    """Convert, filter or mix chess positions, or write numeric data as HDF5."""
     if valid_fraction is not None and not (valid_file and 0 < valid_fraction < 1):
         raise InputError("--valid-fraction must be above 0 and below 1, and needs --valid-file")
     if to == "hdf5":
@@ -116,7 +120,8 @@ def convert(
             )
         if holds_a_table(data):
             raise InputError(
-                f"{data[0]} is a table, whose preprocessing belongs to a model; train on it as it is"
+                f"{data[0]} is a table, which cannot be converted because each model fits its own "
+                "preprocessing; train on the table directly"
             )
         place = writable(file, overwrite=overwrite)
         dataset = open_dataset(data, target, sample_weight)
@@ -153,15 +158,19 @@ def convert(
 def relabel(
     data: DataPaths,
     file: NewFile,
-    model: Annotated[Path, Option("--model", metavar="MODEL", help="The teacher, which gives the scores.")],
+    model: Annotated[
+        Path, Option("--model", metavar="MODEL", help="The teacher model, which scores the positions.")
+    ],
     to: Annotated[str, Option(metavar="bullet|marlin|ethereal|text", help="The format to write.")] = "bullet",
     neighbours: Annotated[
-        int, Option(metavar="N", min=0, max=10**9, help="Add this many nearby positions for each one.")
+        int, Option(metavar="N", min=0, max=10**9, help="Add N nearby positions for each position.")
     ] = 0,
     plies: Annotated[
-        int, Option(metavar="N", min=1, max=100, help="A neighbour is 1 to N random plies away.")
+        int, Option(metavar="N", min=1, max=100, help="Make each neighbour with 1 to N random plies.")
     ] = 8,
-    factor: Annotated[float, Option(metavar="X", help="Multiply the scores, to change their units.")] = 1,
+    factor: Annotated[
+        float, Option(metavar="X", help="Multiply the scores by X, to change their units.")
+    ] = 1,
     filtering: Filtering = False,
     assignments: Rules = None,
     seed: Seed = 0,
@@ -170,7 +179,7 @@ def relabel(
     device: Device = "cpu",
     plugins: Plugins = None,
 ) -> None:
-    """Write chess positions, and perhaps their neighbours, with a model's scores."""
+    """Score chess positions, and optionally their neighbours, with a model, and write them to a file."""
     from ranvier.chess.formats.position_file import PositionFile
     from ranvier.chess.formats.writer import Writer
     from ranvier.models import relabelling
@@ -183,7 +192,9 @@ def relabel(
     writer, rules, files = Writer(file, to, overwrite=overwrite), _parse_rules(filtering, assignments), []
     for dataset in map(open_inputs, data):
         if not isinstance(dataset, PositionFile):
-            raise InputError(f"{dataset.name} holds no chess positions, and only those can be relabelled")
+            raise InputError(
+                f"{dataset.name} holds no chess positions; only chess positions can be relabelled"
+            )
         files.append(dataset.filtered(rules) if filtering or rules.rules else dataset)
     teacher = relabelling.Teacher(ranvier.load(model, threads=threads, device=device), str(model), factor)
     pieces = relabelling.relabel(files, teacher, writer, rules, neighbours=neighbours, plies=plies, seed=seed)
@@ -194,11 +205,14 @@ def relabel(
         for piece in _report_progress(pieces, expected):
             write(piece)
         if not writer.count:
-            raise InputError(f"{file} is not written, for the filter keeps no position")
+            raise InputError(f"{file} was not written, because the filter drops every position")
     if teacher.clipped:
-        warn(f"{teacher.clipped:,} scores were cut to ±{relabelling.MOST_SCORE:,}; give a smaller --factor.")
+        warn(
+            f"{teacher.clipped:,} scores were clipped to ±{relabelling.MOST_SCORE:,}; give a smaller "
+            "--factor."
+        )
     log.info(
-        "%s", f"Wrote {writer.count:,} positions to {file}. Their scores suit loss.scale={teacher.scale:g}."
+        "%s", f"Wrote {writer.count:,} positions to {file}. Train on them with loss.scale={teacher.scale:g}."
     )
 
 
@@ -206,34 +220,48 @@ def relabel(
 def generate(
     file: NewFile,
     engine: Annotated[str, Option(metavar="PROGRAM", help="A UCI engine.")],
-    samples: Annotated[int, Option(metavar="N", min=1, help="How many positions FILE is to hold.")],
+    samples: Annotated[
+        int, Option(metavar="N", min=1, help="The total number of positions that FILE should hold.")
+    ],
     to: Annotated[
         str, Option(metavar="bullet|marlin|viri|ethereal|text", help="The format to write.")
     ] = "bullet",
     nodes: Annotated[
-        int | None, Option(metavar="N", min=1, help=f"Nodes for each move. Default: {_DEFAULT_NODES}.")
+        int | None,
+        Option(metavar="N", min=1, help=f"Nodes to search for each move. Default: {_DEFAULT_NODES}."),
     ] = None,
-    depth: Annotated[int | None, Option(metavar="N", min=1, help="A depth for each move instead.")] = None,
+    depth: Annotated[
+        int | None, Option(metavar="N", min=1, help="Search to this depth instead of --nodes.")
+    ] = None,
     book: BookPath = None,
     variant: Annotated[
-        Literal["standard", "chess960", "double-chess960"], Option(help="Where games begin without a book.")
+        Literal["standard", "chess960", "double-chess960"],
+        Option(help="The starting positions, if there is no book."),
     ] = "standard",
     opening_plies: Annotated[
         int | None,
         Option(
-            metavar="N", min=0, max=100, help="Random plies that begin a game. Default: 8, or 0 with a book."
+            metavar="N",
+            min=0,
+            max=100,
+            help="Random plies at the start of a game. Default: 8, or 0 with a book.",
         ),
     ] = None,
     max_opening_score: Annotated[
-        int, Option(metavar="SCORE", min=0, help="Give up a game whose first score is larger.")
+        int, Option(metavar="SCORE", min=0, help="Discard a game whose first score is outside ±SCORE.")
     ] = 400,
     adjudicate_win: Annotated[
         tuple[int, int],
-        Option(metavar="SCORE PLIES", help="A game is won after so many plies beyond the score."),
+        Option(
+            metavar="SCORE PLIES", help="A game is won after PLIES plies in a row with a score beyond SCORE."
+        ),
     ] = (2000, 1),
     adjudicate_draw: Annotated[
         tuple[int, int],
-        Option(metavar="SCORE PLIES", help="It is drawn after so many plies within the score."),
+        Option(
+            metavar="SCORE PLIES",
+            help="A game is drawn after PLIES plies in a row with a score within ±SCORE.",
+        ),
     ] = (10, 20),
     options: Annotated[
         list[str] | None, Option("--option", metavar="NAME=VALUE", help="Set a UCI option; may be repeated.")
@@ -241,10 +269,10 @@ def generate(
     threads: GamesAtOnce = None,
     timeout: Timeout = None,
     seed: Seed = 0,
-    resume: Annotated[bool, Option("--resume", help="Go on with FILE, if it exists.")] = False,
+    resume: Annotated[bool, Option("--resume", help="Continue FILE, if it exists.")] = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Write the positions of an engine's games against itself."""
+    """Generate positions by letting an engine play against itself."""
     engine_options.require_python_chess("data generate")
     from ranvier.chess.formats import writer
     from ranvier.chess.growing_file import GrowingFile
@@ -252,16 +280,16 @@ def generate(
     from ranvier.chess.self_play import Adjudication, SelfPlay, play_games
 
     if resume and overwrite:
-        raise InputError("give --resume to go on with the file, or --overwrite to replace it, but not both")
+        raise InputError("give --resume to continue the file, or --overwrite to replace it, but not both")
     if book and variant != "standard":
-        raise InputError("give --book or --variant, but not both; a book may hold positions of Chess960")
+        raise InputError("give --book or --variant, but not both; a book may hold Chess960 positions")
     if not book and opening_plies is not None and opening_plies < 2:
         raise InputError("without --book, give 2 or more --opening-plies, or the games would repeat")
     if min(*adjudicate_win, *adjudicate_draw) < 0:
-        raise InputError("--adjudicate-win and --adjudicate-draw take a score and plies of 0 or more")
+        raise InputError("--adjudicate-win and --adjudicate-draw need SCORE and PLIES to be 0 or more")
     if file.is_file() and file.stat().st_size and not (resume or overwrite):
         raise InputError(
-            f"{file} exists; name another file, go on with --resume, or replace it with --overwrite"
+            f"{file} exists; name another file, continue it with --resume, or replace it with --overwrite"
         )
     to, nodes = writer.check_format(to), nodes or (None if depth else _DEFAULT_NODES)
     play = SelfPlay(
@@ -299,7 +327,7 @@ def generate(
                         meter.show(out.positions)
         finally:
             if out.stored:
-                advice = " To go on, add --resume." * (out.stored < samples)
+                advice = " To continue, add --resume." * (out.stored < samples)
                 log.info("%s", f"Wrote {out.stored:,} positions to {file}.{advice}")
 
 

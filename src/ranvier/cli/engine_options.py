@@ -21,11 +21,15 @@ _MOST_BOOK_BYTES = 2**30
 
 BookPath = Annotated[Path | None, Option(metavar="FILE", help="Openings, as lines of FEN or EPD, or as PGN.")]
 GamesAtOnce = Annotated[
-    int | None, Option(metavar="N", min=1, max=1024, help="Games to play at once. Default: every core.")
+    int | None, Option(metavar="N", min=1, max=1024, help="Games to play at once. Default: one per core.")
 ]
 Timeout = Annotated[
     float | None,
-    Option(metavar="SECONDS", min=0.1, help="How long an engine may take to answer. Default: by the search."),
+    Option(
+        metavar="SECONDS",
+        min=0.1,
+        help="How long an engine may take to answer. Default: depends on the search limit.",
+    ),
 ]
 
 
@@ -48,7 +52,9 @@ def make_player(
         raise InputError(f"{name}: expected an option as NAME=VALUE, such as Hash=16, not {malformed[0]!r}")
     settings = {key.strip(): value.strip() for key, value in (each.split("=", 1) for each in options or [])}
     if "uci_chess960" in map(str.lower, settings):  # it changes how castling is written
-        raise InputError(f"{name}: leave out the option UCI_Chess960, which is set for each game of Chess960")
+        raise InputError(
+            f"{name}: leave out the option UCI_Chess960, which is set automatically for Chess960 games"
+        )
     limit = " ".join(f"{word} {value}" for word, value in {"depth": depth, "nodes": nodes}.items() if value)
     usual = _LEAST_TIMEOUT + nodes // _SLOWEST_NODES_A_SECOND if nodes else _TIMEOUT_AT_A_DEPTH
     return Player(name, program, settings, limit, timeout or usual)
@@ -70,13 +76,13 @@ def _read_pieces(path: Path, read: Callable[[int], bytes]) -> Iterator[bytes]:
     size = 0
     while piece := read(2**22):
         if (size := size + len(piece)) > _MOST_BOOK_BYTES:
-            raise InputError(f"{path}: a book has at most 1 GiB of text; give a part of it")
+            raise InputError(f"{path}: a book can have at most 1 GiB of text; give a part of it")
         yield piece
 
 
 @contextmanager
 def stopping_in_good_order() -> Iterator[Callable[[], bool]]:
-    """Yield a test of whether a stop signal has come. It waits for the block, which ends the engines."""
+    """Yield a test for a stop signal. The signal is delayed until the block has ended the engines."""
     with deferring_stop_signals() as is_stopped:
         signals.has_work_to_save.set()
         yield is_stopped

@@ -49,7 +49,9 @@ def reading_standard_input(paths: list[Path], fitted: object, settings: Any) -> 
 
     column = name_text_column(fitted) if len(paths) < 2 else None
     if sys.stdin is None or (not paths and not column and sys.stdin.isatty()) or launch().tasks > 1:
-        raise InputError("name a file of DATA, or pipe the data to one process's standard input")
+        raise InputError(
+            "give a DATA file, or pipe the data to standard input (which works only with one process)"
+        )
     pieces = iter(partial(cast(BufferedReader, sys.stdin.buffer).read1, _PIECE_BYTES), b"")
     if column:
         from ranvier.readers.line_stream import begins_a_table, read_first_line, stream_lines

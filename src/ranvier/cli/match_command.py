@@ -17,12 +17,14 @@ Bounds = tuple[float, float]
 
 
 def match(
-    engine_a: Annotated[str, Argument(metavar="ENGINE_A", help="A UCI engine. The results are its own.")],
+    engine_a: Annotated[
+        str, Argument(metavar="ENGINE_A", help="A UCI engine. Results are from its point of view.")
+    ],
     engine_b: Annotated[
         str, Argument(metavar="ENGINE_B", help="Its opponent, which may be the same program.")
     ],
-    nodes: Annotated[int, Option(metavar="N", min=1, help="Nodes for each move.")],
-    games: Annotated[int, Option(metavar="N", min=2, help="How many to play; with --sprt, at most.")],
+    nodes: Annotated[int, Option(metavar="N", min=1, help="Nodes to search for each move.")],
+    games: Annotated[int, Option(metavar="N", min=2, help="The number of games; with --sprt, the maximum.")],
     option_a: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="Set a UCI option of A; may be repeated.")
     ] = None,
@@ -31,7 +33,8 @@ def match(
     ] = None,
     book: BookPath = None,
     sprt: Annotated[
-        Bounds | None, Option(metavar="ELO0 ELO1", help="Stop when one of these is accepted as A's Elo.")
+        Bounds | None,
+        Option(metavar="ELO0 ELO1", help="Run an SPRT: stop when ELO0 or ELO1 is accepted as A's Elo."),
     ] = None,
     as_json: AsJson = False,
     threads: GamesAtOnce = None,

@@ -25,11 +25,11 @@ log = logging.getLogger("ranvier")
 
 
 def report(
-    folders: Annotated[list[Path], Argument(metavar="DIR", help="One or more runs' folders.")],
+    folders: Annotated[list[Path], Argument(metavar="DIR", help="One or more run folders.")],
     out: Annotated[Path, Option(metavar="FILE", help="The page to write.")] = Path("report.html"),
     data: Annotated[
         list[Path] | None,
-        Option("--data", metavar="DATA", help="To judge the models on; may be repeated."),
+        Option("--data", metavar="DATA", help="Data to evaluate the models on; may be repeated."),
     ] = None,
     target: Target = None,
     positive: Positive = None,
@@ -53,7 +53,7 @@ def report(
         "--set": assignments,
     }.items():
         if value and not data:
-            raise InputError(f"{flag} needs the data that it belongs to, in --data")
+            raise InputError(f"{flag} can be used only together with --data")
     if writable(out).suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out}: the report is a web page, so name a file that ends in .html")
     if out.exists() and out.stat().st_size and not (overwrite or is_report(out)):

@@ -1,4 +1,4 @@
-"""All that touches MPI. Importing this starts it.
+"""All code that uses MPI. Importing this module starts MPI.
 
 Only non-blocking messages between two ranks are used. A wait can then have a deadline and notice that another
 rank has failed, and what was under way can be cleared up afterwards, which a collective operation cannot.
@@ -72,7 +72,9 @@ class MpiRanks(Ranks):
         self.library = f"{name} {'.'.join(map(str, version))}"
         self.timeout_seconds = Cluster().timeout_seconds
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
-            raise InputError('MPI was started for one thread; leave mpi4py.rc.thread_level as "multiple"')
+            raise InputError(
+                'MPI was started without thread support; leave mpi4py.rc.thread_level as "multiple"'
+            )
         self._lock, self._in_flight = threading.RLock(), threading.Event()
         self._exchanges: list[_Exchange] = []
         self._started = self._blocks = 0
@@ -85,7 +87,7 @@ class MpiRanks(Ranks):
 
     def start(self, rounds: Rounds[T], in_background: bool = False) -> Callable[[], T]:
         if self._is_lost:  # messages from before could be taken for new ones
-            raise _LostError(f"{self._name()} has lost contact with the other ranks; start the job anew")
+            raise _LostError(f"{self._name()} has lost contact with the other ranks; restart the job")
         exchange = _Exchange(rounds, _FIRST_TAG + self._started % _TAGS, in_background)
         with self._lock:
             self._started += 1
@@ -144,7 +146,7 @@ class MpiRanks(Ranks):
             self._usual_hook(kind, error, trace)
 
     def _abort_at_exit(self) -> None:
-        """Or the exit would wait for the other ranks, and they for this one."""
+        """Abort the job at exit. Otherwise this rank and the others would wait for each other forever."""
         atexit.unregister(self._on_exit)
         set_abort_status(1)
 
@@ -218,8 +220,8 @@ class MpiRanks(Ranks):
         ranks = awaited()
         raise _LostError(
             f"{self._name()} has waited {self.timeout_seconds:g} s for rank{'s' * (len(ranks) > 1)} "
-            f"{', '.join(map(str, ranks))}: a process or the link to it has stopped. If it was only busy, "
-            f"raise cluster.timeout_seconds. {_advise_resuming()}"
+            f"{', '.join(map(str, ranks))}: a process or the link to it has stopped. If the process was only "
+            f"busy, raise cluster.timeout_seconds. {_advise_resuming()}"
         )
 
     def _agree_on_error(self, error: BaseException) -> BaseException:
@@ -275,7 +277,7 @@ class MpiRanks(Ranks):
 
 
 def _advise_resuming() -> str:
-    return f"With {spell_option('resume', True)}, the run goes on from the last checkpoint."
+    return f"Use {spell_option('resume', True)} to continue from the last checkpoint."
 
 
 def reads_gpu_memory() -> bool:

@@ -65,10 +65,16 @@ class Profiler:
         if total < _WORTH_SAYING * alone:
             return None
         finding = (
-            f"One rank would be about {total / alone:.1f} times as fast as these {self.ranks}, which wait "
-            f"for each other {waiting / total:.0%} of the time."
+            f"One rank would be about {total / alone:.1f} times as fast as these {self.ranks} ranks, which "
+            f"wait for each other {waiting / total:.0%} of the time."
         )
         if not self.splits_batch:
-            return f"{finding} No batch size changes that, so split only a model that needs the memory."
+            return (
+                f"{finding} A larger batch would not help, so split a model only if it does not fit in "
+                "memory."
+            )
         even = self.samples / self.steps * waiting / ((self.ranks - 1) * shared)
-        return f"{finding} They would break even at a batch_size of about {float(f'{even:.2g}'):,.0f}."
+        return (
+            f"{finding} They would be as fast as one rank at a batch_size of about "
+            f"{float(f'{even:.2g}'):,.0f}."
+        )

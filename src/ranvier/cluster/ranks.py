@@ -37,7 +37,7 @@ class Ranks:
 
     @property
     def others(self) -> list[int]:
-        """From the next rank on, so that not all turn to the same one first."""
+        """The other ranks, from the next one on, so that they do not all contact the same rank first."""
         return [(self.rank + distance) % self.size for distance in range(1, self.size)]
 
     def start(self, rounds: Rounds[T], in_background: bool = False) -> Callable[[], T]:
@@ -63,7 +63,7 @@ class Ranks:
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
-        """Like `together` and within it, but all ranks may catch an error that `is_shared`, and go on."""
+        """Like `together` and within it, but all ranks may catch an error that `is_shared`, and continue."""
         yield
 
     def gather(self, own: T) -> list[T]:
@@ -103,17 +103,17 @@ def world() -> Ranks:
         reason = "is not installed" if is_missing else f"does not load ({str(error).splitlines()[0]})"
         library = "install Microsoft MPI" if sys.platform == "win32" else "`pip install mpich`"
         raise InputError(
-            f"{started}, but mpi4py {reason}; run `pip install mpi4py` on every "
-            f"machine, and {library} where the system has no MPI"
+            f"{started}, but mpi4py {reason}; run `pip install mpi4py` on every machine, and {library} if "
+            "the system has no MPI"
         ) from None
     finally:
         faulthandler.cancel_dump_traceback_later()
     ranks = MpiRanks()
     if launched.launcher and ranks.size != launched.tasks:
         raise InputError(
-            f"{started}, but {ranks.library} counts {ranks.size}, so they would be separate runs. Use the "
-            "mpiexec that belongs to that library (`pip uninstall mpich` leaves the system's), or give srun "
-            "--mpi=pmix or --mpi=pmi2"
+            f"{started}, but {ranks.library} sees {ranks.size}, so each process would train separately. Use "
+            "the mpiexec that belongs to that library (`pip uninstall mpich` leaves only the system's MPI), "
+            "or give srun --mpi=pmix or --mpi=pmi2"
         )
     return ranks if ranks.size > 1 else ALONE
 

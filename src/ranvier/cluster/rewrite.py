@@ -62,7 +62,7 @@ class Rewrite:
     def stage(
         self, name: str, function: Function, then: Phase | None = None, **details: Any
     ) -> ops.HostStage:
-        """Its time counts as waiting."""
+        """A host stage whose time is counted as waiting."""
         stopwatch, codec = self.team.stopwatch, self.team.codec
 
         def timed(settings: np.ndarray, arrays: Arrays) -> None:
@@ -107,9 +107,9 @@ class Rewrite:
                 each in copied for each in _needed_by(op)
             ):
                 raise InputError(
-                    f"{op.name if isinstance(op, ops.HostStage) else '`max_norm`'} may round differently "
-                    "on these machines' processors, and their copies of the weights would drift apart; "
-                    "use machines of one kind"
+                    f"{op.name if isinstance(op, ops.HostStage) else '`max_norm`'} may round differently on "
+                    "these machines' processors, and their copies of the weights would become different; use "
+                    "machines with the same kind of processor"
                 )
 
     def sum_gradients(

@@ -47,7 +47,7 @@ def share_machine(hardware: Hardware, ranks: Ranks) -> Hardware:
 
 
 def compare(ranks: Ranks, own: Mapping[str, object]) -> None:
-    """Refuse to go on unless every rank has the same of these, and the same programs."""
+    """Raise an error unless every rank has the same values in `own`, and the same software versions."""
     if ranks.size == 1:
         return
     sources = sorted(path for kind in ("*.py", "*.cuh") for path in Path(__file__).parents[1].rglob(kind))
@@ -62,7 +62,7 @@ def compare(ranks: Ranks, own: Mapping[str, object]) -> None:
         for what in leaders | theirs:
             if theirs.get(what) != leaders.get(what):
                 raise InputError(
-                    f"rank {rank} on {host} has another {what} than rank 0: {theirs.get(what)}, not "
+                    f"rank {rank} on {host} differs from rank 0 in its {what}: {theirs.get(what)}, not "
                     f"{leaders.get(what)}; give every rank the same command, files and installation"
                 )
 
@@ -79,8 +79,8 @@ def choose_strategy(recipe: Recipe, plan: Plan, ranks: Ranks, hardware: Hardware
         return Strategy()
     if plan.sharing and plan.sharing.is_independent:
         raise InputError(
-            f"{plan.sharing.mode} workers share one machine's memory, so ranks cannot have them; "
-            'remove `workers`, or use the mode "synchronized"'
+            f"{plan.sharing.mode} workers share one machine's memory, so they cannot be used with several "
+            'ranks; remove `workers`, or use the mode "synchronized"'
         )
     team = _team(ranks, hardware)
     strategy: Strategy = DataParallel(team, settings)
@@ -88,8 +88,9 @@ def choose_strategy(recipe: Recipe, plan: Plan, ranks: Ranks, hardware: Hardware
         strategy = ModelParallel(team, settings, plan)
         if not strategy.split:
             raise InputError(
-                f"no layer can be split among {ranks.size} ranks: it needs as many units, if dense then "
-                f'over {NARROW_UNITS}, and weights that no Python code reads; use cluster.mode = "data"'
+                f"no layer can be split among {ranks.size} ranks: a split layer needs at least one unit per "
+                f"rank (a dense layer also needs more than {NARROW_UNITS} units), and no Python code may "
+                'read its weights; use cluster.mode = "data"'
             )
     least, *_, most = sorted(ranks.gather(hardware.threads or 1))
     threads = f"{least}{f' to {most}' * (most != least)} thread{'s' * (most != 1)}"
@@ -99,7 +100,7 @@ def choose_strategy(recipe: Recipe, plan: Plan, ranks: Ranks, hardware: Hardware
 
 
 def split_model(plan: Plan, ranks: Ranks, hardware: Hardware) -> Strategy:
-    """For prediction."""
+    """The strategy that splits a model among the ranks for prediction."""
     return ModelParallel(_team(ranks, hardware), Cluster(), plan) if ranks.size > 1 else Strategy()
 
 

@@ -1,4 +1,4 @@
-"""A matrix of which each rank holds some columns."""
+"""A matrix that is split by columns among the ranks."""
 
 from typing import Any, Self
 
@@ -13,10 +13,12 @@ from ranvier.errors import InputError
 
 
 class SplitMatrix:
-    """A float32 matrix `W`, zero at first. This rank holds `W[:, columns]` as `local`, to fill and to step.
+    """A float32 matrix `W` that is split by columns among the ranks. It starts at zero.
 
-    Every rank must make the same calls with the same arguments. Results travel in 32, 16 or 8 `bits`, and are
-    the same on every rank. `inputs` may be a SciPy sparse matrix.
+    This rank holds `W[:, columns]` as `local`, which you can fill and update.
+
+    Every rank must make the same calls with the same arguments. Results are sent in 32, 16 or 8 `bits`, and
+    are the same on every rank. `inputs` may be a SciPy sparse matrix.
     """
 
     shape: tuple[int, int]
@@ -29,14 +31,15 @@ class SplitMatrix:
             raise InputError(f"bits must be 32, 16 or 8, not {bits}")
         if rows < 1 or units < self._ranks.size:
             raise InputError(
-                f"a matrix of {rows} by {units} has no column for each of {self._ranks.size} ranks"
+                f"a matrix of {rows} by {units} is too small to split among {self._ranks.size} ranks; it "
+                "needs at least one row, and one column per rank"
             )
         self.shape, self.columns = (rows, units), share_of(units, self._ranks)
         self.local = np.zeros((rows, self.columns.stop - self.columns.start), np.float32)
 
     @classmethod
     def of(cls, whole: ArrayLike, *, bits: int = 32) -> Self:
-        """Copies only this rank's columns, so `whole` may be a memory-mapped file."""
+        """Split an existing matrix. Only this rank's columns are copied, so `whole` may be memory-mapped."""
         whole = np.asarray(whole)
         if whole.ndim != 2:
             raise InputError(f"expected a matrix, not an array of the shape {whole.shape}")
@@ -62,10 +65,10 @@ class SplitMatrix:
         return np.asarray(out)
 
     def weight_gradient(self, inputs: Any, deltas: ArrayLike) -> np.ndarray:
-        """This rank's columns of `inputs.T @ deltas`, in the shape of `local`. Nothing travels."""
+        """This rank's columns of `inputs.T @ deltas`, in the shape of `local`. Nothing is sent."""
         inputs, own = self._check_matrix(inputs, "inputs", 0), self._own_deltas(deltas)
         if inputs.shape[0] != len(own):
-            raise InputError(f"the inputs have {inputs.shape[0]} rows, but the deltas {len(own)}")
+            raise InputError(f"the inputs have {inputs.shape[0]} rows, but the deltas have {len(own)}")
         return floats(inputs.T @ own, "the inputs")
 
     def _own_deltas(self, deltas: ArrayLike) -> np.ndarray:
@@ -75,10 +78,12 @@ class SplitMatrix:
         matrix = matrix if hasattr(matrix, "tocsr") else floats(matrix, f"the {what}")
         if matrix.ndim != 2 or matrix.shape[1] != self.shape[axis]:
             raise InputError(
-                f"expected {what} of {self.shape[axis]} columns, not of the shape {matrix.shape}"
+                f"expected {what} with {self.shape[axis]} columns, but got the shape {matrix.shape}"
             )
         return matrix
 
     def _compare(self, batch: int) -> None:
         if len(calls := set(self._ranks.gather((batch, self.shape, self._bits)))) > 1:
-            raise InputError(f"the ranks differ in the batch's rows, the shape or the bits: {sorted(calls)}")
+            raise InputError(
+                f"every rank must use the same batch size, shape and bits, but they use {sorted(calls)}"
+            )

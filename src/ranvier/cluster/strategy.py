@@ -1,4 +1,4 @@
-"""How a run's work and tensors are shared among ranks. This is one process's way, which has them all."""
+"""How a run's work and tensors are shared among ranks. This base class is for a single process."""
 
 import zlib
 from collections.abc import Callable, Mapping
@@ -25,11 +25,11 @@ class Strategy:
 
     @property
     def of_models(self) -> "Strategy":
-        """That of a trained model."""
+        """The strategy that a trained model uses."""
         return Strategy()
 
     def step(self, plan: Plan) -> Plan:
-        """What this rank runs."""
+        """The plan that this rank runs."""
         return plan
 
     def part_of(self, plan: Plan) -> Plan:
@@ -43,11 +43,11 @@ class Strategy:
         return Predictor(plan, weights, hardware)
 
     def split_tensors(self, plan: Plan) -> set[str]:
-        """Those of which each rank has its share of the columns."""
+        """The names of the tensors that are split by columns among the ranks."""
         return set()
 
     def own(self, plan: Plan, tensors: Mapping[str, Tensor]) -> Tensors:
-        """From a file that the leader has opened."""
+        """This rank's part of each tensor, from a file that the leader has opened."""
         split = self.split_tensors(plan)
         return {name: receive(self.ranks, tensor, name in split) for name, tensor in tensors.items()}
 
@@ -59,14 +59,14 @@ class Strategy:
             with_whole(self.ranks, function, groups, self.split_tensors(plan).__contains__)
 
     def check_same_data(self, source: Dataset) -> None:
-        """Or a split model would join the columns of different samples."""
+        """Check that all ranks have the same data. Otherwise a split model would mix different samples."""
         if self.ranks.size == 1:
             return
         with self.ranks.together():
             leaders, *others = self.ranks.gather(source.fingerprint)
             if rank := next((rank for rank, theirs in enumerate(others, 1) if theirs != leaders), None):
                 raise InputError(
-                    f"rank {rank} has other data than rank 0; a split model needs the same samples on "
+                    f"rank {rank} has different data from rank 0; a split model needs the same samples on "
                     "every rank"
                 )
 
@@ -83,6 +83,7 @@ class Strategy:
         for rank, theirs in enumerate(others, 1):
             if name := next((name for name in leaders if leaders[name] != theirs[name]), None):
                 raise TrainingError(
-                    f"rank {rank}'s copy of {name} is no longer rank 0's. Your own transforms and "
-                    "callbacks must act alike on every rank, and the machines must round alike"
+                    f"rank {rank}'s copy of {name} now differs from rank 0's. Your own transforms and "
+                    "callbacks must behave the same on every rank, and the machines must round numbers in "
+                    "the same way"
                 )

@@ -30,29 +30,29 @@ def adapt(
     if (kind == "records") != (layout.kind == "records"):
         held = {"records": "chess positions or other records"}
         raise InputError(
-            f"{dataset.name} holds {held.get(layout.kind, f'{layout.kind} rows of numbers')}, "
-            "but the network "
-            f"reads {held.get(kind, f'{kind} rows of numbers')}; choose a recipe whose input suits the data"
+            f"{dataset.name} holds {held.get(layout.kind, f'{layout.kind} rows of numbers')}, but the "
+            f"network reads {held.get(kind, f'{kind} rows of numbers')}; choose a recipe whose input matches "
+            "the data"
         )
     if layout.features == 1 < features and kind != "records" and not layout.open_ended:
         raise InputError(
-            f"{dataset.name} has 1 feature a row, but the network reads {features}; "
-            "if it is a single sample, use reshape(1, -1)"
+            f"{dataset.name} has 1 feature per row, but the network reads {features}; if it is a single "
+            "sample, use reshape(1, -1)"
         )
     if layout.kind != "sparse" and layout.features != features:
         unit = "bytes" if kind == "records" else "features"
         raise InputError(
-            f"{dataset.name} has {layout.features} {unit} a row, but the network reads {features}"
+            f"{dataset.name} has {layout.features} {unit} per row, but the network reads {features}"
         )
     if kind == "dense" and features > MAX_DENSE_COLUMNS:
         raise InputError(
-            f"{dataset.name} cannot be read as {features} dense columns, for the limit is "
+            f"{dataset.name} cannot be read as {features} dense columns, because the limit is "
             f"{MAX_DENSE_COLUMNS}; use a sparse input"
         )
     if layout.open_ended and layout.features > features:
         warn(
-            f"{dataset.name} has indices up to {layout.features - 1}; those past the network's "
-            f"last, {features - 1}, are ignored."
+            f"{dataset.name} has indices up to {layout.features - 1}; indices above {features - 1}, the "
+            "network's last feature, are ignored."
         )
     if (kind, features) != (layout.kind, layout.features):
         dataset = _Converted(dataset, kind, features)

@@ -49,7 +49,8 @@ class Labelled(DerivedDataset):
             )
         if matrix.layout.features > most_columns:
             raise InputError(
-                f"{matrix.name} has {matrix.layout.features} columns; a {role} has at most {most_columns}"
+                f"{matrix.name} has {matrix.layout.features} columns; a {role} can have at most "
+                f"{most_columns}"
             )
         dense = adapt(matrix, "dense")
         self.row_bytes += dense.row_bytes
@@ -99,8 +100,8 @@ class _Chained(Dataset):
         for part in parts:
             if part.layout != first.layout:
                 raise InputError(
-                    f"{part.name} has {part.layout}, but {first.name} has {first.layout}; "
-                    "files that are read together must be alike"
+                    f"{part.name} has {part.layout}, but {first.name} has {first.layout}; files that are "
+                    "read together must have the same layout"
                 )
         self._parts = parts
         self._starts = [0, *accumulate(part.slots for part in parts)]

@@ -1,7 +1,8 @@
 """Which rows of an array or a table are held out for validation.
 
-Rows with equal inputs are a group and stay on one side, since a copy in training flatters validation. The
-exception is data with so few possible inputs that new data will repeat them too.
+Rows with equal inputs are a group and stay on one side, since a copy in the training data would make
+validation too optimistic. The exception is data with so few possible inputs that new data will repeat them
+too.
 """
 
 import math
@@ -82,7 +83,7 @@ def check_share(share: float) -> None:
 
 def describe_empty_side(name: str, rows: int, share: float, *, to_train: bool) -> str:
     side = "train" if to_train else "validate"
-    return f"a validation fraction of {share} of the {rows} rows of {name} leaves none to {side} on"
+    return f"a validation fraction of {share} of the {rows} rows of {name} leaves no rows to {side} on"
 
 
 def choose_held_out(
@@ -119,7 +120,7 @@ def choose_folds(
     earlier: Cuts,
     combinations: float | None,
 ) -> tuple[Folds, Cuts]:
-    """Deal whole groups to at most 256 folds, which get about these `shares` of them.
+    """Assign whole groups to at most 256 folds, which get about these `shares` of them.
 
     A group's fold follows from its content and the cuts alone. So with `earlier` cuts, a row lies in the
     same fold whatever other rows there are now. The other arguments are those of `choose_held_out`.
@@ -145,7 +146,10 @@ def _to_share(bits: np.ndarray) -> np.ndarray:
 
 
 def _place_cuts(lots: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """Before each cut lie about so many of the sorted lots. A few lots fill the first folds and the last."""
+    """Place each cut so that about its share of the sorted random keys (`lots`) comes before it.
+
+    If there are few keys, they fill the first folds and the last.
+    """
     counts = np.maximum(np.rint(shares * len(lots)).astype(np.intp), 1 + np.arange(len(shares)))
     return np.asarray(lots[np.minimum(counts, len(lots) - 1)])
 

@@ -29,8 +29,9 @@ class _Matrix(Dataset):
             )
         for array in arrays:
             if array.dtype.kind not in "biuf":
-                hint = ". Number any words, or give named columns and a `table-` recipe" * (
-                    array.dtype.kind in "OSUV"
+                hint = (
+                    ". Encode words as numbers, or give a table with named columns and use a `table-` recipe"
+                    * (array.dtype.kind in "OSUV")
                 )
                 raise InputError(
                     f"{name} holds values of type {array.dtype}; only real numbers can be read{hint}"
@@ -115,7 +116,7 @@ class SparseMatrix(_Matrix):
             starts = self._check_starts(indptr[start : stop + 1], start)
             entries = slice(int(starts[0]), int(starts[-1]))
             need = f"{self.place(start)}: the entries from here to row {stop - 1} take {{}}"
-            check_room(8 * (entries.stop - entries.start), need, "use fewer features a row")
+            check_room(8 * (entries.stop - entries.start), need, "use fewer features per row")
             columns, stored = indices[entries], data[entries]
         starts = starts - starts[0]
 
@@ -133,8 +134,8 @@ class SparseMatrix(_Matrix):
         if wrong.any():
             row = int(wrong.argmax())
             raise InputError(
-                f"{self.place(first_row + row)}: indptr goes from {starts[row]} to {starts[row + 1]}; "
-                f"it must never fall, and stay within 0 to {self._entries}"
+                f"{self.place(first_row + row)}: indptr goes from {starts[row]} to {starts[row + 1]}; it "
+                f"must never decrease, and must stay within 0 to {self._entries}"
             )
         return _plain(starts, np.int64)
 
@@ -148,18 +149,20 @@ def from_scipy(name: str, matrix: Any) -> SparseMatrix:
         elif matrix.format in ("csc", "bsr"):
             matrix.check_format(full_check=True)
             if (np.diff(matrix.indptr) < 0).any():
-                raise InputError(f"{name}: indptr must never fall")
+                raise InputError(f"{name}: indptr must never decrease")
         if matrix.ndim != 2:
             matrix = matrix.reshape((matrix.shape[0], math.prod(matrix.shape[1:])))
         if matrix.format != "csr":
-            check_room(4 * matrix.shape[0], f"{name}: its {matrix.shape[0]:,} rows take {{}}", "use fewer")
+            check_room(
+                4 * matrix.shape[0], f"{name}: its {matrix.shape[0]:,} rows take {{}}", "use fewer rows"
+            )
         matrix = matrix.tocsr()
     shape = tuple(map(int, matrix.shape))
     return SparseMatrix(name, shape, matrix.indptr, matrix.indices, matrix.data)
 
 
 def as_finite(stored: np.ndarray, place: Callable[[int], str]) -> np.ndarray:
-    """The values as C-contiguous float32, copied only if need be. `place` is given a flat index."""
+    """The values as C-contiguous float32, copied only if necessary. `place` is given a flat index."""
     with np.errstate(over="ignore", invalid="ignore"):
         values = _plain(stored, np.float32)
         # A NaN or an infinity shows in the extremes, which take no memory to find.

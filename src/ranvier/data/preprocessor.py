@@ -181,8 +181,8 @@ class Columns(Step, frozen=True, kw_only=True, tag="columns", cache_hash=True):
 
     `names` lists every column of the training table, for reading files that have no header. `decimal` and
     `day_first` are how it wrote numbers and dates, for cells that could be read either way, or None if it did
-    not show that. With `lines`, it was fastText's lines, so a text file may have a sample on each line.
-    `ids` were taken for identifiers and left out. The categories' statistics are of `statistics_rows` rows.
+    not show that. With `lines`, it was fastText's lines, so a text file may have a sample on each line. `ids`
+    were recognised as identifiers and left out. The categories' statistics are of `statistics_rows` rows.
     """
 
     columns: tuple[Column, ...]
@@ -230,7 +230,7 @@ class Standardized(Step, frozen=True, kw_only=True, tag="standardized"):
 
 
 class Errors(Step, frozen=True, kw_only=True):
-    """How far one target lay from its predictions on held-out rows, in the units of the network.
+    """The prediction errors for one target on held-out rows, in the units of the network.
 
     Errors have a size of about `sizes` at the `predictions`, and between those it is interpolated.
     `quantiles` are those of `(target - prediction) / size` at even steps from 0 to 1, among `rows` rows.
@@ -258,9 +258,10 @@ class HeldOutFit(Step, frozen=True, kw_only=True):
 
 
 class Cuts(Step, frozen=True, kw_only=True):
-    """How a table's rows were dealt to folds that get about these `shares` of them.
+    """How a table's rows were assigned to folds that get about these `shares` of them.
 
-    A row's lot in [0, 1) is a hash of the `seed` and its content. Its fold counts the `places` up to it.
+    A row's random number in [0, 1) is a hash of the `seed` and its content. Its fold is the count of `places`
+    up to that number.
     """
 
     seed: Annotated[int, Meta(ge=0, lt=2**32)]
@@ -269,7 +270,7 @@ class Cuts(Step, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.shares and len(self.places) != len(self.shares) - 1:
-            raise ValueError("there must be a cut between each two folds")
+            raise ValueError("there must be a cut between every two neighbouring folds")
 
 
 class Preprocessor(Step, frozen=True, kw_only=True):

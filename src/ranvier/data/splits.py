@@ -39,7 +39,10 @@ def split(
         sides = _split_rows(dataset, fraction, seed, by_file=by_file, by_content=by_content)
     train, valid = ([side for side in column if side.slots] for column in zip(*sides, strict=True))
     if not (train and valid):
-        why = f", for games are held out whole; give other data as {spell_option('valid')}" * are_games
+        why = (
+            ", because only whole games are held out; give separate validation data as "
+            f"{spell_option('valid')}" * are_games
+        )
         raise InputError(
             holdout.describe_empty_side(dataset.name, dataset.rows, fraction, to_train=not train) + why
         )
@@ -158,11 +161,11 @@ class _Side(Wrapper):
 
 
 def split_off_last(dataset: Dataset, fraction: float) -> tuple[Dataset, Dataset]:
-    """For data that lies in time order."""
+    """Hold out the last rows, for data that is in time order."""
     if not dataset.counted:
         raise InputError(
-            f"{dataset.name}: valid_last needs a known number of rows, so neither a packed format nor a "
-            f"filter; give the last file as {spell_option('valid')}"
+            f"{dataset.name}: valid_last needs a known number of rows, so it cannot be used with a packed "
+            f"format or a filter; give the last file as {spell_option('valid')}"
         )
     cut = dataset.rows - holdout.count_held_out(dataset.name, dataset.rows, fraction)
     return _Rows(dataset, 0, cut), _Rows(dataset, cut, dataset.rows)

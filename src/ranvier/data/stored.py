@@ -48,7 +48,7 @@ class Bytes(ABC):
 
     @abstractmethod
     def opened(self) -> AbstractContextManager[BufferedIOBase]:
-        """A file object that the caller has to itself."""
+        """A file object that only the caller uses."""
 
     def locate(self, offset: int) -> tuple[str, int]:
         """The name of the file that a byte came from, and the offset at which that begins."""
@@ -60,7 +60,7 @@ class Bytes(ABC):
             file.seek(offset)
             count = file.readinto(out.reshape(-1).view(np.uint8).data)
         if count < out.nbytes:
-            raise InputError(f"{self.name} is truncated: it has no byte {offset + count}")
+            raise InputError(f"{self.name} is truncated: it ends before byte {offset + count}")
 
     def head(self, size: int) -> bytes:
         """The first bytes: `size` of them, or all that there are."""
@@ -70,7 +70,10 @@ class Bytes(ABC):
 
 
 class DataFile(Bytes):
-    """A user's file. Each read opens it anew, so a run may have more files than a process has descriptors."""
+    """A user's file.
+
+    Each read opens it again, so a run may have more files than a process has descriptors.
+    """
 
     def __init__(self, path: Path) -> None:
         self.name, self.path = str(path), path.absolute()
@@ -79,7 +82,10 @@ class DataFile(Bytes):
         if stat.S_ISDIR(status.st_mode):
             raise InputError(f"{path} is a folder; name the files in it")
         if not stat.S_ISREG(status.st_mode):
-            raise InputError(f"{path} is a pipe or a device; data is read out of order, so save it to a file")
+            raise InputError(
+                f"{path} is a pipe or a device; the data is not read sequentially, so save it to a regular "
+                "file"
+            )
         if not status.st_size:
             raise InputError(f"{path} is empty")
         self.size, self._stamp = status.st_size, (status.st_size, status.st_mtime_ns)

@@ -45,7 +45,10 @@ class TemporaryArray(Bytes):
         return StoredArray(self, 0, (self.length,), self._dtype)
 
     def finish(self) -> Self:
-        """For what is kept of each of a user's files, of which there may be more than a process can open."""
+        """End the writing.
+
+        If many arrays are kept, they share files, as a process has a limit on open files.
+        """
         if len(_finished) < _MOST_OWN_FILES:
             _finished.add(self)
             return self
@@ -66,7 +69,7 @@ class TemporaryArray(Bytes):
         if not self._shelf:
             return super().read_into(out, offset)
         if offset + out.nbytes > self.size:
-            raise InputError(f"{self.name} is truncated: it has no byte {max(offset, self.size)}")
+            raise InputError(f"{self.name} is truncated: it ends before byte {max(offset, self.size)}")
         return self._shelf.read_into(out, self._start + offset)
 
     def head(self, size: int) -> bytes:
@@ -104,5 +107,5 @@ def unpack_to_disk(name: str, stream: IO[bytes] | BufferedIOBase, size: int) -> 
         unpacked.extend(np.frombuffer(block, np.uint8))
     # Reading to the end also makes the stream compare its checksum.
     if stream.read(1):
-        raise InputError(f"{name} holds more than the {size} bytes of values that its header promises")
+        raise InputError(f"{name} holds more than the {size} bytes of values that its header declares")
     return unpacked.finish()

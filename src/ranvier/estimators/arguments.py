@@ -127,20 +127,23 @@ class Arguments(BaseEstimator):
     }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """The first release did not compensate, and its pickles go on training as they did."""
+        """The first release did not compensate, and its pickles continue to train as they did."""
         super().__setstate__({"compensate_momentum": False} | state)
 
     def _check_hidden_units(self) -> list[int]:
         given = self.hidden_layer_sizes
         sizes = list(given) if np.iterable(given) else [given]
         if not all(isinstance(size, Integral) and 0 < int(size) <= MAX_UNITS for size in sizes):
-            raise InputError(f"hidden_layer_sizes must be > 0, whole and at most {MAX_UNITS}; got {sizes}")
+            raise InputError(
+                f"hidden_layer_sizes must be > 0, and must be whole numbers of at most {MAX_UNITS}; got "
+                f"{sizes}"
+            )
         return [int(size) for size in sizes]
 
     def _draw_weights(
         self, widths: Sequence[int], dtype: np.dtype, rng: np.random.RandomState
     ) -> list[np.ndarray]:
-        """Glorot's weights and biases by turns, in scikit-learn's order so that a seed means the same."""
+        """Glorot weights and biases, drawn in scikit-learn's order so that a seed gives the same values."""
         tensors = []
         for inputs, units in pairwise(widths):
             limit = np.sqrt((2 if self.activation == "logistic" else 6) / (inputs + units))

@@ -24,13 +24,13 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     It adds `save`, a validation set in `fit`, and these arguments:
 
     solver : also "rmsprop", "natural" or "sign-confidence".
-    dropout : the share of each hidden layer's values that training zeroes.
+    dropout : the fraction of each hidden layer's values that training sets to zero.
     class_weight : a weight for each label, or "balanced". It multiplies `sample_weight`.
     precision : "bf16" lets Adam and SGD round the operands of dense layers, where that is faster.
     compensate_momentum : False lets the rare columns of a sparse `X` learn more slowly.
-    sparse_updates : "lazy" steps only the rows of the first layer that a batch of sparse `X` uses.
-        "dense" steps them all, as scikit-learn does.
-    n_jobs : the threads that train, by default one for each core. It changes no result.
+    sparse_updates : "lazy" updates only the rows of the first layer that a batch of sparse `X` uses.
+        "dense" updates them all, as scikit-learn does.
+    n_jobs : the number of threads, by default one per core. It does not change the results.
     device : "cpu" or "cuda", for training.
     """
 
@@ -47,10 +47,13 @@ class MLPClassifier(ClassifierMixin, Perceptron):
 
     @available_if(Perceptron._is_stochastic)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None, classes: Any = None) -> Self:
-        """Train for one epoch. The first call lists all the `classes`."""
+        """Train for one epoch. The first call must list all the `classes`."""
         self._validate_params()
         if self.class_weight == "balanced":
-            raise InputError("partial_fit never sees all of y, so it cannot balance; give a dict of weights")
+            raise InputError(
+                "partial_fit never sees all of y, so it cannot use class_weight='balanced'; give a dict of "
+                "weights"
+            )
         if not hasattr(self, "classes_"):
             if classes is None:
                 raise InputError("classes must be passed on the first call to partial_fit.")
@@ -60,7 +63,7 @@ class MLPClassifier(ClassifierMixin, Perceptron):
         return self._fit(X, y, sample_weight, incremental=True)
 
     def predict(self, X: Any) -> Any:
-        """The likeliest class of each row, or its labels with a probability above a half."""
+        """Each row's most likely class or, if multilabel, its labels with a probability above 0.5."""
         probabilities = self._predict_outputs(X)
         return self._label_binarizer.inverse_transform(probabilities)
 
@@ -120,7 +123,9 @@ class MLPClassifier(ClassifierMixin, Perceptron):
     def _encode_targets(self, y: Any, sample_weight: Any) -> tuple[np.ndarray, np.ndarray | None]:
         if self._is_multilabel != (y.ndim == 2):
             fitted = "several labels" if self._is_multilabel else "one class"
-            raise InputError(f"y has the shape {y.shape}, but the classifier has {fitted} for each row")
+            raise InputError(
+                f"y has the shape {y.shape}, but the classifier was fitted with {fitted} for each row"
+            )
         if self._is_multilabel:
             labels = self._label_binarizer.transform(y)
             return (labels.toarray() if sparse.issparse(labels) else labels) > 0, sample_weight

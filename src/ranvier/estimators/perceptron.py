@@ -47,8 +47,10 @@ def _copy_if_read_only(array: np.ndarray) -> np.ndarray:
 
 
 class Perceptron(Arguments):
-    """`coefs_` and `intercepts_` are the whole network. A fit opens an engine on them and closes it again, so
-    users may change them, and pickling, forking and threads need no care.
+    """`coefs_` and `intercepts_` are the whole network.
+
+    A fit opens an engine on them and closes it again, so users may change them, and pickling, forking and
+    threads are safe.
     """
 
     coefs_: list[np.ndarray]
@@ -72,8 +74,8 @@ class Perceptron(Arguments):
     ) -> Self:
         """Train on `X` and `y`.
 
-        `X_val` and `y_val` are judged after each epoch, into `validation_loss_curve_` and
-        `validation_scores_`. With `early_stopping` they take the place of `validation_fraction`.
+        `X_val` and `y_val` are evaluated after each epoch, and the results go into `validation_loss_curve_`
+        and `validation_scores_`. With `early_stopping` they are used instead of `validation_fraction`.
         """
         self._validate_params()
         given = (X_val, y_val, sample_weight_val)
@@ -119,7 +121,7 @@ class Perceptron(Arguments):
 
     def _is_stochastic(self) -> bool:
         if self.solver not in STOCHASTIC_SOLVERS:
-            raise AttributeError(f"partial_fit needs a stochastic solver, which {self.solver} is not")
+            raise AttributeError(f"partial_fit needs a stochastic solver, but the solver is {self.solver}")
         return True
 
     def _fit(
@@ -128,7 +130,9 @@ class Perceptron(Arguments):
         if self.early_stopping and incremental:
             raise InputError("partial_fit does not support early_stopping=True")
         if self.dropout and self.solver == "lbfgs":
-            raise InputError("solver='lbfgs' cannot follow the noisy loss of dropout; use 'adam' or 'sgd'")
+            raise InputError(
+                "solver='lbfgs' cannot be used with dropout, which makes the loss noisy; use 'adam' or 'sgd'"
+            )
         fresh = not (hasattr(self, "coefs_") and (self.warm_start or incremental))
         hidden = self._check_hidden_units()
         X, y, sample_weight = self._check_data(X, y, sample_weight, reset=fresh)
@@ -183,7 +187,7 @@ class Perceptron(Arguments):
     def _make_validation(self, X: Any, y: Any, X_val: Any, y_val: Any, weights: Any) -> Samples:
         X_val, y_val, weights = self._check_data(X_val, y_val, weights, reset=False)
         if y_val.shape[1:] != y.shape[1:]:
-            raise InputError(f"y_val has the shape {y_val.shape}, which does not suit y's {y.shape}")
+            raise InputError(f"y_val has the shape {y_val.shape}, which does not match y's shape {y.shape}")
         if sparse.issparse(X_val) != sparse.issparse(X):
             X_val = sparse.csr_array(X_val) if sparse.issparse(X) else X_val.toarray()
         return make_samples(X_val, *self._encode_targets(y_val, weights))

@@ -31,9 +31,9 @@ _ANY_TIME = Clock(np.ones(1), np.zeros(1), 1)
 
 @dataclass
 class SolverState:
-    """What `partial_fit` takes up. It is plain data, so that no engine outlives a call.
+    """The state that `partial_fit` continues from. It is plain data, so that no engine outlives a call.
 
-    After a `fit`, `tensors` may cover only some `rows` of the first layer. Most fits are never taken up.
+    After a `fit`, `tensors` may cover only some `rows` of the first layer. Most fits are never continued.
     """
 
     slowdown: float = 1.0
@@ -110,7 +110,7 @@ class StochasticSolver:
         return float(self._mlp.learning_rate_init / self._state.slowdown)
 
     def _count_safe_epochs(self, left: int) -> int:
-        """An epoch of one batch costs less than the call, so those that no rule can interrupt go together."""
+        """How many epochs can share one call because no stopping rule can end training within them."""
         if self._problem.validation or self._schedule == "invscaling":
             return 1
         patience = self._mlp.n_iter_no_change + 1 - self._mlp._stalled_epochs
@@ -142,7 +142,7 @@ class StochasticSolver:
             print(f"Validation score: {score:f}")
 
     def _judge_epoch(self, weights: Tensors) -> None:
-        """Count the last epoch as stalled unless it gains `tol` on the best so far."""
+        """Count the last epoch as stalled unless it improves by `tol` on the best so far."""
         mlp = self._mlp
         if mlp.early_stopping:
             assert mlp.validation_scores_
@@ -156,7 +156,7 @@ class StochasticSolver:
         mlp._stalled_epochs = 0 if gained else mlp._stalled_epochs + 1
 
     def _should_stop(self) -> bool:
-        """Set the next epoch's rate, or say that there is to be none."""
+        """Return whether training should stop. If it should not, set the next epoch's rate."""
         mlp = self._mlp
         if self._schedule == "invscaling":
             self._state.slowdown = (mlp.t_ + 1) ** mlp.power_t
@@ -168,6 +168,8 @@ class StochasticSolver:
             mlp._stalled_epochs = 0
         if mlp.verbose:
             watched = "validation score" if mlp.early_stopping else "loss"
-            finding = f"The {watched} has gained less than tol={mlp.tol:g} for {mlp.n_iter_no_change} epochs."
+            finding = (
+                f"The {watched} has improved by less than tol={mlp.tol:g} for {mlp.n_iter_no_change} epochs."
+            )
             print(finding, "Stopping." if stopping else f"The learning rate is now {self._compute_rate():g}.")
         return stopping

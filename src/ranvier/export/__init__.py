@@ -55,7 +55,10 @@ class NetworkFormat:
         return getattr(self.module, "read", None)
 
     def settings_from(self, values: Mapping[str, Any], recipe: Recipe) -> Section:
-        """A multiplier that is not given is the one with which the recipe rounds, if it does."""
+        """Build the format's settings.
+
+        A missing multiplier defaults to the one that the recipe rounds with.
+        """
         given = {key.lower(): str(each) if isinstance(each, Path) else each for key, each in values.items()}
         if recipe.quantize and hasattr(self.module, "infer_settings"):
             with suppress(InputError):  # the format refuses a network itself, unless it writes floats
@@ -64,7 +67,7 @@ class NetworkFormat:
         return text.convert(text.plain(given), self.settings, origin)
 
     def find_layout(self, recipe: Recipe, settings: Section) -> FileLayout:
-        """As an `export` list. It is empty if the format has no integers, or cannot hold the network."""
+        """The layout as an `export` list; empty if the format has no integers or cannot hold the network."""
         layout: Iterable[LayoutEntry] = ()
         with suppress(InputError):
             if hasattr(self.module, "find_layout"):
@@ -76,7 +79,7 @@ class NetworkFormat:
         return tuple(each for each in layout if getattr(each, "name", None) not in lacking)
 
     def write(self, destination: Destination, subject: Subject, settings: Section) -> ExportReport:
-        """An earlier file stays until the new one is whole and has passed its check."""
+        """An earlier file stays until the new one is complete and has passed its check."""
         path = destination.path
         if not (destination.is_free or self.module.is_export(DataFile(path), subject, settings)):
             raise refuse_to_replace(f"{path} exists and is not recognised as an earlier {self.name} export")
@@ -93,8 +96,8 @@ class NetworkFormat:
                 scales.get(each.name, each.scale), each.scale
             ):
                 warn(
-                    f"the model rounds {each.name} at the scale {scales[each.name]:g}, but this file at "
-                    f"{each.scale:g}, so the engine will not round as the model does."
+                    f"the model rounds {each.name} at the scale {scales[each.name]:g}, but this file uses "
+                    f"the scale {each.scale:g}, so the engine will not round as the model does."
                 )
                 return
 

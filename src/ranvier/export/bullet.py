@@ -96,7 +96,7 @@ def _write_floats(path: Path, subject: Subject, settings: Settings) -> ExportRep
 
 
 def is_export(file: DataFile, subject: Subject, settings: Settings) -> bool:
-    """The filling marks a network of any shape. One that needs no filling must have this model's size."""
+    """The padding identifies a network of any shape. A file without padding must have this model's size."""
     if settings.checkpoint:
         return bullet_checkpoint.is_export(file)
     recipe = subject.model.recipe
@@ -127,7 +127,7 @@ def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:
     unit_bytes = 2 * (network.features.features + 1 + network.features.views * buckets)
     units, filling = divmod(file.size - 2 * buckets, unit_bytes)
     if units > 0 and (not filling or (filling < _ALIGNMENT and not file.size % _ALIGNMENT)):
-        raise wrong_size(file, sizes, f"{spell_setting('layers.0.units', units)} would fit")
+        raise wrong_size(file, sizes, f"try {spell_setting('layers.0.units', units)}, which matches its size")
     raise wrong_size(file, sizes)
 
 
@@ -146,7 +146,7 @@ def _check_no_factoriser(path: Path, recipe: Recipe) -> None:
     cause = f"{path} has the size of bullet's raw.bin, which leaves out the factoriser"
     whole = path.parent / bullet_checkpoint.WEIGHTS
     if whole.is_file() and "l0f" in bullet_checkpoint.read_named(DataFile(whole)):
-        raise InputError(f"{cause}; import {whole}, which has it")
+        raise InputError(f"{cause}; import {whole}, which includes the factoriser")
     for position, layer in enumerate(recipe.layers):
         if isinstance(layer, Sparse) and layer.factorize:
             raise InputError(
@@ -159,7 +159,8 @@ def _network(recipe: Recipe) -> _Network:
     def refuse(cause: str) -> InputError:
         return InputError(
             f"{cause}; bullet's quantised layout holds a chess input, a sparse layer with screlu or crelu, "
-            f"and a dense output, bucketed or not. For other networks, use {spell_option('format', 'custom')}"
+            "and a dense output, with or without buckets. For other networks, use "
+            f"{spell_option('format', 'custom')}"
         )
 
     layers, features = engine_layers(recipe), feature_set(recipe.input)
@@ -170,11 +171,11 @@ def _network(recipe: Recipe) -> _Network:
     if not (features and isinstance(table, Sparse)):
         raise refuse(f"the layer {first} does not read chess positions")
     if len(layers) > 2:
-        raise refuse(f"there is no place for the layer {layers[1][0]}")
+        raise refuse(f"the network has the extra layer {layers[1][0]}")
     if table.activation not in ("screlu", "crelu"):
         raise refuse(f"the layer {first} has the activation {table.activation}")
     if not (isinstance(output, Dense) and output.units == bucket.buckets and output.activation == "identity"):
-        raise refuse(f"the layer {last} is not one dense unit a bucket, without an activation")
+        raise refuse(f"the layer {last} is not a dense layer with one unit per bucket and no activation")
     if not isinstance(recipe.loss, ScoreResult):
         raise refuse("the loss is not score-result")
     return _Network(features, first, last, table.activation == "screlu", bucket, round(recipe.loss.scale))

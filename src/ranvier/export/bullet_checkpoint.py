@@ -45,7 +45,7 @@ def write(path: Path, recipe: Recipe, weights: Weights) -> None:
     """A layer with no bias gets one of zeros, since bullet's layers all have one."""
     names = list(_pair_names(recipe))
     if unplaced := weights.keys() - {ours for ours, _, _ in names}:
-        raise InputError(f"bullet's {WEIGHTS.name} has no place for {', '.join(sorted(unplaced))}")
+        raise InputError(f"bullet's {WEIGHTS.name} cannot store {', '.join(sorted(unplaced))}")
     with path.open("wb") as file:
         for ours, theirs, shape in names:
             own, virtual = np.split(weights.get(ours, np.zeros(shape)), shape[:1])
@@ -58,7 +58,7 @@ def write(path: Path, recipe: Recipe, weights: Weights) -> None:
 def read_folder(folder: Path, recipe: Recipe) -> Tensors:
     """The weights, and each one's moments under names such as `layer0.weights.mean`."""
     if not (path := find_weights(folder)):
-        raise InputError(f"{folder}: this folder has no {WEIGHTS}, so it is no checkpoint of bullet's")
+        raise InputError(f"{folder}: this folder has no {WEIGHTS}, so it is not a bullet checkpoint")
     weights, moments = read_weights(DataFile(path), recipe), Tensors()
     if missing := [name for name in _MOMENTS.values() if not path.with_name(name).exists()]:
         warn(f"{path.parent} has no {' or '.join(missing)}, so the optimiser's moments start at zero.")
@@ -66,7 +66,7 @@ def read_folder(folder: Path, recipe: Recipe) -> Tensors:
     for moment, file in _MOMENTS.items():
         tensors = read_tensors(DataFile(path.with_name(file)), recipe)
         if any(name not in tensors or tensors[name].shape != each.shape for name, each in weights.items()):
-            raise InputError(f"{path.with_name(file)} does not have the tensors of {path}")
+            raise InputError(f"{path.with_name(file)} does not have the same tensors as {path}")
         if moment == "square" and any((each < 0).any() for each in tensors.values()):
             raise InputError(f"{path.with_name(file)} holds a negative value, so it is damaged or misnamed")
         moments |= {f"{name}.{moment}": tensors[name] for name in weights}
@@ -86,7 +86,7 @@ def read_weights(file: DataFile, recipe: Recipe) -> Tensors:
 
 
 def read_tensors(file: DataFile, recipe: Recipe) -> Tensors:
-    """By the recipe's names and in its shapes. A factorised table ends with its virtual rows."""
+    """The tensors, with the recipe's names and shapes. A factorised table ends with its virtual rows."""
     found, features = read_named(file), feature_set(recipe.input)
     virtual, tensors = features.virtual_features if features else 0, {}
     for ours, theirs, shape in _pair_names(recipe):
@@ -109,12 +109,14 @@ def read_tensors(file: DataFile, recipe: Recipe) -> Tensors:
             )
         tensors[ours] = values.reshape(shape)
     if found:
-        raise InputError(f"{file.name}: the recipe has no place for {', '.join(found)}; {ask_for_recipe()}")
+        raise InputError(
+            f"{file.name}: the recipe has no tensor that matches {', '.join(found)}; {ask_for_recipe()}"
+        )
     return tensors
 
 
 def read_named(file: DataFile) -> Tensors:
-    """By bullet's names, and flat."""
+    """The file's tensors as flat arrays, under bullet's names."""
     tensors: Tensors = {}
     offset = 0
     while offset < file.size:
@@ -125,7 +127,7 @@ def read_named(file: DataFile) -> Tensors:
         start, count = offset + heading.end(), int.from_bytes(heading[2], "little")
         if start + 4 * count > file.size:
             raise InputError(
-                f"{file.name}, byte {offset}: the file ends within the {count:,} values of {name}"
+                f"{file.name}, byte {offset}: the file ends in the middle of the {count:,} values of {name}"
             )
         tensors[name] = np.empty(count, "<f4")
         file.read_into(tensors[name], start)

@@ -45,7 +45,7 @@ class RoundingSettings(Section, frozen=True, kw_only=True):
 
 @dataclass(frozen=True)
 class ExportReport:
-    """How far the exported file's evaluations lie from the model's, in the units of its predictions."""
+    """How much the exported file's outputs differ from the model's, in the units of its predictions."""
 
     samples: int
     mean_difference: float
@@ -60,7 +60,7 @@ def report_on(exported: np.ndarray, predicted: np.ndarray) -> ExportReport:
 def check_difference(
     exported: np.ndarray, predicted: np.ndarray, loss: Loss, tolerance: float | None, remedy: str
 ) -> ExportReport:
-    """Refuses a file in which rounding has made another network of the model."""
+    """Refuse a file whose outputs differ too much from the model's because of rounding."""
     report = report_on(exported, predicted)
     spread = float(np.abs(predicted - predicted.mean(axis=0)).mean())
     if tolerance is None:
@@ -70,9 +70,9 @@ def check_difference(
     if report.mean_difference > tolerance:
         enough = float(Context(2, ROUND_UP).create_decimal(report.mean_difference))
         raise InputError(
-            f"cannot export: the file would differ from the model by {report.mean_difference:.3g} "
-            f"on average, and the predictions themselves vary by {spread:.3g}; {remedy}, "
-            f"or accept the difference with {spell_setting('tolerance', enough)}"
+            f"cannot export: the file would differ from the model by {report.mean_difference:.3g} on "
+            f"average, while the predictions themselves vary by {spread:.3g}; {remedy}, or accept the "
+            f"difference with {spell_setting('tolerance', enough)}"
         )
     return report
 
@@ -82,7 +82,7 @@ def match_layers(recipe: Recipe, wanted: Recipe, free_keys: Collection[str] = ()
     ours, theirs = (_describe_layers(each, {*_TRAINING_KEYS, *free_keys}) for each in (recipe, wanted))
     for position, (one, other) in enumerate(zip_longest(ours, theirs)):
         if one != other:
-            raise InputError(f"layers.{position} differs")
+            raise InputError(f"layers.{position} differs from the format's architecture")
     if not isinstance(recipe.loss, ScoreResult):
         raise InputError("the loss is not score-result")
     named = zip(recipe.layer_names, recipe.layers, strict=True)
@@ -140,12 +140,12 @@ def integer_layer(name: str, stored: Weights, inputs: np.ndarray) -> np.ndarray:
 
 
 def product(inputs: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Of integers. float64 is exact far beyond int32, and has a fast matrix product."""
+    """An integer matrix product, computed in float64, which is fast and exact far beyond int32."""
     return (inputs.reshape(len(inputs), -1).astype(np.float64) @ weights).astype(np.int64)
 
 
 def in_bucket(values: np.ndarray, buckets: np.ndarray, count: int) -> np.ndarray:
-    """Each row's own run of columns, of `count` equal ones."""
+    """Split each row into `count` equal runs of columns, and keep the run of the row's bucket."""
     return np.asarray(values.reshape(len(values), count, -1)[np.arange(len(values)), buckets])
 
 

@@ -83,8 +83,9 @@ def evaluate(path: Path, recipe: Recipe, samples: Samples) -> np.ndarray:
 def _find_network(recipe: Recipe) -> _Network:
     def refuse(cause: str) -> InputError:
         return InputError(
-            f"{cause}; the format chess-layers holds the recipe of that name, with other sizes, inputs, "
-            f"buckets or dense activations. For other networks, use {spell_option('format', 'custom')}"
+            f"{cause}; the format chess-layers needs the layers of the recipe chess-layers; the sizes, "
+            "inputs, buckets and dense activations may differ. For other networks, use "
+            f"{spell_option('format', 'custom')}"
         )
 
     try:
@@ -118,7 +119,7 @@ def _find_network(recipe: Recipe) -> _Network:
     shift = math.log2(bias.scale**2 / weights.input_scale)
     if not (shift.is_integer() and shift >= 0 and weights.input_scale < _LARGEST_PRODUCT + 1):
         raise refuse(
-            f"the `input_scale` of {weights.name} is not {bias.scale:g} × {bias.scale:g} divided by "
-            f"a power of two, and below {_LARGEST_PRODUCT + 1}"
+            f"the `input_scale` of {weights.name} must be {bias.scale:g} × {bias.scale:g} divided by a power "
+            f"of two, and must be below {_LARGEST_PRODUCT + 1}"
         )
     return _Network(recipe, recipe.export, round(bias.scale), weights.scale, round(shift))

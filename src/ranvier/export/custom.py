@@ -66,7 +66,7 @@ def is_export(file: DataFile, subject: Subject, settings: Settings) -> bool:
 def read(path: Path, recipe: Recipe, settings: Settings) -> Tensors:
     file, packing = DataFile(path), _make_packing(recipe, find_layout(recipe, settings))
     if file.size != packing.size:
-        raise wrong_size(file, f"{packing.size:,}", "the recipe or its `export` list does not describe it")
+        raise wrong_size(file, f"{packing.size:,}", "the recipe or its `export` list does not match the file")
     return _read_weights(path, recipe, packing)
 
 
@@ -87,7 +87,7 @@ def check_layout(recipe: Recipe, layout: FileLayout) -> Packing:
         if reach > limit:
             raise InputError(
                 f"export: the sum of {fold.into} and {fold.fold} fits int8 only within ±{limit:.4g}; "
-                f"{better}, or give the two layers values of `clip_weights` that add up to no more"
+                f"{better}, or give the two layers values of `clip_weights` that add up to at most that limit"
             )
     return packing
 
@@ -147,7 +147,10 @@ def _check_fold(recipe: Recipe, fold: FoldedLayer) -> None:
             f"activation, which only one `add` layer reads, with at most a `bucket` layer after {fold.into}"
         )
     if shared.bias and not stack.bias:
-        raise InputError(f"cannot fold {fold.fold} into {fold.into}, which has no bias to hold the other's")
+        raise InputError(
+            f"cannot fold {fold.fold} into {fold.into}, which has no bias to hold the bias of the folded "
+            "layer"
+        )
 
 
 def _fold_layers(layout: FileLayout, weights: Tensors) -> Tensors:
@@ -173,7 +176,7 @@ def _fold_input_scale(model: Trained, weights: Tensors) -> Tensors:
     if not (isinstance(first, Dense) and first.bias):
         raise InputError(
             "cannot export: the model standardises its inputs, and only a first dense layer with a bias can "
-            f"hold that; use {spell_option('format', 'onnx')}"
+            f"include that scaling; use {spell_option('format', 'onnx')}"
         )
     matrix = weights[f"{name}.weights"] / np.reshape(scaling.deviation, (-1, 1))
     bias = weights[f"{name}.bias"] - (np.reshape(scaling.mean, (-1, 1)) * matrix).sum(axis=0)
@@ -191,7 +194,7 @@ def _fold_target_scale(model: Trained, weights: Tensors) -> Tensors:
     if not (is_linear and (is_count or isinstance(model.recipe.loss, SquaredError))):
         raise InputError(
             "cannot export: the model scales its outputs to the targets' units, and only a last layer with a "
-            f"bias and no activation can hold that; use {spell_option('format', 'onnx')}"
+            f"bias and no activation can include that scaling; use {spell_option('format', 'onnx')}"
         )
     deviation = np.array(target.deviation)
     factor, shift = (1, np.log(deviation)) if is_count else (deviation, np.array(target.mean))
@@ -201,7 +204,7 @@ def _fold_target_scale(model: Trained, weights: Tensors) -> Tensors:
 
 
 def _keep_weights(recipe: Recipe) -> Recipe:
-    """It rounds only its activations. Rounding a file's weights again would hide how they differ."""
+    """A recipe that rounds only activations. Rounding a file's weights again would hide their errors."""
     floats = tuple(structs.replace(each, type="float32") for each in list_tensors(recipe.export or ()))
     return structs.replace(recipe, export=floats or None)
 
@@ -232,7 +235,8 @@ def find_layout(recipe: Recipe, settings: Settings) -> FileLayout:
         listed = text.read_table(Path(settings.layout)).get("export")
         if listed is None or settings.export:
             raise InputError(
-                f"{settings.layout}: as the `layout`, this file alone must give the list `export`"
+                f"{settings.layout}: a `layout` file must contain an `export` list, and the setting `export` "
+                "must not be given as well"
             )
         settings = text.convert({"export": listed}, Settings, settings.layout)
     if layout := settings.export or recipe.export:

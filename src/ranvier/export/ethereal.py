@@ -130,7 +130,7 @@ def _scores(names: list[str], stored: Weights, active: list[np.ndarray]) -> np.n
     sums = checks.accumulators(table, stored, active).reshape(len(active), -1)
     inputs = (sums >> _TABLE_SHIFT).clip(0, _LARGEST_INPUT)
     if _largest_partial_sum(inputs, stored[f"{hidden}.weights"]) >= 2**15:
-        warn(f"eight products in {hidden} can pass the 16 bits that Ethereal adds them in.")
+        warn(f"a sum of eight products in {hidden} can overflow the 16 bits that Ethereal uses for it.")
     values = checks.integer_layer(hidden, stored, inputs).astype(np.float32)
     for name in (floats, output):
         values = np.maximum(values, 0) @ stored[f"{name}.weights"] + 2**_HIDDEN_SHIFT * stored[f"{name}.bias"]
@@ -144,7 +144,7 @@ def _is_rounded(table: np.ndarray) -> bool:
 
 
 def _choose_gain(names: list[str], weights: Weights, active: list[np.ndarray]) -> float:
-    """The largest that leaves half of every range for positions that were not checked."""
+    """The largest gain that leaves half of every range free for positions that were not checked."""
     table, bias = weights[f"{names[0]}.weights"], weights.get(f"{names[0]}.bias", 0)
     sums = np.array([table[features].sum(axis=0) + bias for features in active]).reshape(len(active), -1)
     used = max(
@@ -171,7 +171,7 @@ def _network(recipe: Recipe) -> tuple[list[str], float]:
     def refuse(cause: str) -> InputError:
         return InputError(
             f"{cause}; Ethereal's layout holds the input mirrored-halfkp, a sparse and two dense layers with "
-            "relu, and a dense output, as the recipe ethereal has"
+            "relu, and a dense output, as in the recipe ethereal"
         )
 
     layers, factor = engine_layers(recipe), 1.0
@@ -186,7 +186,7 @@ def _network(recipe: Recipe) -> tuple[list[str], float]:
     for position, (name, layer) in enumerate(layers):
         activation = "identity" if position == 3 else "relu"
         if not isinstance(layer, Sparse | Dense) or layer.activation != activation:
-            raise refuse(f"the layer {name} is not a layer of weights with the activation {activation}")
+            raise refuse(f"the layer {name} is not a sparse or dense layer with the activation {activation}")
     if not isinstance(recipe.loss, ScoreResult):
         raise refuse("the loss is not score-result")
     # The recipe's two numbers cancel but for their last digits, which must not change the file's floats.

@@ -123,11 +123,16 @@ class Packing:
         *inputs, units = self.shapes[entry.name]
         start, stop = entry.start, entry.stop or units
         if not start < stop <= units:
-            raise InputError(f"the units {start} to {stop} are not among the {units} of {entry.name}")
+            raise InputError(
+                f"the units {start} to {stop} are not a valid range within the {units} units of {entry.name}"
+            )
         count = inputs[0] if inputs else 1
         first, last = entry.start_input, entry.stop_input or count
         if not first < last <= count:
-            raise InputError(f"the inputs {first} to {last} are not among the {count} of {entry.name}")
+            raise InputError(
+                f"the inputs {first} to {last} are not a valid range within the {count} inputs of "
+                f"{entry.name}"
+            )
         shape, part = (last - first, stop - start), (slice(first, last), slice(start, stop))
         rows, columns = shape[::-1] if entry.transpose and inputs else shape
         return Slot(entry, self.size, part if inputs else part[1:], rows, columns)
@@ -192,22 +197,22 @@ class Packing:
             start, shift = slot.end, shift + length - (slot.end - slot.offset)
             shifts[start] = shift
         if self._compressed and file.size != self.size + shift:
-            raise wrong_size(file, f"{self.size + shift:,}", "it holds another architecture")
+            raise wrong_size(file, f"{self.size + shift:,}", "it holds a different architecture")
         file.read_into(content[start:], start + shift)
         for offset, mark in self._marks:
             if (found := content[offset : offset + len(mark.content)].tobytes()) != mark.content:
                 offset += next((each for end, each in reversed(shifts.items()) if end <= offset), 0)
                 raise InputError(
-                    f"{path}, byte {offset}: {mark.name} is {found.hex()}, not {mark.content.hex()}; "
-                    "the file is corrupt, or holds another architecture"
+                    f"{path}, byte {offset}: {mark.name} is {found.hex()}, not {mark.content.hex()}; the "
+                    "file is corrupt, or holds a different architecture"
                 )
         return ((slot, slot.within(content)) for slot in self.slots)
 
 
 def wrong_size(file: DataFile, sizes: str, advice: str | None = None) -> InputError:
     return InputError(
-        f"{file.name} has {file.size:,} bytes, but this network takes {sizes}; "
-        f"if the file is whole, {advice or ask_for_recipe()}"
+        f"{file.name} has {file.size:,} bytes, but this network takes {sizes}; if the file is complete, "
+        f"{advice or ask_for_recipe()}"
     )
 
 

@@ -12,7 +12,7 @@ _LONGEST = 5  # bytes of an int32
 
 
 def encode_block(values: np.ndarray) -> bytes:
-    """Of a flat array of int16 or int32."""
+    """Encode a flat array of int16 or int32 as one block."""
     data = np.empty((values.itemsize + 1) * len(values), np.uint8)
     length = _encode(data, values)
     return b"".join((SIGNATURE, length.to_bytes(4, "little"), data[:length].data))
@@ -24,7 +24,7 @@ def decode_block(values: np.ndarray, file: DataFile, offset: int) -> int:
     length, start = int.from_bytes(head[-4:].tobytes(), "little"), offset + _HEAD_BYTES
     if not head.tobytes().startswith(SIGNATURE) or length > _LONGEST * len(values):
         raise InputError(
-            f"{file.name}, byte {offset}: no compressed block of {len(values):,} numbers begins here"
+            f"{file.name}, byte {offset}: expected a compressed block of {len(values):,} numbers"
         )
     file.read_into(data := np.empty(length, np.uint8), start)
     count, used = _decode(values, data)
@@ -49,7 +49,7 @@ def _encode(data: np.ndarray, values: np.ndarray) -> int:
 
 @compiled
 def _decode(values: np.ndarray, data: np.ndarray) -> tuple[int, int]:
-    """Gives how many numbers were sound, and how many bytes they took."""
+    """Returns how many numbers were valid, and how many bytes they took."""
     count = used = shift = 0
     value = np.int64(0)
     for at in range(len(data)):

@@ -29,7 +29,7 @@ class Limit:
 
 
 def _list_layouts(recipe: Recipe) -> Iterator[tuple[str, FileLayout]]:
-    """Of each built-in format that holds the network, at the settings with which a run would write it."""
+    """The layout of each built-in format that fits the network, with the settings that a run would use."""
     for name, format in FORMATS.items():
         settings = format.settings_from({}, recipe)
         if name == recipe.checkpoints.export and (given := recipe.checkpoints.export_settings):
@@ -42,7 +42,7 @@ def _list_layouts(recipe: Recipe) -> Iterator[tuple[str, FileLayout]]:
 
 
 def add_layout(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
-    """A recipe that rounds and does not say how gets the `earlier` one's list, or that of its format."""
+    """Give a quantising recipe with no `export` list the list of the `earlier` recipe, or of its format."""
     if recipe.export or not recipe.quantize:
         return recipe
     if earlier and earlier.quantize and earlier.export:
@@ -54,8 +54,8 @@ def add_layout(recipe: Recipe, earlier: Recipe | None = None) -> Recipe:
         log.info("The network is rounded as in the format %s.", name)
         return structs.replace(recipe, export=layout)
     raise InputError(
-        "recipe: `quantize` rounds as the export will, but no built-in format holds this network; "
-        "list its tensors under `export`"
+        "recipe: `quantize` needs to know how the export rounds, but no built-in format supports this "
+        "network; list its tensors under `export`"
     )
 
 
@@ -63,8 +63,9 @@ def check_rounding(recipe: Recipe, fitted: Preprocessor) -> None:
     if recipe.quantize and (fitted.input_scaling or isinstance(fitted.target, Standardized)):
         what = "inputs" if fitted.input_scaling else "targets"
         raise InputError(
-            f"recipe: `quantize` cannot round as the export will, because the {what} are standardised and "
-            f"the export folds that into the weights; give arrays whose {what} you have scaled to about ±1"
+            f"recipe: `quantize` cannot round in the same way as the export, because the {what} are "
+            f"standardised and the export folds that scaling into the weights; give arrays whose {what} you "
+            "have scaled to about ±1"
         )
 
 

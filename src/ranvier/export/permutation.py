@@ -70,7 +70,10 @@ def permute_weights(subject: Subject, settings: PermutingSettings, layout: Itera
     plan = prediction_plan(model.recipe)
     wiring = trace_wiring(plan)
     if subject.data is None:
-        raise InputError(f"`permute` chooses the order from positions; give some with {spell_option('data')}")
+        raise InputError(
+            "`permute` needs positions to choose the order of the units; give some with "
+            f"{spell_option('data')}"
+        )
     samples = sample_evenly(dataset := transform_inputs(model.recipe, model.fitted, subject.data), _SAMPLES)
     if len(samples) < _LEAST_SAMPLES:
         raise InputError(
@@ -89,9 +92,9 @@ def permute_weights(subject: Subject, settings: PermutingSettings, layout: Itera
     runs = held_out.reshape(-1, wiring.period)
     log.info(
         "%s",
-        f"On {len(held_out):,} samples that did not choose the order, {runs.mean():.1%} of the inputs of "
-        f"{reader} are zero. The permutation takes the share of all-zero groups of four "
-        f"from {measure_zero_groups(runs):.1%} to {measure_zero_groups(runs[:, order]):.1%}.",
+        f"On {len(held_out):,} samples that were not used to choose the order, {runs.mean():.1%} of the "
+        f"inputs of {reader} are zero. The permutation changes the share of all-zero groups of four from "
+        f"{measure_zero_groups(runs):.1%} to {measure_zero_groups(runs[:, order]):.1%}.",
     )
     return wiring.permute(model.weights, order)
 
@@ -101,8 +104,8 @@ def trace_wiring(plan: ops.Plan) -> Wiring:
 
     def refuse(cause: str) -> InputError:
         return InputError(
-            f"cannot permute: {cause}; it takes a sparse layer whose units reach dense layers through only "
-            "element-wise layers, `pairwise` and `concat`"
+            f"cannot permute: {cause}; `permute` needs a sparse layer whose units reach dense layers through "
+            "only element-wise layers, `pairwise` and `concat`"
         )
 
     if not (dense_inputs := find_dense_inputs(plan)):
@@ -132,8 +135,8 @@ def trace_wiring(plan: ops.Plan) -> Wiring:
     period = math.gcd(*cuts)
     if period % _GROUP or period == _GROUP:
         raise InputError(
-            f"cannot permute: the inputs of {first} can move only within runs of {period}, "
-            f"which is not two or more whole groups of {_GROUP}"
+            f"cannot permute: the inputs of {first} can move only within blocks of {period}, but a block "
+            f"must be two or more whole groups of {_GROUP}"
         )
     return Wiring(tuple(tables), tuple(readers), period)
 

@@ -88,7 +88,7 @@ class Network(ABC):
         return check_difference(scores, loss.predictions(outputs), loss, settings.tolerance, remedy)
 
     def is_export(self, file: DataFile, subject: Subject, settings: Any) -> bool:
-        """Its description is the default one, or the one that is being written. Others have their own."""
+        """Whether the file's description is the default one, or the one that is being written now."""
         texts = (each.description.encode(errors="replace") for each in (Settings(), settings))
         starts = (self._start + struct.pack("<I", len(each)) + each for each in texts)
         return any(file.head(len(start)) == start for start in starts)
@@ -96,7 +96,8 @@ class Network(ABC):
     def read(self, path: Path, recipe: Recipe, settings: Any) -> Tensors:
         if (width := self._find_width(recipe)) < self._width:
             raise InputError(
-                f"the table has {width} units, but {self.engine} has {self._width}; import all of them"
+                f"the recipe's sparse layer has {width} units, but {self.engine} has {self._width}; an "
+                "import needs all of them"
             )
         return self._reorder(recipe, self._read_packing(DataFile(path), recipe).weights(path))
 
@@ -122,7 +123,7 @@ class Network(ABC):
         return divide(material + positional, _OUTPUT_DIVISOR)
 
     def find_layout(self, recipe: Recipe, settings: Any) -> FileLayout:
-        """With each tensor of the stacks once, though the file has each bucket's part apart."""
+        """The layout, with each tensor listed once, though the file stores each bucket's part separately."""
         slots = self.make_packing(recipe, b"").slots
         return tuple(dict.fromkeys(structs.replace(each.entry, start=0, stop=None) for each in slots))
 
@@ -168,7 +169,7 @@ class Network(ABC):
             yield self._find(f"{name}.weights", **own, transpose=True, pad_rows=32)
 
     def _reorder(self, recipe: Recipe, tensors: Weights, *, to_file: bool = False) -> Tensors:
-        """From the order of the file's rows to the model's, or back."""
+        """Reorder the rows from the file's order to the model's, or the reverse with `to_file`."""
         return dict(tensors)
 
     def _widen(self, recipe: Recipe, weights: Tensors) -> Tensors:
@@ -233,7 +234,7 @@ class Network(ABC):
         head = file.head(_DESCRIPTION_AT + _LONGEST_DESCRIPTION)
         if not head.startswith(self._start):
             raise InputError(
-                f"{file.name}, byte 0: it does not start as {self.engine} does; {_identify(head)}"
+                f"{file.name}, byte 0: the header is not that of {self.engine}; {_identify(head)}"
             )
         length = int.from_bytes(head[_DESCRIPTION_AT - 4 : _DESCRIPTION_AT], "little")
         if _DESCRIPTION_AT + length > len(head):
@@ -248,7 +249,8 @@ class Network(ABC):
     def _name_layers(self, recipe: Recipe) -> _Names:
         def refuse(cause: str) -> InputError:
             return InputError(
-                f"{cause}; {self.engine} is that of the recipe {self.name}, whose table may be narrower"
+                f"{cause}; {self.engine} must match the recipe {self.name}, except that its sparse layer may "
+                "have fewer units"
             )
 
         if type(recipe.input) is not type(self._recipe.input):
@@ -351,7 +353,7 @@ def _identify(head: bytes) -> str:
             return f"it is {each.engine}, so use {spell_option('format', each.name)}"
     if version := _OTHER_VERSIONS.get(int.from_bytes(head[4:8], "little")):
         return f"it is a network of Stockfish {version}, which cannot be imported"
-    return "it is of no version that is known"
+    return "its version is unknown"
 
 
 def _clip(sums: np.ndarray, shift: int) -> np.ndarray:

@@ -45,7 +45,7 @@ class Subject:
     def probe(self) -> tuple[Samples, np.ndarray]:
         if self.data is None and not isinstance(self.model.recipe.input, ChessInput):
             raise InputError(
-                f"only chess has built-in samples to check an export on; "
-                f"give some with {spell_option('data')}"
+                "the export must be checked on samples, and only chess networks have built-in ones; give "
+                f"some with {spell_option('data')}"
             )
         return self.first_block(PROBE_POSITIONS if self.data is None else self.data)

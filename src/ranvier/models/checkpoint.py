@@ -1,4 +1,4 @@
-"""Checkpoints: everything that a run needs to go on as if it had never stopped."""
+"""Checkpoints: everything that a run needs to continue as if it had never stopped."""
 
 import zlib
 from dataclasses import dataclass, field, replace
@@ -60,7 +60,7 @@ class RunState(msgspec.Struct):
         return bool(self.history) and not self.totals.samples
 
     def note_checkpoint(self, steps: int) -> None:
-        """Only one that lies at an epoch's end has a validation loss."""
+        """Track the best checkpoint. Only a checkpoint at the end of an epoch has a validation loss."""
         last = self.history[-1] if self.is_between_epochs else None
         if last and last.baseline is None and (loss := last.valid_loss) is not None:
             self.best_checkpoint = min((loss, steps), self.best_checkpoint or (loss, steps))
@@ -107,11 +107,14 @@ class Checkpoint:
         best = {name.removeprefix(_BEST): tensor for name, tensor in tensors.items() if name not in state}
         checkpoint = cls(recipe, run, state, header.fitted, best, header.format_version)
         if not checkpoint._adds_up():
-            raise DamagedFileError(f"{path}: the checkpoint's counts of steps and samples do not add up")
+            raise DamagedFileError(f"{path}: the checkpoint's counts of steps and samples are inconsistent")
         return checkpoint
 
     def _adds_up(self) -> bool:
-        """A file that another program has rewritten may have a right checksum."""
+        """Whether the counts are consistent.
+
+        A file that another program rewrote may have a valid checksum.
+        """
         run, steps = self.run, self.tensors.get("steps")
         if steps is None or steps.shape != (1,) or steps.dtype.kind != "i":
             return False

@@ -57,11 +57,15 @@ def evaluate_like(
 def _check_comparable(first: Model, model: Model) -> None:
     losses = [each.recipe.loss.__struct_config__.tag for each in (model, first)]
     if losses[0] != losses[1] and losses != ["win-draw-loss", "score-result"]:
-        raise InputError("its loss is {}, and the first model's is {}; evaluate them apart".format(*losses))
+        raise InputError(
+            "its loss is {}, but the first model's is {}; evaluate them separately".format(*losses)
+        )
     words = [each.fitted.inputs for each in (model, first) if isinstance(each.fitted.inputs, Vocabulary)]
     alike = model.fitted.target == first.fitted.target or isinstance(first.recipe.loss, _OfNumbers)
     if not alike or words[:1] != words[1:]:
-        raise InputError("its classes, words or scaling differ from the first model's; evaluate them apart")
+        raise InputError(
+            "its classes, words or scaling differ from the first model's; evaluate them separately"
+        )
 
 
 def _rescale(values: np.ndarray, source: Model, destination: Model) -> np.ndarray:

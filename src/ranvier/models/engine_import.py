@@ -37,10 +37,10 @@ def import_model(
     threads: int | None = None,
     device: str = "cpu",
 ) -> Model:
-    """Read another program's network, which `recipe` describes; left out, it is the format's usual one.
+    """Read another program's network. `recipe` describes it, and defaults to the format's usual recipe.
 
     `changes` holds the format's own settings, such as `qa`, and values of the recipe by dotted key.
-    A checkpoint's folder brings its optimiser's moments, which `save` keeps for `init`.
+    If `path` is a checkpoint folder, the optimiser's moments are read too, and `save` keeps them for `init`.
     """
     known, changes = find_export_format(format), changes or {}
     if known.read is None:
@@ -56,7 +56,7 @@ def import_model(
         recipe = text.apply_changes(recipe, {f"layers.{len(recipe.layers) - 1}.units": 1})
     saved, adjusted = read_network(Path(path), known, recipe, own)
     for key, value in adjusted.items():
-        log.info("To hold these weights, the model's recipe has %s=%s.", key, str(value).lower())
+        log.info("To fit these weights, the model's recipe was changed to %s=%s.", key, str(value).lower())
     model = Model(saved.recipe, saved.tensors, [], Hardware(device, threads))
     model._moments = saved.moments
     return model
@@ -65,7 +65,7 @@ def import_model(
 def read_network(
     path: Path, format: NetworkFormat, recipe: Recipe, settings: Mapping[str, Any]
 ) -> tuple[Saved, dict[str, Any]]:
-    """The network, and the changes that its recipe has had so that training can start from it."""
+    """The network, and the changes that were made to its recipe so that training can start from it."""
     assert format.read
     tensors = format.read(path, recipe, own := format.settings_from(settings, recipe))
     # The model rounds as the file does, so a list stays only if the settings have not changed that.

@@ -71,7 +71,7 @@ class Inference:
             yield samples, outputs
 
     def run_unchecked(self, dataset: Dataset) -> Iterator[tuple[Samples, np.ndarray]]:
-        """For weights that may have diverged."""
+        """Like `blocks`, but the outputs need not be finite. It is for weights that may have diverged."""
         self._strategy.check_same_data(dataset)
         rows, piece = self.predictor.plan.batch_size, None
         for piece in read_in_order(dataset):
@@ -99,7 +99,7 @@ class Inference:
         return replace(samples, targets=marks)
 
     def outputs_at_once(self, data: object) -> list[np.ndarray] | None:
-        """For sound rows of floats, which can take longer to open and check as a dataset than to predict."""
+        """A fast path for valid rows of floats, where opening a dataset can take longer than predicting."""
         plan = self.predictor.plan
         if not (
             self._strategy.ranks.size == 1
@@ -137,7 +137,7 @@ class Inference:
 def run_layers(layers: tuple[Layer, ...], weights: dict[str, np.ndarray], inputs: Any) -> np.ndarray:
     """The raw outputs for checked rows, dense or sparse, computed in the arrays' own type.
 
-    The reference executor runs the plan on the weights where they lie. An engine would first copy them all.
+    The reference executor runs the plan on the weights in place. An engine would first copy them all.
     """
     plan = _plan_layers(layers, inputs.shape[1])
     batch = _Batch(plan, weights, Samples(inputs), range(inputs.shape[0]), np.empty(0))
@@ -184,9 +184,9 @@ def predictions(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray) -> np
 def top_labels(
     recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, k: int, threshold: float
 ) -> list[dict[Label, float]]:
-    """Each sample's likeliest labels, in order, with their probabilities."""
+    """Each sample's most likely labels, in order, with their probabilities."""
     if not (isinstance(threshold, Real) and 0 <= threshold <= 1):
-        raise InputError(f"a threshold is a probability from 0 to 1, not {threshold}")
+        raise InputError(f"a threshold must be a probability from 0 to 1, not {threshold}")
     labels, chances = (
         make_decider(recipe, outputs.shape[1], fitted).labels,
         probabilities(recipe, fitted, outputs),
@@ -212,11 +212,11 @@ def _convert_labels(classes: Classes, kind: str) -> np.ndarray:
 def intervals(recipe: Recipe, fitted: Preprocessor, outputs: np.ndarray, coverage: float) -> np.ndarray:
     """The lower and the upper bound of each number, along the last axis. One output is flattened."""
     if not (isinstance(fitted.inputs, Columns) and isinstance(scaling := fitted.target, Standardized)):
-        raise InputError("intervals are for a model that predicts numbers from a table")
+        raise InputError("intervals are available only for a model that predicts numbers from a table")
     if not fitted.held_out.errors:
         raise InputError(
             "the model has no intervals, because its run held out no rows, is not finished or was made by an "
-            "earlier release; finish it, or train again with validation"
+            "earlier release; finish the run, or train again with validation"
         )
     pairs = zip(fitted.held_out.errors, recipe.loss.predictions(outputs.astype(np.float64)).T, strict=True)
     bounds = np.stack([find_bounds(errors, predicted, coverage) for errors, predicted in pairs], axis=2)

@@ -33,13 +33,13 @@ def fit_errors(predicted: np.ndarray, actual: np.ndarray, weights: np.ndarray) -
 
 
 def find_bounds(errors: Errors, predicted: np.ndarray, coverage: float) -> np.ndarray:
-    """(samples, 2). A target lies below them as often as above."""
+    """The bounds, (samples, 2). A target is as likely to be below them as above them."""
     if not 0 < coverage < 1:
         raise InputError(f"an interval's coverage must be above 0 and below 1, such as 0.9, not {coverage}")
     if (needed := math.ceil(2 / (1 - coverage) - 1 - 1e-6)) > errors.rows:
         raise InputError(
-            f"an interval that covers {coverage:g} needs {needed:,} held-out rows, and the run had "
-            f"{errors.rows:,}; ask for less, or train on more rows"
+            f"an interval that covers {coverage:g} needs {needed:,} held-out rows, but the run had "
+            f"{errors.rows:,}; ask for a lower coverage, or train on more rows"
         )
     # A new row takes any of the `rows + 1` places among the held-out ones with the same chance.
     tail = ((1 - coverage) / 2 * (errors.rows + 1) - 0.5) / errors.rows

@@ -20,7 +20,7 @@ _ANY_TIME = Clock(np.ones(1), np.zeros(1), 1)
 
 
 class Scores(dict[str, float]):
-    """Metrics by name. `positive` is the class that those from `roc_auc` on are for, if one is."""
+    """Metrics by name. `positive` is the positive class, if any, for `roc_auc` and the metrics after it."""
 
     positive: Label | None = None
 
@@ -46,7 +46,8 @@ class Metrics:
     """scikit-learn's definitions, weighted where samples have weights, and averaged evenly over outputs.
 
     The loss has no schedules. A metric that the data leaves undefined is left out. Errors are in the units of
-    the targets as they were given; the loss is not. A sample of an unknown class is a miss, and has no loss.
+    the targets as they were given; the loss is not. A sample of an unknown class counts as a mistake, and has
+    no loss.
     """
 
     def __init__(
@@ -125,8 +126,8 @@ class Metrics:
             raise InputError(f"{name}: every sample has a weight of zero, so there is nothing to measure")
         if not self.has_loss:
             raise InputError(
-                f"{name}: no sample has a class that the model knows, such as {self._labels[0]!r}; "
-                "check that the target is the right one, and is written as in training"
+                f"{name}: no sample has a class that the model knows, such as {self._labels[0]!r}; check "
+                "that the target is the right one, and that its classes are spelt as in the training data"
             )
 
     def warn_of_unknown_classes(self, name: str) -> None:
@@ -160,7 +161,7 @@ class Metrics:
 
     @property
     def positive_column(self) -> int | None:
-        """Of two classes it is 1 or true where the labels are such, and otherwise the one with fewer rows."""
+        """The positive one of two classes: 1 or true if that is a label, and otherwise the rarer class."""
         # Labels such as 1 and 2 number the outputs, of which the first is then never used.
         classes = np.arange(2) if self._decider.are_two else np.flatnonzero(self._class_sizes)
         is_pair = self._decider.are_two or (
@@ -173,7 +174,7 @@ class Metrics:
         return self._settled
 
     def by_class(self, targets: np.ndarray, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Both with a column for each class or label. A sample of an unknown class has a 1 in none."""
+        """Targets and outputs with a column for each class or label. An unknown class has no 1 in its row."""
         if isinstance(self._loss, WinDrawLoss):
             return self._loss.read_results(targets), outputs
         if outputs.shape[1] < len(self._labels):
@@ -224,7 +225,7 @@ class Metrics:
 
 
 def _judge_decisions(decisions: np.ndarray, positive: int | None) -> dict[str, float]:
-    """For the positive class, or else the means over the classes that occur. Nothing out of nothing is 0."""
+    """For the positive class, or else the means over the classes that occur. 0 / 0 counts as 0."""
     right, said, true = decisions[:, decisions.any(axis=0) if positive is None else [positive]]
     wholes = {"precision": said, "recall": true, "f1": (said + true) / 2}
     return {name: float(np.mean(right / np.where(whole > 0, whole, 1))) for name, whole in wholes.items()}
@@ -248,7 +249,7 @@ def _judge_results(results: np.ndarray, outputs: np.ndarray) -> dict[str, np.nda
 
 
 def _log_odds(outputs: np.ndarray) -> np.ndarray:
-    """Of softmax's probabilities. They keep their order where the probabilities would round to 1."""
+    """The log-odds of softmax's probabilities. They stay distinct where probabilities would round to 1."""
     rows, best = np.arange(len(outputs)), outputs.argmax(axis=1)
     shifted = outputs - outputs[rows, best, np.newaxis]
     shares = np.exp(shifted)
@@ -260,7 +261,7 @@ def _log_odds(outputs: np.ndarray) -> np.ndarray:
 
 
 class _ExplainedVariance:
-    """R². Targets are measured from one of their own, so that a large mean costs no digits."""
+    """R². Targets are measured relative to one of them, so that a large mean loses no precision."""
 
     def __init__(self) -> None:
         self._origin: np.ndarray | None = None

@@ -49,11 +49,12 @@ _MOST_SHUFFLED_ROWS = 20_000
 
 
 class Model:
-    """A network with its weights, as `train` and `load` give it. Several threads may use it at once.
+    """A network with its weights, as returned by `train` and `load`. Several threads may use it at once.
 
     `weights` holds read-only float32 arrays: `NAME.weights`, (inputs, units), and `NAME.bias`. A factorised
-    table has its virtual rows at the end. `history` is empty for a model that was read from a model file.
-    If it is split among MPI ranks, each has its columns of the weights, and all must make the same calls.
+    table has its virtual rows at the end. `history` is empty for a model that was read from a model file. If
+    the model is split among MPI ranks, each rank has some columns of the weights, and all ranks must make the
+    same calls.
     """
 
     recipe: Recipe
@@ -85,7 +86,7 @@ class Model:
 
     @property
     def roles(self) -> dict[str, str]:
-        """What each column of the training table was used for. It is empty if the model reads none."""
+        """What each column of the training table was used for. Empty if the model reads no table."""
         return list_roles(self.recipe, self.fitted)
 
     def history_frame(self) -> Any:
@@ -106,10 +107,10 @@ class Model:
         return Model(recipe, self.weights, self.history, self._hardware, self.fitted, self._strategy)
 
     def predict(self, data: Data, *, changes: Mapping[str, Any] | None = None) -> np.ndarray:
-        """Classes, probabilities of labels, numbers or the mover's scores, according to the loss.
+        """Predict classes, label probabilities, numbers or chess scores, depending on the loss.
 
-        The shape is (samples,), or (samples, outputs) where there are several. `changes` says how a table is
-        written, as in `{"input.decimal": ","}`.
+        Chess scores are for the side to move. The shape is (samples,), or (samples, outputs) if there are
+        several outputs. `changes` says how to read a table, as in `{"input.decimal": ","}`.
         """
         blocks = self._outputs(data, changes)
         return _join([predictions(self.recipe, self.fitted, each) for each in blocks])
@@ -117,9 +118,9 @@ class Model:
     def predict_interval(
         self, data: Data, coverage: float = 0.9, *, changes: Mapping[str, Any] | None = None
     ) -> np.ndarray:
-        """The bounds between which the share `coverage` of the targets lie, for rows like those of training.
+        """Bounds that contain the fraction `coverage` of the targets, for rows like the training rows.
 
-        The shape is (samples, 2), or (samples, targets, 2) where there are several.
+        The shape is (samples, 2), or (samples, targets, 2) if there are several targets.
         """
         blocks = self._outputs(data, changes)
         return _join([intervals(self.recipe, self.fitted, each, coverage) for each in blocks])
@@ -134,16 +135,14 @@ class Model:
     def predict_top(
         self, data: Data, k: int = 1, threshold: float = 0, *, changes: Mapping[str, Any] | None = None
     ) -> list[dict[Label, float]]:
-        """Each sample's `k` likeliest labels with their probabilities, as far as those reach `threshold`."""
+        """Each sample's `k` most likely labels with their probabilities, without those below `threshold`."""
         self._check_top(k, "`k`")
         blocks = self._outputs(data, changes)
         return [row for each in blocks for row in top_labels(self.recipe, self.fitted, each, k, threshold)]
 
     def _check_top(self, k: int, option: str) -> None:
         if not isinstance(self.recipe.loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
-            raise InputError(
-                f"{option} counts a classifier's labels, and this model does not predict classes"
-            )
+            raise InputError(f"{option} is for classifiers, but this model does not predict classes")
         check_top(k, option)
 
     def evaluate(
@@ -158,9 +157,9 @@ class Model:
     ) -> Scores:
         """A dictionary of `samples`, `loss`, and the metrics of a classifier or of a regressor.
 
-        Its attribute `positive` names the class that the metrics from `roc_auc` on are for. Of two
-        classes that is by default 1 or true where the labels are such, and otherwise the rarer one.
-        With `top`, it adds the precision and the recall among so many of each sample's likeliest labels.
+        Its attribute `positive` is the positive class for `roc_auc` and the metrics after it. With two
+        classes, the default is 1 or true if that is a label, and otherwise the rarer class. `top=k` adds the
+        precision and the recall among each sample's `k` most likely labels.
         """
         if top is not None:
             self._check_top(top, spell_option("top"))
@@ -188,14 +187,16 @@ class Model:
     ) -> dict[str, float]:
         """How much the loss rises when each column of a table is shuffled, with the largest rise first.
 
-        Without `data`, it is what the run measured on its held-out rows.
+        Without `data`, it returns what the run measured on its held-out rows.
         """
         if not isinstance(columns := self.fitted.inputs, Columns):
-            raise InputError("importance is measured for a table's columns, and this model reads no table")
+            raise InputError(
+                "importance is measured for a table's columns, but this model does not read tables"
+            )
         if data is None:
             if not self.fitted.held_out.importance:
                 raise InputError(
-                    "the model has no importance from held-out rows, because its run had none, is not "
+                    "the model has no stored importance, because its run had no held-out rows, is not "
                     "finished or was made by an earlier release; give it a table of new rows"
                 )
             return rank_columns(columns, self.fitted.held_out.importance)
@@ -236,9 +237,9 @@ class Model:
         )
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write a model file, which holds the recipe, what was fitted and the weights.
+        """Write a model file, which holds the recipe, the fitted preprocessing and the weights.
 
-        A model that was imported from another trainer's checkpoint adds that optimiser's moments.
+        If the model was imported from another trainer's checkpoint, the optimiser's moments are saved too.
         """
         header, plan = tensor_file.Header.of(self.recipe, self.fitted), make_tensor_plan(self.recipe)
         self._strategy.with_whole(
@@ -312,7 +313,7 @@ def _checksum_of_pickle(state: Mapping[str, Any]) -> str:
 def load(path: PathLike, *, threads: int | None = None, device: str = "cpu", split: bool = False) -> Model:
     """Read a model file, a run's folder or a checkpoint.
 
-    With `split`, the MPI ranks each take their columns of the weights, and only the first needs the file.
+    With `split`, each MPI rank loads some columns of the weights, and only the first rank needs the file.
     """
     ranks = world() if split else ALONE
     with ranks.together():

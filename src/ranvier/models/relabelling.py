@@ -37,14 +37,14 @@ class Teacher:
             not isinstance(loss, ScoreResult | WinDrawLoss)
             or getattr(feature_set(input), "record_bytes", 0) != RECORD_BYTES
         ):
-            raise InputError(f"{name} is no chess model: it must read positions, and predict their scores")
+            raise InputError(f"{name} is not a chess model: it must read positions, and predict their scores")
         self._model, self._name, self._factor = model, name, factor
         self._function = function_of(input) if isinstance(input, RecordsInput) else None
         self.scale = loss.scale * factor  # of the scores that it gives
         self.clipped = 0
 
     def label(self, records: np.ndarray, key: int) -> None:
-        """Make a network's records a file's: with new scores, a result for those with none, and no colour."""
+        """Prepare records for a file: set new scores, add any missing results, and drop the colour."""
         if self._function and (fault := self._function.first_fault(records)):
             raise InputError(f"{self._name}: {fault[1]}")
         predictor, loss = self._model._inference.predictor, self._model.recipe.loss
@@ -63,7 +63,7 @@ class Teacher:
 
 @compiled
 def _set_labels(records: np.ndarray, scores: np.ndarray, leads: np.ndarray, key: np.uint64) -> None:
-    """A lead is twice the expected points less 1. The result is drawn so that its mean is those points."""
+    """A lead is twice the expected points minus 1. The result is drawn so that its mean is those points."""
     for row in range(len(records)):
         score, lead = np.int64(np.rint(min(max(scores[row], -MOST_SCORE), MOST_SCORE))), leads[row]
         records[row, SCORE], records[row, SCORE + 1] = score & 255, score >> 8 & 255
@@ -118,7 +118,7 @@ def relabel(
 
 
 def _read_groups(files: Sequence[PositionFile], size: int, seed: int) -> Iterator[np.ndarray]:
-    """At least `size` positions at a time, and then the rest."""
+    """Yield at least `size` positions at a time. The last group may be smaller."""
     batches, count = [], 0
     for file in files:
         for block in file.blocks():

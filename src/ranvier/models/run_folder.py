@@ -75,13 +75,15 @@ class RunFolder:
         """Lock a folder that exists, and give the checkpoint to resume. `begin` makes one that does not."""
         if init and init.resolve() in [path.resolve() for path in (self.path, *self._files.list_present())]:
             raise InputError(
-                f"{spell_option('init', str(init))} is of the run in {self.path}, which a new run there "
-                f"would delete; {_choose_another()}"
+                f"{spell_option('init', str(init))} belongs to the run in {self.path}, and a new run in that "
+                f"folder would delete it; {_choose_another()}"
             )
         if not self.path.exists():
             parent = next(each for each in self.path.absolute().parents if each.exists())
             if not (parent.is_dir() and os.access(parent, os.W_OK)):
-                raise InputError(f"{self.path}: cannot be the run's folder: {parent} is no writable folder")
+                raise InputError(
+                    f"{self.path}: cannot be the run's folder: {parent} is not a writable folder"
+                )
             # Whatever appears here before `begin` is another process's run.
             self._resume = self._overwrite = False
             return None
@@ -89,7 +91,7 @@ class RunFolder:
         return self._newest_whole_checkpoint(lazily) if self._resume else None
 
     def _claim(self) -> None:
-        """The lock of a process that died is free."""
+        """Lock the folder. A lock that a dead process left does not block this."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
@@ -104,17 +106,17 @@ class RunFolder:
         present = self._files.list_present()
         if present == [self._files.recipe]:  # a run's is written after its history
             raise InputError(
-                f"{self._files.recipe} is not of a run, and one would replace it; rename it, "
+                f"{self._files.recipe} does not belong to a run, and a new run would replace it; rename it, "
                 f"or {_choose_another()}"
             )
         if present and not (self._resume or self._overwrite):
             raise InputError(
-                f"{self.path} already holds a run; go on with {spell_option('resume', True)}, replace it "
-                f"with {spell_option('overwrite', True)}, or {_choose_another()}"
+                f"{self.path} already holds a run; continue it with {spell_option('resume', True)}, replace "
+                f"it with {spell_option('overwrite', True)}, or {_choose_another()}"
             )
 
     def _finish_replacing(self) -> None:
-        """Put a saved new run in the old one's place. If this is killed, the next claim goes on with it."""
+        """Put a saved new run in the old one's place. If this is killed, the next claim finishes the work."""
         if self._staged.model.exists():  # which is saved last
             files = self._files
             for path in files.list_exports() + files.list_epoch_models() + files.list_checkpoints():
@@ -147,17 +149,19 @@ class RunFolder:
                 return Checkpoint.from_content(path, *tensor_file.read(path, lazily))
             except DamagedFileError as error:
                 if path == paths[0]:
-                    raise InputError(f"{error}, and there is no older one; {overwrite} starts anew") from None
+                    raise InputError(
+                        f"{error}, and there is no older checkpoint; use {overwrite} to start again"
+                    ) from None
                 log.warning("%s; using the one before.", error)
                 self._damaged.append(path)
         if self._files.model.exists():
             raise InputError(
-                f"{self.path} holds a model but no checkpoint to resume; train on from it in another folder "
-                f"with {spell_option('init', str(self.path))}, or replace it with {overwrite}"
+                f"{self.path} holds a model but no checkpoint to resume; start a new run from the model in "
+                f"another folder with {spell_option('init', str(self.path))}, or replace it with {overwrite}"
             )
         if self._files.history.exists() and not _is_history(self._files.history):
             raise InputError(
-                f"{self._files.history} is not of a run, and one would replace it; rename it, "
+                f"{self._files.history} does not belong to a run, and a new run would replace it; rename it, "
                 f"or {_choose_another()}"
             )
         return None
@@ -193,7 +197,7 @@ class RunFolder:
             file.write(msgspec.json.encode(epoch) + b"\n")
 
     def add(self, checkpoint: Checkpoint) -> None:
-        """The newest few stay, and the one with the lowest validation loss."""
+        """Add a checkpoint. The newest few are kept, and so is the one with the lowest validation loss."""
         self._check_still_ours()
         checkpoint.save(self._checkpoint_path(checkpoint.steps))
         best = checkpoint.run.best_checkpoint
@@ -208,7 +212,7 @@ class RunFolder:
     def save_model(
         self, recipe: Recipe, fitted: Preprocessor, weights: Mapping[str, Tensor], epoch: int | None = None
     ) -> None:
-        """As the run's model, or as that of an `epoch`, which nothing replaces."""
+        """Save the run's model or, with `epoch`, that epoch's model, which is never replaced."""
         files = self._written
         path = files.model if epoch is None else files.locate_model(epoch)
         self._check_still_ours()
@@ -224,12 +228,12 @@ class RunFolder:
         return model, self._written.export_folder / f"{model.stem}.{suffix}"
 
     def find_last_checkpoint(self) -> Path | None:
-        """This run's, and never one of the run that it is to replace."""
+        """This run's last checkpoint, never one from the run that it replaces."""
         return None if self._overwrite else max(self._files.list_checkpoints(), default=None)
 
 
 def _is_history(path: Path) -> bool:
-    """It is empty, or begins as the record of a first epoch does. A kill may have cut that short."""
+    """Whether the file is empty or starts like a first epoch's record, which may be incomplete."""
     start = b'{"epoch":1,"samples":'
     with path.open("rb") as file:
         return start.startswith(file.read(len(start)))

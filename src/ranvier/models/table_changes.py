@@ -1,4 +1,4 @@
-"""Changes that say how a table is written, for those who read one without training on it."""
+"""Changes to how a table is read, for commands that read a table without training on it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,6 +29,6 @@ def change_reading(recipe: Recipe, changes: Mapping[str, Any] | None) -> Recipe:
         return recipe
     if not isinstance(recipe.input, TableInput):
         raise InputError(
-            f"{spell('--set', '`changes`')} says how to read a table, and this model does not read tables"
+            f"{spell('--set', '`changes`')} says how to read a table, but this model does not read tables"
         )
     return structs.replace(recipe, input=change_table_input(recipe.input, changes))

@@ -60,12 +60,12 @@ class _Version(msgspec.Struct):
 
 
 def decode_header(origin: object, description: bytes, has_checksum: bool) -> Header:
-    """A checksum is checked before this, so a flipped bit cannot pass for another version."""
+    """A checksum is checked before this, so a flipped bit cannot be mistaken for another version."""
     version = msgspec.json.decode(description, type=_Version).format_version
     if version > FORMAT_VERSION:
         raise InputError(
-            f"{origin}: its format version is {version}, and this Ranvier reads up to {FORMAT_VERSION}; "
-            "upgrade Ranvier"
+            f"{origin}: its format version is {version}, but this Ranvier reads versions up to "
+            f"{FORMAT_VERSION}; upgrade Ranvier"
         )
     if version != 1 and not has_checksum:
         raise DamagedFileError(f"{origin}: it is damaged or has been edited (its checksum is missing)")
@@ -100,7 +100,7 @@ def _name_type(tensor: Tensor) -> str:
 
 
 def write(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
-    """Writes the tensors from where they lie, which keeps a stop prompt.
+    """Write the tensors without copying them, so that a run can stop quickly.
 
     The library's `save` copies them all first, and its `save_file` makes a file that only its owner can read.
     """
@@ -116,7 +116,7 @@ def write(path: Path, header: Header, tensors: Mapping[str, Tensor]) -> None:
     encoded += b" " * (-len(encoded) % 8)
     if len(encoded) > MAX_HEADER_BYTES:
         raise InputError(
-            f"{path}: its vocabulary, labels and history take {len(encoded):,} bytes, and safetensors reads "
+            f"{path}: its vocabulary, labels and history take {len(encoded):,} bytes, but safetensors reads "
             f"at most {MAX_HEADER_BYTES:,}; lower input.vocabulary, or use fewer and longer epochs"
         )
     with replacing(path) as temporary, temporary.open("wb") as file:
@@ -148,7 +148,7 @@ class _StoredMatrix:
 
 
 def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
-    """Read `lazily`, matrices stay in the file."""
+    """Read a file's header and tensors. With `lazily`, matrices stay in the file until they are needed."""
     try:
         path.open("rb").close()  # safetensors would report every cause as a missing file
         if not lazily:

@@ -1,4 +1,4 @@
-"""Each sample's likeliest labels, and the precision and recall among those."""
+"""Each sample's most likely labels, and the precision and recall among those."""
 
 from numbers import Integral
 
@@ -10,7 +10,7 @@ from ranvier.plan.samples import Samples
 
 def check_top(k: object, option: str) -> None:
     if isinstance(k, bool) or not isinstance(k, Integral) or int(k) < 1:
-        raise InputError(f"{option} is a number of labels, from 1; it cannot be {k!r}")
+        raise InputError(f"{option} must be a whole number of labels, 1 or more, not {k!r}")
 
 
 def find_top(scores: np.ndarray, k: int) -> np.ndarray:

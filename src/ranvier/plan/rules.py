@@ -35,7 +35,9 @@ class Expression(NDArrayOperatorsMixin):
         if ufunc in _COMPOSED and method == "__call__" and not options:
             return _COMPOSED[ufunc](*operands)
         if ufunc.__name__ not in PRIMITIVES or method != "__call__" or options:
-            raise TypeError(f"a rule cannot use {ufunc.__name__} in this way; it has {sorted(PRIMITIVES)}")
+            raise TypeError(
+                f"a rule cannot use {ufunc.__name__} in this way; it can use {sorted(PRIMITIVES)}"
+            )
         return Expression(ufunc.__name__, operands)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Number:
@@ -44,7 +46,7 @@ class Expression(NDArrayOperatorsMixin):
         if function is np.clip:
             value, low, high = arguments
             return np.minimum(np.maximum(value, low), high)
-        raise TypeError(f"a rule cannot use {function.__name__}; it has clip and {sorted(PRIMITIVES)}")
+        raise TypeError(f"a rule cannot use {function.__name__}; it can use clip and {sorted(PRIMITIVES)}")
 
     def __bool__(self) -> bool:
         raise TypeError("a rule cannot branch on its arguments; use numpy.where")

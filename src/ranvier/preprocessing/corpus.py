@@ -55,7 +55,7 @@ class Corpus:
         words, ranking = list(self._numbers), np.argsort(-self._counts, kind="stable")
         common = ranking[self._counts[ranking] >= self._input.min_count][: self._input.vocabulary - 1]
         if not len(common):
-            raise InputError(f"no word occurs {self._input.min_count} times; lower input.min_count")
+            raise InputError(f"no word occurs at least {self._input.min_count} times; lower input.min_count")
         return Vocabulary(words=(UNKNOWN_WORD, *(words[number] for number in common)))
 
     def windows(self, vocabulary: Vocabulary) -> Dataset:
@@ -83,7 +83,10 @@ def _read_words(path: Path, lowercase: bool) -> Iterator[list[str]]:
                 raise refuse(text, found.start(), cause)
             cut = max(map(text.rfind, " \n\t")) + 1
             if len(unfinished := text[cut:]) > MOST_WORD_LETTERS:
-                cause = f"it has over {MOST_WORD_LETTERS:,} letters with no space between; separate the words"
+                cause = (
+                    f"it has over {MOST_WORD_LETTERS:,} letters with no space between them; separate the "
+                    "words"
+                )
                 raise refuse(text, cut, cause)
             lines_before += text.count("\n")
             yield tokenize(text[:cut])

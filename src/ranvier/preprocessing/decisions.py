@@ -15,7 +15,7 @@ _FALSE = {"0", "-1", "0.0", "-1.0", "false"}
 
 
 class Decider:
-    """Without a threshold it picks the likeliest class, or each label that is more likely than not.
+    """Without a threshold it picks the most likely class, or each label with a probability above 0.5.
 
     `positive` is the number of the class that was named, or that is 1 or true, if there is one.
     """
@@ -40,7 +40,7 @@ class Decider:
             if value is not None and not isinstance(loss, SoftmaxCrossEntropy | BinaryCrossEntropy):
                 what = "names a class" if name == "positive" else "is for a class's probability"
                 raise InputError(
-                    f"{spell_option(name, value)} {what}, and this model does not predict classes"
+                    f"{spell_option(name, value)} {what}, but this model does not predict classes"
                 )
         self.positive = self._find_true_class()
         if positive is not None:
@@ -74,7 +74,7 @@ def make_decider(recipe: Recipe, outputs: int, fitted: Preprocessor) -> Decider:
 
 
 def change_decision(recipe: Recipe, positive: Label | None, threshold: float | None) -> Recipe:
-    """What is left out stays as the recipe has it."""
+    """The recipe with a new positive class or threshold. An argument that is None changes nothing."""
     given = {"positive": positive, "threshold": threshold}
     changes = {key: value for key, value in given.items() if value is not None}
     return text.apply_changes(recipe, changes) if changes else recipe

@@ -34,8 +34,8 @@ def match_columns(data: Data, trained: object) -> Data:
         )
     if len(columns) < len(names) or len(set(wanted)) < len(wanted):
         raise InputError(
-            "columns that share a name cannot be matched to the model's; give just the columns of training, "
-            "in the same order"
+            "columns with the same name cannot be matched to the model's columns; give only the columns used "
+            "in training, in the same order"
         )
     chosen = [columns[name] for name in wanted]
     return data.select(chosen) if hasattr(type(data), "column_names") else data[chosen]
@@ -49,5 +49,5 @@ def _list_columns(data: Data) -> list[object]:
 
 
 def _are_positions(names: tuple[str, ...]) -> bool:
-    """As pandas and Polars name the columns of an array."""
+    """Whether these are the default names that pandas and Polars give to an array's columns."""
     return all(name in (f"{at}", f"column_{at}") for at, name in enumerate(names))

@@ -172,7 +172,7 @@ def encode_labels(
             raise _several_labels(where)
         if not (isinstance(label, str) if isinstance(example, str) else _is_whole(label)):
             raise InputError(
-                f"{where}: {label!r} is not a label like {example!r}; replace it or drop the row"
+                f"{where}: {label!r} is not the same kind of label as {example!r}; replace it or drop the row"
             )
         # Beside −1 and +1, a 0 is the other way to write two classes, and not a third class.
         if not allow_unknown or classes == _SIGNS:

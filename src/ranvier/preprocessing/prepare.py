@@ -50,10 +50,12 @@ def prepare(request: Request) -> Prepared:
         prepared = prepare_table(request)
     elif request.group is not None:
         raise InputError(
-            f"{spell_option('group')} names a table's column, and the data is not read as a table"
+            f"{spell_option('group')} names a table's column, but the data is not read as a table"
         )
     elif request.vectors:
-        raise InputError(f"{spell_option('vectors')} is for labelled text, and the data is not read as that")
+        raise InputError(
+            f"{spell_option('vectors')} is for labelled text, but the data is not read as labelled text"
+        )
     else:
         prepared = _prepare_numbers(request)
     if request.valid_data is None:
@@ -90,7 +92,7 @@ def _prepare_numbers(request: Request) -> Prepared:
     file_weights = find_file_weights(dataset, recipe.filter)
     dataset = weigh_positions(dataset, recipe.filter, file_weights)
     if dataset.layout.drawn:
-        log.info("Sampling draws a position %.3g times a pass on average.", dataset.mean_weight)
+        log.info("Sampling draws a position %.3g times per pass on average.", dataset.mean_weight)
     training, valid = _hold_out(dataset, request, recipe)
     training = repeat_files(training, file_weights)
     if not request.earlier:
@@ -129,7 +131,7 @@ def _read_arrays(request: Request, known: Recipe | None) -> tuple[Dataset, Prepr
 def _resolve_recipe(
     request: Request, known: Recipe | None, dataset: Dataset, fitted: Preprocessor
 ) -> tuple[Recipe, int]:
-    """And the number of its outputs."""
+    """The resolved recipe, and the number of its outputs."""
     classes = fitted.target if isinstance(fitted.target, Classes) else None
     known = known or text.apply_changes(pick_recipe(dataset, bool(classes), request.changes), request.changes)
     recipe = infer_shapes(known, dataset, request.earlier)
@@ -137,7 +139,7 @@ def _resolve_recipe(
     if classes and not outputs_suit_classes(classes, recipe.loss, outputs):
         raise InputError(
             f"{dataset.name}: its targets name {len(classes.labels)} class(es), but the recipe's last layer "
-            f"has {outputs} output(s); a softmax needs one for each of two or more classes"
+            f"has {outputs} output(s); a softmax needs at least two classes, and one output per class"
         )
     return recipe, outputs
 

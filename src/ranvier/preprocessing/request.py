@@ -37,8 +37,8 @@ class Request:
     def __post_init__(self) -> None:
         if self.valid_target is not None and self.valid_data is None:
             raise InputError(
-                f"{spell_option('valid_target')} needs the validation data that it belongs to, "
-                f"in {spell_option('valid')}"
+                f"{spell_option('valid_target')} can be used only together with validation data in "
+                f"{spell_option('valid')}"
             )
 
     @property

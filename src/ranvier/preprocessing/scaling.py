@@ -53,7 +53,10 @@ def _fit_target_scaling(training: Dataset, recipe: Recipe) -> Standardized | Non
     if not (is_linear and isinstance(recipe.input, DenseInput | SparseInput)) or names_units:
         return None
     if isinstance(recipe.loss, Poisson):
-        log.info("The counts are divided by their mean, and so are the losses. Predictions are not.")
+        log.info(
+            "The counts are divided by their mean, and so are the losses. Predictions are in the original "
+            "units."
+        )
         return scale_counts(measure_targets(training).mean)
     if not isinstance(recipe.loss, SquaredError) or _are_usual(moments := measure_targets(training)):
         return None
@@ -75,7 +78,7 @@ def find_loss_unit(recipe: Recipe, fitted: Preprocessor) -> float:
 
 
 def scale_counts(mean: float | np.ndarray) -> Standardized:
-    """Counts in units of their mean, so that a Poisson model's outputs lie about 0.
+    """Counts in units of their mean, so that a Poisson model's outputs are near 0.
 
     Outputs far from 0 need large activations. Dropout turns those into noise, which raises the mean of
     `exp(output)` in training and not in prediction.
@@ -88,7 +91,7 @@ def _as_plain(values: np.ndarray) -> float | tuple[float, ...]:
 
 
 def _find_least_deviation(moments: Moments) -> float:
-    """Of the columns that vary. One that is mostly 0, as at an image's border, has the others' scale."""
+    """The smallest deviation of a varying column, except mostly-zero ones such as an image's border."""
     is_rare = (moments.least == 0) & (moments.mean < moments.deviation)
     varying = moments.deviation[(moments.deviation > 0) & ~is_rare]
     return float(varying.min() if len(varying) else moments.deviation.max() or 1)
@@ -106,7 +109,7 @@ def vary_like_probabilities(dataset: Dataset) -> bool:
 
 
 def scale_samples(dataset: Dataset, recipe: Recipe, fitted: Preprocessor) -> Dataset:
-    """As the network was fitted to read them. A table scales its own."""
+    """Scale the samples as they were scaled in training. A table does its own scaling."""
     scaling = fitted.target
     if fitted.input_scaling and isinstance(recipe.input, DenseInput):
         moments = (
@@ -132,7 +135,7 @@ def _standardize_targets(scaling: Standardized, targets: np.ndarray, _: Place) -
 
 
 def _fit_input_scaling(training: Dataset) -> Standardized | None:
-    """None for inputs that need no scaling."""
+    """Fit the inputs' standardisation, or return None if they need none."""
     pieces = (training.read(block.start, block.stop) for block in training.blocks())
     moments = measure_columns((np.asarray(piece.inputs), piece.weights) for piece in pieces)
     if _are_usual(moments, _USUAL_INPUT_FACTOR):
@@ -142,8 +145,8 @@ def _fit_input_scaling(training: Dataset) -> Standardized | None:
     deviation = np.maximum(moments.deviation, (moments.most - moments.least) / _USUAL_INPUT_FACTOR)
     if (coarse := (np.abs(moments.mean) > 2**24) & (deviation < 2**-21 * np.abs(moments.mean))).any():
         warn(
-            f"{training.name}, column {coarse.argmax()}: its values are too large and too close for "
-            "float32 to tell apart; subtract their mean, or give the data as a table.",
+            f"{training.name}, column {coarse.argmax()}: its values are too large and too close together "
+            "for float32 to distinguish; subtract their mean, or give the data as a table.",
         )
     if training.layout.byte_valued:  # pixels share a unit, and those at the border hardly vary
         deviation = deviation.max(keepdims=True)
@@ -163,7 +166,7 @@ def _standardize_inputs(
 
 
 def warn_of_unusual_values(dataset: Dataset, recipe: Recipe) -> None:
-    """For what is left unscaled, or is scaled as another run's data was."""
+    """Warn of values far from ±1, in data that is unscaled or uses another run's scaling."""
     if not isinstance(recipe.input, DenseInput | SparseInput):
         return
     samples = dataset.read(0, min(int(dataset.blocks().edges[1]), _ROWS_LOOKED_AT))
@@ -180,6 +183,6 @@ def warn_of_unusual_values(dataset: Dataset, recipe: Recipe) -> None:
             )
             remedy = f", or use {spell_setting('input.standardize', True)}" * is_dense
             warn(
-                f"the {what} of {dataset.name} reach {size:.3g} as the network gets them, and it "
+                f"the {what} of {dataset.name} reach {size:.3g} when they are passed to the network, which "
                 f"learns best from values of about ±1; scale them{remedy}.",
             )

@@ -1,4 +1,4 @@
-"""Makes a recipe and its data suit each other. The kernels trust what passes here."""
+"""Adapts a recipe and its data to each other. The kernels trust whatever passes these checks."""
 
 import logging
 from collections.abc import Mapping
@@ -120,7 +120,7 @@ def announce_recipe(
     flags = "".join(f" {spell_setting(key, value)}" for key, value in kept.items())
     settings = spell(flags, f", changes={kept!r}" if kept else "")
     others = f"; you set {', '.join(given)}" if given else ""
-    log.info("The data picked: %s%s%s", spell_option("recipe", name), settings, others)
+    log.info("Chosen from the data: %s%s%s", spell_option("recipe", name), settings, others)
     return text.apply_changes(recipe, changes)
 
 
@@ -167,14 +167,18 @@ def _count_labels(dataset: Dataset) -> int:
 
 
 def _lacks_colours(dataset: Dataset) -> bool:
-    """Whether a file has only White to move, as bulletformat has. Its network must then get all data so."""
+    """Whether a file has only White to move, as bulletformat has.
+
+    The network must then read all data that way.
+    """
     for part in (
         dataset.parts if dataset.layout.kind == "records" and dataset.layout.features == RECORD_BYTES else ()
     ):
         flags = np.asarray(next(read_in_order(part)).inputs)[:, -3:] @ [1, 2**8, 2**16]
         if not (flags == BLACK_MOVES).any():
             log.info(
-                "%s does not say which colour moves, so this network will take the mover for White.",
+                "%s does not record which colour is to move, so this network will always treat the side to "
+                "move as White.",
                 part.name,
             )
             return True
@@ -197,7 +201,7 @@ def _outputs_needed(loss: Loss, dataset: Dataset) -> int:
 
 
 def adapt_inputs(dataset: Dataset, recipe: Recipe) -> Dataset:
-    """As a resolved recipe's network reads them."""
+    """The dataset, with its inputs in the form that a resolved recipe's network reads."""
     input = recipe.network_input
     if isinstance(input, DenseInput | SparseInput):
         kind: Kind = "dense" if isinstance(input, DenseInput) else "sparse"
@@ -241,7 +245,7 @@ def check_targets(
 
 
 def apply_filter(dataset: Dataset, recipe: Recipe) -> Dataset:
-    """Without what the recipe's rules drop. Whoever reads it does the random skipping."""
+    """The dataset without what the recipe's filter drops. Its reader does the random skipping."""
     kept = dataset.filtered(recipe.filter)
     if kept.rows != dataset.rows or recipe.filter.skip:
         share = min(kept.rows / dataset.rows, 1) * (1 - recipe.filter.skip)
@@ -285,7 +289,7 @@ def _first_bad_label(outputs: int, targets: np.ndarray) -> tuple[int, str] | Non
     row, column = np.argwhere(bad)[0]
     return int(
         row
-    ), f"the target {targets[row, column]:.7g} is not a label's number up to {outputs - 1}, or -1"
+    ), f"the target {targets[row, column]:.7g} is not a label number from 0 to {outputs - 1}, or -1"
 
 
 def count_outputs(recipe: Recipe) -> int:

@@ -65,7 +65,7 @@ def transform_examples(
 
 
 def check_sparse_width(dataset: Dataset, recipe: Recipe) -> None:
-    """A matrix of another width has mostly been numbered in another way, as by a refitted vectoriser."""
+    """Refuse a matrix of another width: usually its columns were renumbered, as by a refitted vectoriser."""
     layout, features = dataset.layout, getattr(recipe.input, "features", None)
     if layout.kind == "sparse" and not layout.open_ended and features and 1 < layout.features != features:
         raise InputError(
@@ -82,11 +82,11 @@ def _read_windows(recipe: Recipe, fitted: Preprocessor, data: Data) -> Dataset |
 
 def refuse_labels_of_text(target: Data | None, sample_weight: Data | None) -> None:
     if target is not None or sample_weight is not None:
-        raise InputError("the windows of plain text take neither targets nor weights")
+        raise InputError("training on plain text takes no targets and no sample weights")
 
 
 def check_fitted(recipe: Recipe, fitted: Preprocessor, outputs: int) -> None:
-    """For a model's file, whose header may have been edited."""
+    """Check that the preprocessing matches the recipe, since a model file's header may have been edited."""
     inputs, target = fitted.inputs, fitted.target
     if isinstance(recipe.input, TableInput):
         agrees = isinstance(inputs, Columns) and inputs.width == recipe.input.features

@@ -57,8 +57,8 @@ def read_word_numbers(dataset: Dataset, input: WordsInput) -> Dataset:
         bad = (numbers < 0) | (numbers >= input.vocabulary) | (numbers % 1 != 0)
         for row, column in np.argwhere(bad)[:1]:
             raise InputError(
-                f"{place(int(row))}, column {column}: {numbers[row, column]:.9g} is not a "
-                f"word's number from 0 to {input.vocabulary - 1}; see input.vocabulary"
+                f"{place(int(row))}, column {column}: {numbers[row, column]:.9g} is not a word number from 0 "
+                f"to {input.vocabulary - 1}; see input.vocabulary"
             )
         return as_records(numbers)
 

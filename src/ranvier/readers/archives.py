@@ -87,7 +87,7 @@ def _check_end(name: str, rest: Any) -> None:
         block = rest.read(BLOCK_BYTES)
     if not is_sound:
         raise InputError(
-            f"{name} is truncated or corrupt, for its list of files does not end as a tar's must"
+            f"{name} is truncated or corrupt: the end marker of the tar archive is missing or damaged"
         )
 
 
@@ -103,14 +103,14 @@ def _list_files(file: DataFile) -> Generator[_Member, None, None]:
 
 @lru_cache(maxsize=1)
 def identify_packed_format(file: DataFile) -> str | None:
-    """That of the first file of positions. Damage is for the caller to report, with what else it knows."""
+    """The format of the first file of positions in the archive. The caller reports any damage."""
     with suppress(InputError), closing(_list_files(file)) as members:
         return next((member.format for member in islice(members, _MOST_FILES_TRIED) if member.format), None)
     return None
 
 
 class _Unpacked(TemporaryArray):
-    """Files one after another, which errors name apart."""
+    """Files one after another, which errors still name separately."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name, np.uint8)
@@ -157,5 +157,5 @@ def open_packed_positions(format: str, file: DataFile) -> Dataset:
         unpacked.close()  # an error's traceback would keep the disk full
         raise
     if others:
-        warn(f"Leaving out {len(others):,} file(s) in no chess format, of which the first is {others[0]}.")
+        warn(f"Leaving out {len(others):,} file(s) that are not in a chess format; the first is {others[0]}.")
     return open_positions(format, unpacked.finish())

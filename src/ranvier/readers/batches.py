@@ -35,18 +35,20 @@ def batches(
 ) -> Generator[Batch, None, None]:
     """Yield `(inputs, targets, sample_weight)` from arrays or files of any size, read in the background.
 
-    All are float32, and the caller's to keep or change. Inputs are an array or a SciPy CSR array, one column
-    of targets is flattened, and what the data lacks is None. An epoch gives each sample once, so its last
-    batch may be short. The order is the one that `train` takes with the same settings.
+    All are float32, and you may keep or change them. Inputs are an array or a SciPy CSR array. A single
+    column of targets is flattened. Missing targets or weights are None. An epoch gives each sample once, so
+    its last batch may be short. The order is the same as in `train` with the same settings.
     """
     for name, value, least in (("batch_size", batch_size, 1), ("epochs", epochs, 1), ("seed", seed, 0)):
         if not (isinstance(value, numbers.Integral) and least <= value < 2**32):
             raise InputError(f"{name} is {value!r}; it must be a whole number from {least} to {2**32 - 1}")
     if not (isinstance(shuffle_buffer_mb, numbers.Real) and 0 < shuffle_buffer_mb <= 2**24):
-        raise InputError(f"shuffle_buffer_mb is {shuffle_buffer_mb!r}; it must be above 0, up to {2**24}")
+        raise InputError(
+            f"shuffle_buffer_mb is {shuffle_buffer_mb!r}; it must be above 0 and at most {2**24}"
+        )
     dataset, size = open_dataset(data, target, sample_weight), int(batch_size)
     if dataset.layout.kind == "records":
-        raise InputError(f"{dataset.name} holds chess positions, and `batches` is for rows of numbers")
+        raise InputError(f"{dataset.name} holds chess positions, but `batches` is for rows of numbers")
     pieces = in_passes(dataset, size, int(epochs), int(seed) if shuffle else None, shuffle_buffer_mb * 2**20)
     return (
         _batch(slice_rows(piece, start, min(start + size, len(piece))))

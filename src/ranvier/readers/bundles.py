@@ -56,7 +56,7 @@ def _spell_names(names: Collection[str]) -> str:
 
 @cache
 def _warn_once(file_name: str, unused: str) -> None:
-    warn(f"{file_name}: only X, y and sample_weight are read, and not {unused}.")
+    warn(f"{file_name}: only X, y and sample_weight are read; ignoring {unused}.")
 
 
 def _resembles(given: str, name: str) -> bool:

@@ -41,7 +41,7 @@ def open_dataset(
 
 
 def open_inputs(data: Data, input: Input | None = None) -> Dataset:
-    """For prediction, which has no use for the labels in a file: they may be missing or unknown."""
+    """Open only the inputs, for prediction. Any labels in the file may be missing or unknown."""
     return _join([_open_bundle(part, input)[0] for part in list_parts(data)], input)
 
 
@@ -104,7 +104,9 @@ def _bundle(data: Data, array_name: str, input: Input | None) -> Bundle:
     if isinstance(data, np.ma.MaskedArray) and np.ma.is_masked(data):
         raise InputError(f"{array_name} has masked values; fill them in or drop their rows")
     if isinstance(data, tuple) and len(data) == 2 and np.shape(data[0]) != np.shape(data[1]):
-        raise InputError(f"{array_name} is a pair; give the targets apart, as `target` or `valid_target`")
+        raise InputError(
+            f"{array_name} is a pair; give the targets separately, as `target` or `valid_target`"
+        )
     array = data if isinstance(data, np.memmap) else np.asarray(data)
     if array.dtype == object and array.ndim:  # as a frame of numbers and truth values gives
         with suppress(ValueError, TypeError, OverflowError):
@@ -119,17 +121,17 @@ def _open_file(file: DataFile, input: Input | None, *, for_labels: bool) -> Bund
         return found.open(file) if found.holds == "arrays" else {"inputs": lambda: found.open(file, *size)}
     if compression := name_compression(file.head(16)):
         raise InputError(
-            f"{file.name} is compressed with {compression}. Only a table or chess positions can be "
-            "read so; unpack any other data"
+            f"{file.name} is compressed with {compression}. Only tables and chess positions can be read from "
+            "compressed files; unpack any other data"
         )
     known = ", ".join(dict.fromkeys(each.name for each in FORMATS if each.holds in wanted))
     remedy = (
-        "A table needs a recipe or model whose input is `table`, and input.separator if spaces part its "
-        f"cells. Plain text needs {spell_option('recipe', 'word-vectors')}"
+        "A table needs a recipe or model whose input is `table`, and input.separator if its cells are "
+        f"separated by spaces. Plain text needs {spell_option('recipe', 'word-vectors')}"
     )
     if for_labels:
-        remedy = "Targets and weights in a file of their own are arrays, as numpy.save writes them"
-    raise InputError(f"{file.name} is in none of the formats that can be read here: {known}. {remedy}")
+        remedy = "A separate file of targets or weights must hold an array, as written by numpy.save"
+    raise InputError(f"{file.name} is not in any of the formats that can be read here: {known}. {remedy}")
 
 
 def _list_contents(input: Input | None) -> tuple[Content, ...]:
@@ -146,7 +148,7 @@ def is_frame(data: Any) -> bool:
 
 
 def check_row_order(data: Any, beside: Any, role: str) -> None:
-    """Rows are paired by position. Where pandas would pair them otherwise, either may be what was meant."""
+    """Rows are paired by position. Refuse data that pandas would pair differently, as that is ambiguous."""
     if isinstance(data, dict):
         data = next((each for each in data.values() if hasattr(each, "iloc")), None)
     if not (hasattr(data, "iloc") and hasattr(beside, "iloc")):
@@ -154,8 +156,8 @@ def check_row_order(data: Any, beside: Any, role: str) -> None:
     ours, theirs = data.index, beside.index
     if len(ours) == len(theirs) and not ours.equals(theirs) and set(ours) == set(theirs):
         raise InputError(
-            f"the {role}'s index has the rows of the data frame in another order; pair them by label with "
-            ".loc[frame.index], or by position with .to_numpy()"
+            f"the {role}'s index has the rows of the data frame in a different order; pair them by label "
+            "with .loc[frame.index], or by position with .to_numpy()"
         )
 
 
@@ -177,13 +179,14 @@ def read_table(
     if paths := list_paths(data):
         if beside:
             raise InputError(
-                f"{paths[0]} is a table, so its target and its weight are each one column's name"
+                f"{paths[0]} is a table, so its target and its weight must each be given as the name of one "
+                "column"
             )
         files = list(map(DataFile, paths))
         return Table((find_format(file, ["table"]) or TEXT).open(file, settings, fitted) for file in files)
     if not (is_frame(data) or (getattr(data, "ndim", 0) == 1 and hasattr(data, "to_dict"))):
         raise InputError(
-            "the model reads named columns; give a table's file, a data frame or a dict, not "
+            "the model reads named columns; give a table file, a data frame or a dict, not "
             f"{type(data).__name__}"
         )
     for name, values in data.items() if isinstance(data, dict) else ():

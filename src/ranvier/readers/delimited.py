@@ -92,7 +92,9 @@ def _cut(
         if counts["fault"] or len(rest) > MAX_LINE_BYTES:
             raise _explain(f"{file.name}, line {counts['line']}", counts, dialect.width, rest)
         yield _Rows(data, ends[: cells + 1])
-    as_characters = f"if quotes are just characters here, use {spell_setting('input.quoted', False)}"
+    as_characters = (
+        f"if quotes are ordinary characters in this file, use {spell_setting('input.quoted', False)}"
+    )
     if rest:
         raise _QuoteError(
             f"{file.name}, line {counts['line']}: a quote opens a cell and nothing closes it. Correct it, or "
@@ -101,8 +103,8 @@ def _cut(
     if settings.quoted is None and (line := _find_stray_quotes(counts, dialect.width)):
         # A lone column has no separators that could show that its quotes are just characters.
         raise (_QuoteError if dialect.width > 1 else InputError)(
-            f"{file.name}, line {line}: a quoted cell takes in lines that look like rows of their own. If it "
-            f"is one cell, use {spell_setting('input.quoted', True)}; {as_characters}"
+            f"{file.name}, line {line}: a quoted cell contains lines that look like separate rows. If it is "
+            f"one cell, use {spell_setting('input.quoted', True)}; {as_characters}"
         )
     if not quietly:
         EmptyRows(file.name, count=counts["empty"], first=counts["first_empty"]).warn()
@@ -111,8 +113,8 @@ def _cut(
 def _find_stray_quotes(counts: Any, width: int) -> int:
     """The line of a cell that may be several rows between two stray quotes, or 0.
 
-    The rest of the file speaks for the cell if it has other cells of several lines, or quotes on most rows.
-    That it merely needs quotes elsewhere does so only if the cell's likeness to rows may well be chance.
+    The cell is accepted if the file has other cells of several lines, or quotes on most rows. If the file
+    only needs quotes elsewhere, the cell is accepted only if it could look like rows by chance.
     """
     if counts["long_cells"] or 2 * counts["quoted_cells"] > counts["rows"]:
         return 0
@@ -123,16 +125,17 @@ def _find_stray_quotes(counts: Any, width: int) -> int:
 def _explain(place: str, counts: Any, width: int, rest: bytes) -> InputError:
     if counts["fault"] == _STRAY_QUOTE:
         return _QuoteError(
-            f"{place}: a quoted cell does not end at its closing quote. Write a quote within a cell twice, "
-            f"or if quotes are just characters here, use {spell_setting('input.quoted', False)}"
+            f"{place}: a quoted cell does not end at its closing quote. Write a quote inside a cell as two "
+            "quotes or, if quotes are ordinary characters in this file, use "
+            f"{spell_setting('input.quoted', False)}"
         )
     kind = _QuoteError if rest.partition(b"\n")[0].count(b'"') else InputError
     if counts["fault"] == _RAGGED:
         return kind(
             f"{place}: expected {width} cells but found {counts['found']}. Correct the line, or if the table "
-            "is misread, set input.separator or input.skip_rows"
+            "was read wrongly, set input.separator or input.skip_rows"
         )
-    return kind(f"{place}: a line has at most {MAX_LINE_BYTES:,} bytes; is a closing quote missing?")
+    return kind(f"{place}: a line can have at most {MAX_LINE_BYTES:,} bytes; is a closing quote missing?")
 
 
 @inlined
@@ -290,8 +293,8 @@ def drop_headers(
             repeats[row] = cells == names
             if cells != names and sorted(cells) == sorted(names):
                 raise InputError(
-                    f"{name}, data row {rows + row + 1} is a header with the columns in another order; "
-                    "give each table as a file of its own"
+                    f"{name}, data row {rows + row + 1} is a header with the columns in a different order; "
+                    "give each table as a separate file"
                 )
         rows, dropped = rows + len(repeats), dropped + int(repeats.sum())
         yield [column.filter(~repeats) for column in columns] if repeats.any() else columns

@@ -32,7 +32,7 @@ class Row:
 
     @property
     def extent(self) -> int:
-        """Its width without the empty cells at its end."""
+        """The row's width, without the empty cells at its end."""
         return next(at for at in range(len(self.cells), -1, -1) if not at or self.cells[at - 1].strip())
 
 
@@ -45,7 +45,7 @@ class Head:
 
     @property
     def width(self) -> int:
-        """The commonest, counting from the end so that a tie goes against a title."""
+        """The most common row width. In a tie the later rows win, so that a title does not."""
         return Counter(len(row.cells) for row in reversed(self.rows)).most_common(1)[0][0]
 
     @property
@@ -66,7 +66,7 @@ class Dialect:
 
     @property
     def remarks(self) -> list[str]:
-        titles = [f"below {self.title_rows} row(s) of title"] * bool(self.title_rows)
+        titles = [f"below {self.title_rows} title row(s)"] * bool(self.title_rows)
         return titles + ["with no header"] * (not self.header)
 
 
@@ -121,8 +121,8 @@ def find_dialect(
     head = heads[0]
     if head.regularity < _LEAST_REGULARITY and not (expected or settings.separator or settings.skip_rows):
         raise InputError(
-            f"{name} has no rows of equal width. Name the separator with "
-            f"{spell_setting('input.separator', 'CHARACTER')}, or give plain text "
+            f"{name} has rows with different numbers of cells. Set the separator with "
+            f"{spell_setting('input.separator', 'CHARACTER')}, or, for plain text, use "
             f"{spell_option('recipe', 'word-vectors')}"
         )
     titles = _count_titles(name, head, settings.skip_rows)
@@ -146,7 +146,10 @@ def _count_titles(name: str, head: Head, skip_rows: int | None) -> int:
     """A title is narrower than the table, or a cell or two that a spreadsheet has padded."""
     if skip_rows is not None:
         if skip_rows > head.rows[-1].first_line:
-            raise InputError(f"{name}: input.skip_rows = {skip_rows} leaves none of its first rows")
+            raise InputError(
+                f"{name}: input.skip_rows = {skip_rows} skips all the rows that are used to detect the "
+                "table's layout"
+            )
         return sum(row.first_line < skip_rows for row in head.rows)
     width, extent = head.width, median_high(row.extent for row in head.rows)
     for position, row in enumerate(head.rows[: _MOST_TITLE_ROWS + 1]):
@@ -175,7 +178,7 @@ def _holds_values(cells: Sequence[str]) -> bool:
 
 
 def _begins_with_names(name: str, rows: Sequence[Row]) -> bool:
-    """Names stand out above numbers and dates. Above words, they are what does not come again."""
+    """Whether the first row is a header: words above numbers or dates, or words that never occur again."""
     first = [cell.strip() for cell in rows[0].cells]
     if len(rows) == 1:
         return not any(map(is_value, first))
@@ -221,8 +224,8 @@ def _stands_out(cell: str, below: Sequence[str]) -> bool:
 
 def _ask_for_header(name: str, first: Sequence[str]) -> InputError:
     return InputError(
-        f"{name} begins with {', '.join(first[:4])[:60]}, which may be data or the columns' names; say "
-        f"which with {spell_setting('input.header', False)} or {spell_setting('input.header', True)}"
+        f"{name} begins with {', '.join(first[:4])[:60]}, which may be data or column names; choose with "
+        f"{spell_setting('input.header', False)} or {spell_setting('input.header', True)}"
     )
 
 
@@ -242,7 +245,8 @@ def _describe(name: str, head: Head, titles: int, settings: TableInput, *, has_h
     row, below = head.rows[titles], head.rows[titles + 1 :]
     if has_header and len(below) > 2 and _holds_units(below[0].cells, below[1:], settings.missing or ()):
         raise InputError(
-            f"{name}, line {below[0].first_line + 1} holds units or a rule, and no values; delete it"
+            f"{name}, line {below[0].first_line + 1} holds units or a dividing line instead of values; "
+            "delete it"
         )
     header = tuple(cell.strip() for cell in row.cells) if has_header else None
     return Dialect(

@@ -19,7 +19,7 @@ _SIGNATURE = types.int64(types.Array(types.uint8, 1, "C", readonly=True), types.
 
 
 class FeatureFunction:
-    """Nothing is compiled, and a missing function is no error, until records are to be read."""
+    """Nothing is compiled, and a missing function is not an error, until records are to be read."""
 
     def __init__(self, input: RecordsInput, registered: Registered | None) -> None:
         self._input, self._registered = input, registered
@@ -49,7 +49,10 @@ class FeatureFunction:
         try:
             count = self._function(record, indices)
         except IndexError:
-            return f"indexes past an array's end; `record` is {record.shape} and `indices` is {indices.shape}"
+            return (
+                f"indexes past the end of an array; `record` is {record.shape} and `indices` is "
+                f"{indices.shape}"
+            )
         except Exception as error:
             return f"raises {error!r}"
         if not 0 <= count <= len(indices):
@@ -58,7 +61,7 @@ class FeatureFunction:
             index = indices.view(np.int32)[entry, view]
             found = "nothing, or -1," if index == -1 else index
             return f"leaves {found} in indices[{entry}, {view}]; features are 0 to {self._input.features - 1}"
-        return "gives another result each time that it is called"
+        return "gives a different result each time it is called"
 
     def _require_registered(self) -> Registered:
         if not self._registered:
@@ -91,7 +94,7 @@ class FeatureFunction:
 
     @cached_property
     def _guarded(self) -> Any:
-        """The function, but for giving -1 in place of any failure."""
+        """The user's function, wrapped so that it returns -1 on any failure."""
         function, features = self._function, self._input.features
 
         def guarded(record: np.ndarray, indices: np.ndarray) -> int:
@@ -141,5 +144,5 @@ _of_registered = cache(FeatureFunction)
 
 
 def function_of(input: RecordsInput) -> FeatureFunction:
-    """Equal inputs give the same object, until the function is defined anew."""
+    """Equal inputs give the same object, until the function is redefined."""
     return _of_registered(input, FUNCTIONS.get(input.function))

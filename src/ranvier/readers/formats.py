@@ -76,7 +76,7 @@ def _has_columns(head: bytes) -> bool:
 
 
 def _is_text(head: bytes) -> bool:
-    """In any encoding, so that the refusal can name the setting."""
+    """Whether the bytes are text in any encoding, so that the error can suggest `input.encoding`."""
     is_wide = (
         head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         or not any(head[1:32:2])
@@ -130,7 +130,7 @@ FORMATS = (
 def find_format(
     file: DataFile, wanted: Collection[Content] = ("arrays", "positions", "table")
 ) -> Format | None:
-    """Among those that hold what is `wanted`. A format that Ranvier never reads is refused by name."""
+    """The file's format, among those that hold what is `wanted`. A known unsupported format is refused."""
 
     def match(head: bytes) -> Format | None:
         for each in FORMATS:
@@ -147,7 +147,7 @@ def find_format(
         head = stream.read(HEAD_BYTES)
     if name_compression(head) or ((found := match(head)) and compression not in found.compressions):
         raise InputError(
-            f"{file.name} is compressed with {compression}, which only a table of text or the positions "
-            "for a chess network may be; unpack it"
+            f"{file.name} is compressed with {compression}, but only text tables and positions for a chess "
+            "network can be read from such a file; unpack it"
         )
     return found

@@ -29,8 +29,9 @@ def read_frame(data: Any, fitted: Columns | None, beside: Mapping[str, Any]) -> 
         for name, values in columns:
             if len(values) != rows:
                 raise InputError(
-                    f"the column {name!r} has {len(values)} rows, but {columns[0][0]!r} has {rows}; give "
-                    "each column, and a target or weight that is not one column's name, a value for each row"
+                    f"the column {name!r} has {len(values)} rows, but {columns[0][0]!r} has {rows}; every "
+                    "column needs one value per row, and so does a target or weight that is not given as a "
+                    "column name"
                 )
         names, sequences = [name for name, _ in columns], [values for _, values in columns]
         if fitted and rows <= _FEW_ROWS:
@@ -55,7 +56,7 @@ def list_columns(data: Any, fitted: Columns | None = None) -> list[tuple[str, An
         return [(str(name), list(map(each.get, rows))) for name, each in data.items()]
     if isinstance(data, list | tuple):
         if not all(isinstance(row, Mapping) for row in data):
-            raise InputError("a list of rows must hold nothing but dicts")
+            raise InputError("a list of rows must hold only dicts")
         names = dict.fromkeys(name for row in data for name in row)
         return [(str(name), [row.get(name) for row in data]) for name in names]
     if hasattr(data, "iloc"):
@@ -73,7 +74,7 @@ def to_sequence(name: str, values: Any) -> Any:
         return [values]
     if len(shape := getattr(values, "shape", (0,))) > 1:
         if np.prod(shape[1:]) != 1:
-            raise InputError(f"the column {name!r} has the shape {shape}; it needs one value a row")
+            raise InputError(f"the column {name!r} has the shape {shape}; it needs one value per row")
         return list_columns(values)[0][1] if hasattr(values, "columns") else np.asanyarray(values).ravel()
     if not (shape and hasattr(values, "__len__")):
         return [values]
@@ -103,7 +104,7 @@ def _to_arrow(values: Any) -> Any:
 
 
 def _is_categorical(values: Any) -> bool:
-    """As pandas, Polars and Arrow name the type."""
+    """Whether the values have a categorical type of pandas, Polars or Arrow."""
     kind = getattr(values, "dtype", None) if hasattr(values, "dtype") else getattr(values, "type", None)
     return str(kind).startswith(("category", "Categorical", "Enum", "dictionary"))
 

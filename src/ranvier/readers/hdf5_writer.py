@@ -30,7 +30,7 @@ def write_hdf5(
     """With a `seed` the rows are shuffled. They pass through `watch`."""
     h5py = import_h5py(str(path))
     if dataset.layout.kind == "records":
-        raise InputError(f"{dataset.name} holds chess positions, and --to hdf5 is for rows of numbers")
+        raise InputError(f"{dataset.name} holds chess positions, but --to hdf5 is for rows of numbers")
     if dataset.layout.target_columns:
         _check_precision(dataset)
     pieces = read_in_order(dataset) if seed is None else in_passes(dataset, 1, 1, seed, _SHUFFLE_BUFFER_BYTES)
@@ -71,7 +71,7 @@ def _check_precision(dataset: Dataset) -> None:
     blurred = (moments.deviation > 0) & (moments.deviation < _LEAST_VARIATION * np.abs(moments.mean))
     if blurred.any():
         raise InputError(
-            f"{dataset.name}: the targets vary too little about {moments.mean[blurred][0]:.7g} to be stored "
+            f"{dataset.name}: the targets vary too little around {moments.mean[blurred][0]:.7g} to be stored "
             "in float32; subtract their mean, or train on the file as it is"
         )
 

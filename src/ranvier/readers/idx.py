@@ -48,7 +48,10 @@ def open_idx(file: DataFile) -> Bundle:
         else:
             array = StoredArray(file, stream.tell(), shape, dtype)
     if array.end < array.file.size:
-        raise InputError(f"{file.name} goes on after its IDX array of shape {shape} ends at byte {array.end}")
+        raise InputError(
+            f"{file.name} has extra bytes after its IDX array of shape {shape}, which ends at byte "
+            f"{array.end}"
+        )
     return {"inputs": lambda: DenseMatrix(file.name, array)}
 
 
@@ -57,4 +60,4 @@ def _read_header(name: str, stream: BufferedIOBase) -> tuple[tuple[int, ...], np
         code, dimensions = struct.unpack("2xBB", stream.read(4))
         return struct.unpack(f">{dimensions}I", stream.read(4 * dimensions)), np.dtype(_TYPES[code])
     except struct.error:
-        raise InputError(f"{name} is truncated: it ends within its IDX header") from None
+        raise InputError(f"{name} is truncated: it ends in the middle of its IDX header") from None

@@ -16,7 +16,7 @@ _BINARY_TABLES = (b"PAR1", b"ARROW1", b"\xff\xff\xff\xff", b"PK\3\4")
 
 
 def read_first_line(pieces: Iterator[bytes]) -> bytes:
-    """With whatever has come after it."""
+    """The first line, and any further bytes that were read with it."""
     head = b""
     for piece in pieces:
         if b"\n" in (head := head + piece) or len(head) > MAX_LINE_BYTES:
@@ -25,7 +25,7 @@ def read_first_line(pieces: Iterator[bytes]) -> bytes:
 
 
 def begins_a_table(head: bytes, column: str, settings: TableInput) -> bool:
-    """Whether it needs the readers of files: it begins with names, or is no plain lines."""
+    """Whether the input needs the file readers, because it starts with a header or is not plain lines."""
     check_encoding(settings.encoding)
     text = head.decode(settings.encoding, "replace").lstrip("\ufeff")
     line = text.partition("\n")[0].removesuffix("\r")
@@ -48,7 +48,7 @@ def stream_lines(pieces: Iterable[bytes], encoding: str) -> Iterator[list[str]]:
         for text in codecs.iterdecode(pieces, encoding):
             *lines, rest = (rest + text).split("\n")
             if len(rest) > MAX_LINE_BYTES:
-                raise InputError(f"{_NAME}, line {number}: a line has at most {MAX_LINE_BYTES:,} bytes")
+                raise InputError(f"{_NAME}, line {number}: a line can have at most {MAX_LINE_BYTES:,} bytes")
             if lines:
                 number += len(lines)
                 yield [LABEL.sub("", line) for line in lines]

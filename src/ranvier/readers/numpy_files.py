@@ -28,7 +28,8 @@ def open_npy(file: DataFile) -> Bundle:
         array = StoredArray(file, stream.tell(), shape, dtype, by_columns=by_columns)
     if array.end < file.size:
         raise InputError(
-            f"{file.name} goes on after its array ends at byte {array.end}; save one array in each file"
+            f"{file.name} has extra bytes after its array, which ends at byte {array.end}; save one array in "
+            "each file"
         )
     return {"inputs": lambda: DenseMatrix(file.name, array)}
 

@@ -1,4 +1,4 @@
-"""Names what a file is by its first bytes, so that one which is not read is never called corrupt."""
+"""Identifies a file by its first bytes, so that an unsupported format is not reported as corrupt."""
 
 import re
 
@@ -22,11 +22,11 @@ _FOREIGN = [
     ("a pickle, which is never loaded", rb"\x80([\x04\x05]\x95|[\x02\x03][c\]}(])", _AS_A_TABLE),
     ("an ORC file", rb"ORC[\0-\x1f]", _AS_A_TABLE),
     ("an Avro file", rb"Obj\x01", _AS_A_TABLE),
-    ("a file of R", rb"(RD[XA][23]\n)?X\n\0\0\0", _AS_A_TABLE),
-    ("a file of Stata", rb"<stata_dta>", _AS_A_TABLE),
-    ("a file of SPSS", rb"\$FL[23]@", _AS_A_TABLE),
-    ("a file of SAS", rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}", _AS_A_TABLE),
-    ("a file of MATLAB", rb"MATLAB 5", "save its arrays with numpy.savez"),
+    ("an R data file", rb"(RD[XA][23]\n)?X\n\0\0\0", _AS_A_TABLE),
+    ("a Stata file", rb"<stata_dta>", _AS_A_TABLE),
+    ("an SPSS file", rb"\$FL[23]@", _AS_A_TABLE),
+    ("a SAS file", rb"\0{12}\xc2\xea\x81\x60|HEADER RECORD\*{7}", _AS_A_TABLE),
+    ("a MATLAB file", rb"MATLAB 5", "save its arrays with numpy.savez"),
     ("a Matrix Market file", rb"%%MatrixMarket", "save the matrix with scipy.sparse.save_npz"),
     ("an ARFF file", _TEXT + rb"(%[^\n]*\n\s*)*+(?i:@relation)\s", _AS_A_TABLE),
     ("XML or HTML", _TEXT + rb"(?i:<\?xml|<!doctype|<html|<table)", _AS_A_TABLE),
@@ -35,11 +35,11 @@ _FOREIGN = [
     ("PGN", _TEXT + rb'\[(Event|Site|FEN|White|Date) "', "only a network for chess positions reads it"),
     ("a PDF document", rb"%PDF-", _AS_A_TABLE),
     ("a picture", rb"\x89PNG|\xff\xd8\xff[\xdb\xe0-\xef]|GIF8[79]a", "save the pixels with numpy.save"),
-    ("a model, or other tensors", rb'.{4}\0{4}\{"', "name a file of data"),
-    ("an empty zip archive, which holds no arrays", rb"PK\x05\x06", "name a file of data"),
-    ("a tar archive", _TAR, "only chess positions are read from one, so unpack any other data"),
+    ("a model, or other tensors", rb'.{4}\0{4}\{"', "give a data file"),
+    ("an empty zip archive, which holds no arrays", rb"PK\x05\x06", "give a data file"),
+    ("a tar archive", _TAR, "only chess positions are read from tar archives, so unpack any other data"),
     ("a 7z, RAR or LZ4 archive", rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18", "unpack it"),
-    ("a pointer of Git LFS", rb"version https://git-lfs", "fetch the data with `git lfs pull`"),
+    ("a Git LFS pointer", rb"version https://git-lfs", "fetch the data with `git lfs pull`"),
 ]
 
 

@@ -30,7 +30,7 @@ _SAMPLE = re.compile(rf"({_NUMBER}|{_PAIR})\s+{_PAIR}(\s+\d+:|$)")
 
 
 def is_svmlight(head: bytes) -> bool:
-    """By the first line that holds more than a label."""
+    """Whether the text is svmlight, judged by the first line that holds more than a label."""
     lines = (_content(line) for line in head.decode("utf-8-sig", "replace").splitlines())
     return bool(_SAMPLE.match(next((each for each in lines if each and not re.fullmatch(_NUMBER, each)), "")))
 
@@ -78,7 +78,8 @@ def _blocks(file: DataFile) -> Iterator[tuple[list[int], list[str]]]:
             lines = block.removesuffix("\n").split("\n")
             if len(lines[-1]) > MAX_LINE_BYTES:
                 raise InputError(
-                    f"{file.name}, line {first + len(lines) - 1}: a line has at most {MAX_LINE_BYTES:,} bytes"
+                    f"{file.name}, line {first + len(lines) - 1}: a line can have at most {MAX_LINE_BYTES:,} "
+                    "bytes"
                 )
             if kept := {number: each for number, each in enumerate(map(_content, lines), first) if each}:
                 yield list(kept), list(kept.values())
@@ -123,11 +124,11 @@ def _fault(line: str) -> str:
         return "separate the entries with plain spaces or tabs"
     word, shown = words[position], repr(words[position][:40])
     if "," in word:
-        return f"{shown} has a comma; write decimals with a point, and give a line one label"
+        return f"{shown} has a comma; write decimals with a point, and give each line only one label"
     if position == 0:
-        return f"{shown} is not a label; begin each line with a number, any number if it is only to predict"
+        return f"{shown} is not a label; begin each line with a number (for prediction, any number works)"
     if _parse_lines([f"0 {word}"]):
-        return f"{shown} follows {words[position - 1][:40]!r}; the indices of a line must rise"
+        return f"{shown} follows {words[position - 1][:40]!r}; the indices of a line must increase"
     return f"{shown} is not INDEX:VALUE, with an index from 0 to {MAX_FEATURES - 1} and a number"
 
 

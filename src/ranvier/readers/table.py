@@ -97,12 +97,12 @@ class Table:
         """Gives the positions of the table's columns in it."""
         if not 0 < len(part.names) <= MAX_COLUMNS:
             raise InputError(
-                f"{part.name} has {len(part.names):,} columns, and a table has 1 to {MAX_COLUMNS:,}; "
+                f"{part.name} has {len(part.names):,} columns, but a table must have 1 to {MAX_COLUMNS:,}; "
                 "store wider data as an array"
             )
         if len(set(part.names)) < len(part.names):
             twice = next(name for name in part.names if part.names.count(name) > 1)
-            remedy = ", or set input.header to false if that row is no header" * bool(part.separator)
+            remedy = ", or set input.header to false if that row is not a header" * bool(part.separator)
             raise InputError(f"{part.name} has two columns named {twice!r}; rename one{remedy}")
         self.parts.append(part)
         self.part_starts.append(self.rows)
@@ -118,7 +118,7 @@ class Table:
                 self.declared.setdefault(len(positions), part.declared[at])
             positions[at] = None
         if extra := [name for at, name in enumerate(part.names) if at not in positions]:
-            warn(f"{part.name}: {extra[0]!r} is not read, since {first.name} lacks it.")
+            warn(f"{part.name}: {extra[0]!r} is not read, because {first.name} has no such column.")
         return list(positions)
 
     def _add_block(self, columns: list[Column]) -> None:
@@ -145,7 +145,7 @@ class Table:
         return list(map(range, self._starts, [*self._starts[1:], self.rows]))
 
     def map_blocks(self, function: Callable[[Block], Result]) -> Iterator[Result]:
-        """In order, though on several threads."""
+        """Apply a function to each block on several threads. The results come in order."""
         if len(self._blocks) == 1:
             return map(function, self)
         return read_ahead(
@@ -186,10 +186,12 @@ class Table:
             return found
         hint = suggest_word(name, self.names)
         if not hint.startswith("did"):
-            hint = f"it has {', '.join(map(repr, self.names[:_NAMES_SHOWN]))}"
+            hint = f"its columns are {', '.join(map(repr, self.names[:_NAMES_SHOWN]))}"
             hint += ", …" * (len(self.names) > _NAMES_SHOWN)
             if self.parts[0].separator:
-                hint += ". If that is misread, set input.separator, input.header or input.skip_rows"
+                hint += (
+                    ". If the table was read wrongly, set input.separator, input.header or input.skip_rows"
+                )
         raise InputError(f"{self.name} has no column {name!r}{purpose}; {hint}")
 
     def read_rows(self, rows: range) -> Iterator[Block]:
@@ -210,6 +212,6 @@ class Table:
         return f"{self.parts[part].name}, data row {row - self.part_starts[part] + 1}"
 
     def quote(self, row: int, position: int) -> tuple[str, str]:
-        """Where a cell lies, and how it begins."""
+        """The place of a cell and the start of its text, for an error message."""
         (text,) = self.read_texts(position, range(row, row + 1))
         return f"{self.place(row)}, column {self.names[position]!r}", text[:60]

@@ -95,7 +95,7 @@ def _has_text_column(name: str, text: str, heads: Sequence[Head], is_told: bool 
             if f"{head.separator} " not in line:
                 return True
             raise InputError(
-                f"{name}, line {header.first_line + 1} may be a text, or a table's header; say which with "
+                f"{name}, line {header.first_line + 1} may be a text or the header of a table; choose with "
                 f"{spell_setting('input.header', False)} or {spell_setting('input.header', True)}"
             )
     first, *others = (row.cells for row in heads[0].rows)
@@ -103,7 +103,9 @@ def _has_text_column(name: str, text: str, heads: Sequence[Head], is_told: bool 
         columns = zip(first, *others, strict=True)
         names_numbers = any(all(map(is_number, below)) and not is_number(cell) for cell, *below in columns)
         if names_numbers or all(map(str.isidentifier, first)):
-            raise InputError(f"{name} is a table; name the column that the model should read `text`")
+            raise InputError(
+                f"{name} is a table; give the name `text` to the column that the model should read"
+            )
     return False
 
 
@@ -121,7 +123,7 @@ def _read_labelled_lines(file: DataFile, encoding: str, line_end: str) -> Part:
             yield [pa.array(labels, pa.string()), pa.array(texts, pa.string())]
         empty_rows.warn()
 
-    return Part(file.name, "fasttext", ("label", "text"), read_blocks(), "as fastText's lines")
+    return Part(file.name, "fasttext", ("label", "text"), read_blocks(), "as fastText lines")
 
 
 def _split_at_returns(line: str) -> list[str]:

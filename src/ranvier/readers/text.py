@@ -86,12 +86,12 @@ def check_encoding(encoding: str) -> None:
         io.TextIOWrapper(io.BytesIO(), encoding)
     except (LookupError, ValueError):
         raise InputError(
-            f"input.encoding: {encoding!r} is not an encoding of text; try cp1252 or utf-16"
+            f"input.encoding: {encoding!r} is not a text encoding; try cp1252 or utf-16"
         ) from None
 
 
 def read_text(file: DataFile, encoding: str, size: int) -> Iterator[str]:
-    """In pieces of about `size` bytes, without a byte-order mark."""
+    """Yield the text in pieces of about `size` bytes, without a byte-order mark."""
     check_encoding(encoding)
     decoder, offset, mark = codecs.getincrementaldecoder(encoding)(), 0, "\ufeff"
     with open_bytes(file) as stream:
@@ -139,7 +139,7 @@ def read_lines(file: DataFile, encoding: str, separator: str) -> Iterator[tuple[
     for text in read_text(file, encoding, MAX_LINE_BYTES):
         *lines, rest = (rest + text).split(separator)
         if len(lines[0] if lines else rest) > MAX_LINE_BYTES:
-            raise InputError(f"{file.name}, line {number}: a line has at most {MAX_LINE_BYTES:,} bytes")
+            raise InputError(f"{file.name}, line {number}: a line can have at most {MAX_LINE_BYTES:,} bytes")
         yield number, lines
         number += len(lines)
     yield number, [rest]
@@ -147,7 +147,7 @@ def read_lines(file: DataFile, encoding: str, separator: str) -> Iterator[tuple[
 
 @dataclass
 class EmptyRows:
-    """Counts those above a row of data, since they put predictions out of step with the file's lines."""
+    """Counts empty rows above a data row, since they make predictions differ from the file's line numbers."""
 
     name: str
     last: int = 0  # the line of the header, or of the latest row that is not empty
@@ -165,5 +165,5 @@ class EmptyRows:
 
     def warn(self) -> None:
         if self.count:
-            left_out = f"leaving out {self.count:,} empty row(s), of which the first is line {self.first}"
+            left_out = f"leaving out {self.count:,} empty row(s); the first is line {self.first}"
             warn(f"{self.name}: {left_out}.")

@@ -1,4 +1,4 @@
-"""Which positions are left out of training and evaluation, and how often the others come."""
+"""Which positions are left out of training and evaluation, and how often the others are drawn."""
 
 from itertools import pairwise
 from typing import Annotated, Any, Literal
@@ -16,11 +16,12 @@ Cubic = tuple[Coefficient, Coefficient, Coefficient, Coefficient]  # the highest
 
 
 class Filter(Section, frozen=True, kw_only=True):
-    """A rule that is not given is as usual for each file's format or, without `defaults`, off.
+    """Rules that choose which chess positions are used.
 
-    `skip` drops that share of the samples at random, and other ones in each pass. The keys after it give
-    each position its own chance to be drawn in a pass, by which validation weights it. Pairs such as
-    (ply, chance) are points of a curve that is straight between them and level beyond them.
+    A rule that is not given has the default for each file's format, or is off if `defaults` is false.
+    `skip` drops that fraction of the samples at random, with a new choice in each pass. The keys after `skip`
+    give each position its own chance of being drawn in a pass; validation uses that chance as a weight. Pairs
+    such as (ply, chance) are points of a curve that is linear between them and constant outside them.
     """
 
     defaults: bool = True
@@ -47,7 +48,7 @@ class Filter(Section, frozen=True, kw_only=True):
             if (points := getattr(self, key)) is None:
                 continue
             if any(left[0] >= right[0] for left, right in pairwise(points)):
-                raise ValueError(f"the points of {key} must be in rising order of their first numbers")
+                raise ValueError(f"the points of {key} must be in increasing order of their first numbers")
             if not any(point[1] for point in points):
                 raise ValueError(f"{key} needs a point whose second number is above 0")
         for key, needed in (("result_cubics", "keep_by_result"), ("piece_shares_min_keep", "piece_shares")):

@@ -41,11 +41,11 @@ def hint_for_key(key: str, data: Mapping[str, Any], tables: Tables, place: str) 
     if meant := [key] if key in fields else find_misspelt(key, fields):
         return ask_if_meant(meant)
     if types := _types_with(key, tables):
-        return f"{key!r} needs the type {join_with_or(types)}, and this is {table.tag}"
+        return f"{key!r} needs the type {join_with_or(types)}, but the type here is {table.tag}"
     if key in ("dropout", "dropout_rate"):
         return 'dropout is a layer of its own, such as { type = "dropout", rate = 0.1 } in `layers`'
     if key in ("threads", "device") and table.cls is Recipe:
-        return f"it is no part of a recipe, so pass it as {spell_option(key)}"
+        return f"it is not part of a recipe, so pass it as {spell_option(key)}"
     inner = list(_inner_tables(data, fields, f"{place}." if place else ""))
     homes = [f"{at}.{key}" for at, present, _ in inner if all(key in _fields_of(each) for each in present)]
     if place and "optimizer" in fields and key in BaseOptimizer.__struct_fields__:
@@ -53,7 +53,7 @@ def hint_for_key(key: str, data: Mapping[str, Any], tables: Tables, place: str) 
     if homes:
         return ask_if_meant(homes)
     if place and key in Recipe.__struct_fields__:
-        return f"{key!r} belongs to the top level, which in a file ends at the first [heading]"
+        return f"{key!r} belongs to the top level; in a file, put it before the first [heading]"
     # Many numbers may be schedules, but a stray key of a schedule is meant for the rate's.
     for at, _, kinds in inner:
         if (types := _types_with(key, kinds)) and ("cosine" not in kinds or at.endswith("learning_rate")):

@@ -10,7 +10,7 @@ from ranvier.recipe.section import Count, FeatureCount, Name, NonNegative, Posit
 
 
 class DenseInput(Section, frozen=True, kw_only=True, tag="dense"):
-    """Rows of numbers, each multiplied by `scale`. Left out, `features` is taken from the data.
+    """Rows of numbers, each multiplied by `scale`. By default, `features` is taken from the data.
 
     With `standardize` and a `scale` of 1, columns that are far from ±1 are standardised.
     """
@@ -21,7 +21,7 @@ class DenseInput(Section, frozen=True, kw_only=True, tag="dense"):
 
 
 class SparseInput(Section, frozen=True, kw_only=True, tag="sparse"):
-    """Sparse rows, binary or valued. Left out, `features` is taken from the data."""
+    """Sparse rows, binary or with values. By default, `features` is taken from the data."""
 
     features: FeatureCount | None = None
 
@@ -31,18 +31,19 @@ Role = Literal["number", "category", "text", "date", "weight", "group", "id", "i
 
 
 class TableInput(Section, frozen=True, kw_only=True, tag="table"):
-    """Named columns, of which `target` is to be predicted. A column's role is in `roles`, or else guessed.
+    """Named columns, of which `target` is predicted. Each column's role is given in `roles`, or guessed.
 
-    `missing` lists more words for a missing value. A number also gets a ramp for each of `bins` quantiles.
-    A category of more than `max_categories` values is hashed. It shares `max_hashed` features with the terms
-    of texts, which are runs of up to `ngrams` words, and of up to `letter_ngrams` letters. Left out, that is
-    4 for short texts and 0 for long ones. `match_case` says whether words that differ only in case are
-    different values.
-    Only a category's `max_one_hot` commonest values have a feature each. With `target_statistics`, one of
-    many values also gets the count and the mean target of the row's value.
+    `missing` lists more words that mean a missing value. A numeric column also gets a piecewise-linear
+    feature for each of `bins` quantiles.
+    A categorical column with more than `max_categories` values is hashed. Hashed columns and text columns
+    share `max_hashed` features. A text's terms are n-grams of up to `ngrams` words, and of up to
+    `letter_ngrams` letters (by default 4 for short texts and 0 for long ones).
+    `match_case` says whether words that differ only in case are different values.
+    Only the `max_one_hot` most common values of a column get their own feature. With `target_statistics`, a
+    column with many values also gets the count and the mean target of the row's value.
     `target` may name several columns. With `label_separator`, its cells are lists of labels.
-    `class_weights` multiplies the weights of the rows that a run trains and validates on.
-    The keys from `separator` to `day_first` say how files are written. `features` is taken from the data.
+    `class_weights` multiplies the weights of the training and validation rows.
+    The keys from `separator` to `day_first` say how to read files. `features` is taken from the data.
     """
 
     target: str | Annotated[tuple[str, ...], Meta(min_length=2, max_length=MAX_TARGETS)] | None = None
@@ -70,7 +71,10 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
 
     def __post_init__(self) -> None:
         if self.letter_ngrams in (1, 2):
-            raise InputError("`letter_ngrams` is the longest run of letters, from 3 to 8, or 0 for none")
+            raise InputError(
+                "`letter_ngrams` is the length of the longest character n-gram; it must be from 3 to 8, or 0 "
+                "for none"
+            )
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -78,9 +82,10 @@ class TableInput(Section, frozen=True, kw_only=True, tag="table"):
 
 
 class WordsInput(Section, frozen=True, kw_only=True, tag="words"):
-    """Every run of `window` words in plain text, or rows of as many word numbers below `vocabulary`.
+    """Every window of `window` words in plain text, or rows of that many word numbers below `vocabulary`.
 
-    Of a text, the commonest words that occur `min_count` times are kept; `vocabulary` becomes their count.
+    From a text, the most common words that occur at least `min_count` times are kept, and `vocabulary` is set
+    to their number.
     """
 
     window: Annotated[int, Meta(ge=1, le=1024)] = 11
@@ -107,7 +112,8 @@ class Chess768(PositionInput, frozen=True, kw_only=True, tag="chess768"):
 class KingBuckets(PositionInput, frozen=True, kw_only=True, tag="king-buckets"):
     """`Chess768` once for each bucket, which the viewer's king square picks from the table `buckets`.
 
-    The table has 64 entries from a1, or if `mirrored` 32 for the files a to d, where the king is put.
+    The table has 64 entries, starting from a1. If `mirrored`, the board is mirrored to put the king on the
+    files a to d, and the table has 32 entries for those files.
     """
 
     buckets: tuple[Annotated[int, Meta(ge=0, lt=64)], ...]
@@ -124,7 +130,7 @@ class HalfKP(PositionInput, frozen=True, kw_only=True, tag="halfkp"):
     """Stockfish 12's features: each king square (64), piece other than a king, and square.
 
     With `mover_is_white`, every position is read as bulletformat stores it, as if White were to move.
-    Left out, it is false, or else that of the model which the run continues.
+    By default it is false, unless the run continues a model that has it set.
     """
 
     mover_is_white: bool | None = None
@@ -149,7 +155,8 @@ class RecordField(Section, frozen=True, kw_only=True):
 class RecordsInput(Section, frozen=True, kw_only=True, tag="records"):
     """Records of a fixed size, whose features are listed by the `feature_function` named `function`.
 
-    `targets` says where a record holds them. Features that lie `factorize_every` apart share a virtual one.
+    `targets` says where the targets are in a record. Features whose numbers differ by a multiple of
+    `factorize_every` share a virtual feature.
     """
 
     function: Name
@@ -164,7 +171,8 @@ class RecordsInput(Section, frozen=True, kw_only=True, tag="records"):
         for target in self.targets:
             if target.offset + np.dtype(target.type).itemsize > self.record_bytes:
                 raise InputError(
-                    f"the {target.type} at offset {target.offset} ends past its {self.record_bytes} bytes"
+                    f"the {target.type} at offset {target.offset} does not fit in a record of "
+                    f"{self.record_bytes} bytes"
                 )
 
     @property

@@ -28,11 +28,11 @@ class BaseLoss(Section, frozen=True, kw_only=True):
         return outputs
 
     def probabilities(self, outputs: np.ndarray) -> np.ndarray:
-        """For the losses that give them."""
+        """The probabilities, for a loss that has them."""
         return self.predictions(outputs)
 
     def fix_at(self, clock: Clock) -> Self:
-        """With each schedule replaced by its value at the clock's one step, without its rounding errors."""
+        """A copy with each schedule replaced by its value at the clock's one step, rounded to 12 decimals."""
         schedules = {key: value for key, value in structs.asdict(self).items() if callable(value)}
         return structs.replace(
             self, **{key: round(each(clock).item(), 12) for key, each in schedules.items()}
@@ -56,7 +56,7 @@ class BaseLoss(Section, frozen=True, kw_only=True):
         return gradient
 
     def target_width(self, units: int) -> int:
-        """With class numbers made one-hot."""
+        """The number of target columns after class numbers are made one-hot."""
         return max(self.target_columns(units))
 
     def lower_losses(self, builder: Builder, outputs: Value, targets: Value) -> Value:
@@ -70,10 +70,13 @@ class BaseLoss(Section, frozen=True, kw_only=True):
 
     def lower_mistakes(self, builder: Builder, outputs: Value, targets: Value) -> Value:
         """One column that is above zero for each sample whose prediction is wrong."""
-        raise InputError("only a classifier is right or wrong; give the loss below which a sample is skipped")
+        raise InputError(
+            "only a classifier's predictions count as right or wrong; instead, give the loss below which a "
+            "sample is skipped"
+        )
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
-        """From (output, *targets, *settings) to (loss, gradient)."""
+        """A rule from (output, *targets, *settings) to (loss, gradient), and its settings."""
         raise NotImplementedError
 
 
@@ -85,14 +88,14 @@ class SquaredError(BaseLoss, frozen=True, kw_only=True, tag="squared-error"):
 
 
 class AbsoluteError(BaseLoss, frozen=True, kw_only=True, tag="absolute-error"):
-    """The sum over outputs of `|output - target|`, which is least at the median."""
+    """The sum over outputs of `|output - target|`, which is smallest at the median."""
 
     def _rule(self) -> tuple[Rule, list[Setting]]:
         return Rule(lambda z, y: (np.abs(z - y), _sign(z - y)), arrays=2), []
 
 
 class Quantile(BaseLoss, frozen=True, kw_only=True, tag="quantile"):
-    """The pinball loss `max(q e, (q - 1) e)` of `e = target - output`. It is least at the `quantile` q."""
+    """The pinball loss `max(q e, (q - 1) e)` of `e = target - output`. It is smallest at the `quantile` q."""
 
     quantile: Annotated[float, Meta(gt=0, lt=1)] = 0.5
 
@@ -168,7 +171,7 @@ class SoftmaxCrossEntropy(BaseLoss, frozen=True, kw_only=True, tag="softmax-cros
         return builder.map(lambda rivals, answers: rivals + 1 - answers, rivals, builder.reduce(chosen))
 
     def _less_the_targets(self, builder: Builder, outputs: Value, targets: Value) -> Value:
-        """The outputs less that of the right class, or their mean under the wanted probabilities."""
+        """The outputs minus the right class's output, or minus their mean under the target probabilities."""
         wanted = builder.dot(outputs, targets)
         return builder.map(operator.sub, outputs, builder.broadcast(wanted, outputs.width))
 
@@ -198,8 +201,9 @@ class ScoreResult(BaseLoss, frozen=True, kw_only=True, tag="score-result"):
     The target is `result_weight * result + (1 - result_weight) * sigmoid(score / scale)`, and the predicted
     score is `scale * output`. With an `offset`, each sigmoid of a score becomes the expected points of a
     win-rate model: the mean of the sigmoids of `score - offset` and `score + offset`. The teacher's scores
-    may have their own scale and offset. An estimate above the target costs `1 + asymmetry` times as much.
-    At a teacher's `p` points, a loss counts `1 + emphasis * ((p - ½)² p (1 - p)) ** emphasis_power` times.
+    may have their own scale and offset. An estimate above the target costs `1 + asymmetry` times as much. If
+    the teacher's expected points are `p`, the loss is weighted by
+    `1 + emphasis * ((p - ½)² p (1 - p)) ** emphasis_power`.
     """
 
     result_weight: Share | Schedule = 0.75
@@ -251,18 +255,19 @@ def _expect_points(x: Number, offset: float) -> tuple[Number, Number]:
 
 
 def _power(error: Number, exponent: Number) -> tuple[Number, Number]:
-    """And its derivative."""
+    """`|error| ** exponent`, and its derivative."""
     size = np.maximum(np.abs(error), 1e-30)
     lesser_power = np.exp((exponent - 1) * np.log(size))
     return lesser_power * np.abs(error), exponent * lesser_power * _sign(error)
 
 
 class WinDrawLoss(BaseLoss, frozen=True, kw_only=True, tag="win-draw-loss"):
-    """The cross-entropy of a softmax over the mover's win, draw and loss, for a score and a game's result.
+    """The cross-entropy of a softmax over win, draw and loss, for the side to move.
 
-    The target is the result, with the weight `result_weight`, blended with the chances that the score gives:
-    `sigmoid((score - draw_margin) / scale)` for a win, the same of `-score` for a loss, and the rest for a
-    draw. The predicted score is the one whose chances give as many points as the network's do.
+    Each position has a score and a game's result. The target is the result, with the weight `result_weight`,
+    blended with the chances that the score gives: `sigmoid((score - draw_margin) / scale)` for a win, the
+    same of `-score` for a loss, and the rest for a draw. The predicted score is the one whose chances give as
+    many points as the network's do.
     """
 
     result_weight: Share | Schedule = 1
@@ -282,7 +287,7 @@ class WinDrawLoss(BaseLoss, frozen=True, kw_only=True, tag="win-draw-loss"):
         return _softmax(outputs)
 
     def predictions(self, outputs: np.ndarray) -> np.ndarray:
-        """With `h` as half the log-odds of the points, `_expect_points` has this inverse."""
+        """The score, by inverting `_expect_points`. `h` is half the log-odds of the expected points."""
         win, draw, loss = np.hsplit(outputs.astype(np.float64), 3)
         ours, theirs = (np.logaddexp(each, draw - math.log(2)) for each in (win, loss))
         h = np.clip((ours - theirs) / 2, -300, 300)
@@ -290,7 +295,7 @@ class WinDrawLoss(BaseLoss, frozen=True, kw_only=True, tag="win-draw-loss"):
         return np.asarray(scores, outputs.dtype)
 
     def read_results(self, targets: np.ndarray) -> np.ndarray:
-        """As a column for each outcome."""
+        """The games' results, with a column for each outcome."""
         return np.column_stack(_split_result(targets[:, 1]))
 
     def sample_losses(self, outputs: np.ndarray, targets: np.ndarray, clock: Clock) -> np.ndarray:
@@ -348,7 +353,7 @@ class Ranking(BaseLoss, frozen=True, kw_only=True, tag="ranking"):
 
     `s⁺` scores a window of words, and `s⁻` the same with a randomly drawn word in its centre (Collobert and
     Weston, 2008). The plan's outputs are both scores. A sample's target multiplies the margin, and is 1.
-    Training draws the share `zipf` of its words about as Zipf's law does. All other draws are uniform.
+    Training draws the fraction `zipf` of those words roughly by Zipf's law. All other draws are uniform.
     """
 
     margin: Positive | Schedule = 1

@@ -146,7 +146,7 @@ def _check_sampled(recipe: Recipe) -> None:
 def layer_optimizer(recipe: Recipe, position: int) -> Optimizer:
     """The recipe's optimiser with one layer's own settings applied.
 
-    With another `type`, the layer keeps the keys that all types have, but for the rate.
+    With another `type`, the layer keeps the keys that all types have, except the learning rate.
     """
     layer = recipe.layers[position]
     changes = layer.optimizer if isinstance(layer, TrainedLayer) else None
@@ -182,7 +182,10 @@ def _lower_layers(builder: Builder, recipe: Recipe, inputs: Value | Features, me
                 )
         unread[name] = None
     if len(unread) > 1:
-        raise InputError(f"recipe: nothing reads the layer {next(iter(unread))!r}; name it in some `inputs`")
+        raise InputError(
+            f"recipe: nothing reads the layer {next(iter(unread))!r}; add it to the `inputs` of a later "
+            "layer, or remove it"
+        )
     if isinstance(outputs, Features):
         raise InputError('recipe: sparse rows need a layer of type = "sparse"')
     return outputs

@@ -15,7 +15,7 @@ from ranvier.recipe.recipe import Recipe
 
 
 def find_grids(recipe: Recipe) -> dict[str, Grid]:
-    """By the name of each tensor that the engine holds in integers, or whose inputs it rounds."""
+    """The grid of each tensor that the engine holds in integers or whose inputs it rounds, by name."""
     entries, rescaled = defaultdict(list), _list_rescaled(recipe)
     for entry in list_tensors(recipe.export or ()):
         if entry.name.partition(".")[0] not in rescaled:
@@ -24,7 +24,7 @@ def find_grids(recipe: Recipe) -> dict[str, Grid]:
 
 
 def find_scales(recipe: Recipe) -> dict[str, float]:
-    """By the name of each tensor that is rounded to multiples of one over this."""
+    """The scale of each rounded tensor, by name. The tensor is rounded to multiples of `1 / scale`."""
     return {name: grid.scale for name, grid in find_grids(recipe).items() if grid.scale}
 
 
@@ -51,8 +51,8 @@ def _make_grid(name: str, parts: Sequence[StoredTensor], rounds: bool) -> Grid:
     forms = {(each.scale if each in integers else None, each.input_scale) for each in parts}
     if len(forms) > 1:
         raise InputError(
-            f"recipe: export: `quantize` rounds all of {name} alike, but its parts differ in `scale` or "
-            f"`input_scale`, or only some are integers; make them agree, "
-            f"or use {spell_setting('quantize', False)}"
+            f"recipe: export: `quantize` rounds all of {name} in the same way, but its parts differ in "
+            "`scale` or `input_scale`, or only some are integers; make them agree, or use "
+            f"{spell_setting('quantize', False)}"
         )
     return Grid(limits, *forms.pop())

@@ -23,7 +23,7 @@ BUILT_IN_ACTIVATIONS: set[str] = set()
 def register(own: Own, /) -> Own:
     """A decorator that lets a recipe use a function or a class by its name.
 
-    It can be an activation, a loss, a layer, a gradient's transform, or a rule for output buckets or for
+    It can be an activation, a loss, a layer, a gradient transform, or a rule for output buckets or for
     samples to skip.
     """
     if not (callable(own) and getattr(own, "__name__", "").isidentifier()):
@@ -42,14 +42,14 @@ def get_registered(name: str, role: str, built_in: Iterable[str] = ()) -> Callab
     if name in _REGISTERED:
         return _REGISTERED[name]
     hint = f"; {suggest_word(name, known)}" if (known := [*built_in, *_REGISTERED]) else ""
-    where = spell("in a file that --plugin names", "before it is used")
-    raise InputError(f"unknown {role} {name!r} (your own needs @ranvier.register, {where}){hint}")
+    where = spell("in a file given with --plugin", "before it is used")
+    raise InputError(f"unknown {role} {name!r} (if it is your own, add @ranvier.register {where}){hint}")
 
 
 def trace_registered(
     name: str, role: str, arguments: int, built_in: Iterable[str] = ()
 ) -> Callable[..., tuple[Number, Number]]:
-    """An element-wise function of the user's, which then also gives its slope along its first argument."""
+    """A user's element-wise function, which then also returns its derivative in its first argument."""
     function = get_registered(name, role, built_in)
     rule = Rule(lambda *given: (function(*given),), arguments)
     try:
@@ -62,7 +62,7 @@ def trace_registered(
 
 
 def check_returned(name: str, what: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
-    """An array that a user's code gave, which must not be broadcast into place."""
+    """Check the shape of an array that a user's code returned, so that it is never broadcast."""
     if (array := np.asarray(given)).shape != shape:
         got = "None" if given is None else f"the shape {array.shape}"
         raise InputError(f"{name} must return {what} with the shape {shape}, but gave {got}")
@@ -90,6 +90,8 @@ def feature_function(function: Callable[..., Any] | None = None, *, cuda_source:
         return partial(feature_function, cuda_source=cuda_source)
     plain = getattr(function, "py_func", function)
     if not inspect.isfunction(plain) or len(inspect.signature(plain).parameters) != 2:
-        raise InputError(f"a feature function takes (record, indices), which {function!r} does not")
+        raise InputError(
+            f"a feature function must take the arguments (record, indices), but {function!r} does not"
+        )
     FUNCTIONS[plain.__name__] = Registered(plain, cuda_source)
     return function

@@ -56,7 +56,7 @@ class ExponentialSchedule(BaseSchedule, frozen=True, kw_only=True, tag="exponent
 
 
 class _Transition(BaseSchedule, frozen=True, kw_only=True):
-    """From `start` to `end` over `epochs` or else the whole run, step by step unless `by_epoch`."""
+    """From `start` to `end` over `epochs` (default: the whole run), at each step unless `by_epoch`."""
 
     end: NonNegative = 0
     epochs: Positive | None = None
@@ -76,21 +76,21 @@ class _Transition(BaseSchedule, frozen=True, kw_only=True):
 
 
 class CosineSchedule(_Transition, frozen=True, kw_only=True, tag="cosine"):
-    """Half a cosine wave from `start` to `end`, step by step, over `epochs` or else the whole run."""
+    """Half a cosine wave from `start` to `end`, step by step, over `epochs` (default: the whole run)."""
 
     def _share_left(self, done: np.ndarray) -> np.ndarray:
         return np.asarray((1 + np.cos(np.pi * done)) / 2)
 
 
 class LinearSchedule(_Transition, frozen=True, kw_only=True, tag="linear"):
-    """A straight line from `start` to `end`, step by step, over `epochs` or else the whole run."""
+    """A straight line from `start` to `end`, step by step, over `epochs` (default: the whole run)."""
 
     def _share_left(self, done: np.ndarray) -> np.ndarray:
         return 1 - done
 
 
 class InverseTimeSchedule(BaseSchedule, frozen=True, kw_only=True, tag="inverse-time"):
-    """`start / (1 + decay * n)`, where `n` samples have been trained on."""
+    """`start / (1 + decay * n)`, where `n` is the number of samples trained on so far."""
 
     decay: NonNegative
 
@@ -99,7 +99,7 @@ class InverseTimeSchedule(BaseSchedule, frozen=True, kw_only=True, tag="inverse-
 
 
 class HalvingSchedule(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
-    """Halved on entering epoch `first_epoch`, and again whenever that number has grown by a quarter."""
+    """Halved at the start of epoch `first_epoch`, and again each time the epoch number grows by a quarter."""
 
     first_epoch: Count = 250
 
@@ -113,7 +113,8 @@ class HalvingSchedule(BaseSchedule, frozen=True, kw_only=True, tag="halving"):
 class PlateauSchedule(BaseSchedule, frozen=True, kw_only=True, tag="plateau"):
     """Multiplied by `factor`, down to `end`, after more than `patience` epochs without progress.
 
-    Progress is a loss below `1 - threshold` times the best so far: the validation loss, if there is one.
+    Progress is a loss below `1 - threshold` times the best so far. The validation loss is used, if there is
+    one.
     """
 
     factor: Share = 0.1
@@ -144,7 +145,10 @@ _Part = (
 
 
 class SequenceSchedule(Section, frozen=True, kw_only=True, tag="sequence"):
-    """`schedules` in turn. Each but the last lasts its number of `epochs`, and counts from its own start."""
+    """Runs `schedules` one after another.
+
+    Each one except the last runs for its entry in `epochs`. Each one counts time from its own start.
+    """
 
     schedules: Annotated[tuple[NonNegative | _Part, ...], Meta(min_length=1, max_length=1000)]
     epochs: tuple[Positive, ...]
@@ -152,7 +156,7 @@ class SequenceSchedule(Section, frozen=True, kw_only=True, tag="sequence"):
     def __post_init__(self) -> None:
         if len(self.epochs) != len(self.schedules) - 1:
             raise InputError(
-                f"`epochs` needs a length for each of the `schedules` but the last: "
+                "`epochs` needs a length for each of the `schedules` except the last: expected "
                 f"{len(self.schedules) - 1}, not {len(self.epochs)}"
             )
 
@@ -184,14 +188,14 @@ def hyperparameter(value: float | Schedule) -> Setting:
 
 
 def positive_hyperparameter(value: float | Schedule) -> Setting:
-    """For a value that is divided by, where a schedule may end at zero."""
+    """A setting that is kept above zero, for a divisor whose schedule may end at zero."""
     return lambda clock: np.maximum(hyperparameter(value)(clock), 1e-30)
 
 
 def share_hyperparameter(key: str, value: float | Schedule, up_to_one: bool = False) -> Setting:
     if highest(value) > 1 or (highest(value) == 1 and not up_to_one):
         raise InputError(
-            f"`{key}` reaches {highest(value)}; it {'cannot pass' if up_to_one else 'must stay below'} 1"
+            f"`{key}` reaches {highest(value)}; it {'cannot exceed' if up_to_one else 'must stay below'} 1"
         )
     return hyperparameter(value)
 

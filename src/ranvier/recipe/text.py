@@ -33,7 +33,9 @@ def read(path: Path) -> Recipe:
 def read_table(path: Path) -> dict[str, Any]:
     try:
         if path.stat().st_size > MAX_RECIPE_BYTES:
-            raise InputError(f"{path}: a recipe is at most {MAX_RECIPE_BYTES:,} bytes; is this a data file?")
+            raise InputError(
+                f"{path}: a recipe can have at most {MAX_RECIPE_BYTES:,} bytes; is this a data file?"
+            )
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -168,7 +170,7 @@ def _place(table: Any, part: str, key: str) -> Any:
 
 @cache
 def _type_info(kind: Any) -> inspect.Type:
-    """A recipe's takes tens of milliseconds, and a run converts its recipe several times."""
+    """The type's description, cached: a recipe's takes tens of milliseconds, and is needed several times."""
     return inspect.type_info(kind)
 
 
@@ -201,7 +203,7 @@ def _is_nested(data: Any) -> bool:
 
 
 def _too_deep(origin: str) -> InputError:
-    return InputError(f"{origin}: tables and lists may lie at most {MAX_NESTING} deep")
+    return InputError(f"{origin}: tables and lists can be nested at most {MAX_NESTING} levels deep")
 
 
 def _check_words(data: Any, kind: inspect.Type, origin: str, place: str) -> None:

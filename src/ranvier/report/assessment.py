@@ -41,8 +41,8 @@ def assess_model(
     metrics = model.evaluate(data, target, changes=changes)
     summary = table(metrics, [map(number, metrics.values())])
     if metrics.positive is not None:
-        note = f"For the metrics from roc_auc on, the positive class is {metrics.positive}."
-        note += f" It is predicted from a probability of {model.recipe.threshold}." * bool(
+        note = f"For roc_auc and the metrics after it, the positive class is {metrics.positive}."
+        note += f" It is predicted when its probability is at least {model.recipe.threshold}." * bool(
             model.recipe.threshold
         )
         summary = join_html(summary, tag("p", note, class_="note"))
@@ -124,7 +124,7 @@ def _confusion_matrix(pairs: Counter[tuple[int, int]], labels: Sequence[object])
         tag("tfoot", tag("tr", tag("th", "Precision"), *precisions)),
         class_="confusion upright" if upright else "confusion",
     )
-    note = "Numbers of samples, unweighted. The shade is a cell's share of its row."
+    note = "Numbers of samples, unweighted. The shade shows each cell's share of its row."
     return join_html(tag("div", grid, class_="wide"), tag("p", note, class_="note"))
 
 
@@ -150,12 +150,12 @@ def _label_table(counts: np.ndarray, labels: Sequence[object]) -> Html:
         shares = _share(found, found + missed), _share(found, found + false)
         rows.append([labels[label], *map(number, cells), *shares])
     outcomes = ["True positives", "False negatives", "False positives", "True negatives"]
-    note = f"Numbers of samples, unweighted, for the commonest {len(rows)} of {counts.shape[1]:,} labels."
+    note = f"Numbers of samples, unweighted, for the most common {len(rows)} of {counts.shape[1]:,} labels."
     return join_html(table(["Label", *outcomes, "Recall", "Precision"], rows), tag("p", note, class_="note"))
 
 
 def _residual_plots(model: Model, blocks: Blocks) -> Html:
-    """Each value draws a lot, and the lowest lots are kept, so all have the same chance."""
+    """Plot a uniform random sample: each value gets a random key, and the lowest keys are kept."""
     kept, values, generator = np.empty((3, 0)), 0, np.random.default_rng(0)
     are_scores = isinstance(model.recipe.loss, ScoreResult | WinDrawLoss)
     for samples, outputs in blocks:
@@ -165,7 +165,7 @@ def _residual_plots(model: Model, blocks: Blocks) -> Html:
             actual = actual * np.array(scaling.deviation) + scaling.mean
         actual = actual.ravel()
         if are_scores and np.isin(actual, ABSENT_SCORES).any():
-            return tag("p", "The positions have no scores to draw predictions against.", class_="note")
+            return tag("p", "The positions have no scores to plot the predictions against.", class_="note")
         kept = np.hstack([kept, [generator.random(len(actual)), predicted, actual]])
         kept, values = kept[:, kept[0].argsort()[:MOST_DOTS]], values + len(actual)
     note = f"{kept.shape[1]:,} of {values:,} predictions are drawn."

@@ -1,4 +1,4 @@
-"""What only a chess network is asked: its loss in each bucket, and how many of its units are at work."""
+"""The report's parts for a chess network: its loss in each bucket, and how many units are active."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -59,7 +59,7 @@ def loss_by_bucket(model: Model, dataset: Dataset) -> Html:
     note = (
         "These are the network's own buckets."
         if own
-        else "The network has no buckets, so these are bullet's."
+        else "The network has no buckets, so bullet's bucket rule is used here."
     )
     return join_html(
         tag("h3", "Loss by bucket"),
@@ -69,7 +69,7 @@ def loss_by_bucket(model: Model, dataset: Dataset) -> Html:
 
 
 def describe_units(model: Model, data: Data | None) -> Html:
-    """Without data, on the few positions that exports are checked on."""
+    """Describe dead units and sparsity. Without data, it uses the positions that exports are checked on."""
     dataset = transform_inputs(model.recipe, model.fitted, data or PROBE_POSITIONS)
     samples, plan = sample_evenly(dataset, _SAMPLED_POSITIONS), make_plan(model.recipe, training=False)
     rows = [
@@ -77,10 +77,10 @@ def describe_units(model: Model, data: Data | None) -> Html:
         for name, value in find_dense_inputs(plan).items()
     ]
     note = (
-        f"What each dense layer reads, on {len(samples):,} {'' if data else 'built-in '}positions. A dead "
-        "input is zero in all of them, and a stuck one has another value that never changes. An engine can "
-        "skip a group of four inputs that are all zero."
-    ) + ("" if data else " Give --data for surer counts, and for the loss by bucket.")
+        f"The inputs of each dense layer, measured on {len(samples):,} "
+        f"{'' if data else 'built-in '}positions. A dead input is zero in all of them, and a stuck input has "
+        "a constant value other than zero. An engine can skip a group of four inputs that are all zero."
+    ) + ("" if data else " Give --data for more reliable counts, and for the loss by bucket.")
     header = ["Layer", "Inputs", "Dead", "Stuck", "Zero", "Zero groups of 4"]
     return join_html(tag("h3", "Dead units and sparsity"), table(header, rows), tag("p", note, class_="note"))
 

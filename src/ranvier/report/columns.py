@@ -6,8 +6,8 @@ from ranvier.report.markup import Html, join_html, number, table, tag
 _MOST_ROWS = 30
 _HEADER = ("Column", "Role", "Importance", "")
 _NOTE = (
-    "Importance is how much the loss on held-out rows rose when the column was shuffled. "
-    "Columns that repeat each other share it, and a value near zero is noise."
+    "Importance is how much the loss on held-out rows rose when the column was shuffled. Columns that carry "
+    "the same information share their importance, and a value near zero is noise."
 )
 
 

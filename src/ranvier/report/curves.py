@@ -32,8 +32,8 @@ def draw_curves(labels: Sequence[object], truths: np.ndarray, chances: np.ndarra
     )
     note = (
         f"Each curve is for one class against all others, on {len(truths):,} of {rows:,} samples, "
-        "unweighted. For calibration, the samples are cut into equal groups by their probability. "
-        "A well calibrated model follows the dashed line there."
+        "unweighted. For calibration, the samples are split into equal groups by their probability. A well "
+        "calibrated model follows the dashed line in that plot."
     )
     return join_html(
         tag("div", *names, class_="legend"),

@@ -26,9 +26,9 @@ def weight_ranges(model: Model) -> Html:
         rows.append(row + (_against(limit, tensor) if format_name else []))
     note = "These are the tensors of the ensemble's first member. " * (model.recipe.members > 1)
     note += "Each histogram has zero in its middle, and logarithmic counts. " + (
-        f"The limits are those of --format {format_name}; red lines mark them where they are near."
+        f"The limits are those of --format {format_name}; red lines mark them when the weights come close."
         if format_name
-        else "No quantised format holds this network, so there are no limits."
+        else "No quantised format supports this network, so there are no limits."
     )
     return join_html(table(header, rows), tag("p", note, class_="note"))
 
@@ -39,7 +39,7 @@ def _against(limit: Limit | None, tensor: np.ndarray) -> list[str]:
     sizes = np.abs(tensor[limit.rows])
     used = f"{sizes.max() / limit.size:.1%}"
     if beyond := int(np.count_nonzero(sizes > limit.size)):
-        used = tag("strong", f"{used}, {beyond:,} beyond", class_="warning")
+        used = tag("strong", f"{used}, {beyond:,} over the limit", class_="warning")
     part = f" in {len(sizes):,} rows" if len(sizes) < len(tensor) else ""
     return [f"{limit.type} × {limit.scale:g}{part}", f"±{number(limit.size)}", used]
 

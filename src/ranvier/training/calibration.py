@@ -37,8 +37,8 @@ def check_temperature(recipe: Recipe) -> None:
     is_linear |= isinstance(last, Sampled) and not recipe.lists_labels  # a softmax ignores its offset
     if recipe.fit_temperature and not (is_linear and gives_probabilities(recipe.loss)):
         raise InputError(
-            "recipe: `fit_temperature` is for a classifier whose last layer has weights and no activation, "
-            "with no `export` list and no sampled lists of labels"
+            "recipe: `fit_temperature` can be used only for a classifier whose last layer has weights and no "
+            "activation, with no `export` list and no sampled lists of labels"
         )
 
 
@@ -154,7 +154,8 @@ def _measure_importance(
 def _match_mean_count(model: Model, datasets: Sequence[Dataset]) -> Preprocessor:
     """A count model is scaled so that it predicts the mean of its data.
 
-    The loss's optimum does that, but dropout, weight decay and early stopping leave it some per cent off.
+    The loss's optimum does that, but dropout, weight decay and early stopping leave an error of a few per
+    cent.
     """
     scaling = model.fitted.target
     if not (isinstance(model.recipe.loss, Poisson) and isinstance(scaling, Standardized)):

@@ -117,10 +117,10 @@ class Checkpointer:
             except PermissionError as error:
                 if is_last:
                     raise
-                warn(f"{error.filename} is in use, so it stays as it was until a later save.")
+                warn(f"{error.filename} is in use, so it was not updated; a later save will try again.")
         except OSError as error:
             kept, resume = folder.find_last_checkpoint(), spell_option("resume", True)
             raise TrainingError(
                 f"cannot save {error.filename or folder.path}: {error.strerror}."
-                + (f" Once that is mended, {resume} goes on from {kept}." if kept else "")
+                + (f" After you fix that, {resume} goes on from {kept}." if kept else "")
             ) from run.error

@@ -36,7 +36,7 @@ class EpochExports:
         self._data = None if is_needless else data
 
     def rehearse(self) -> None:
-        """Refuses a format that cannot hold the network now, and not after the first epochs."""
+        """Try the export now, so that a format that cannot hold the network fails before training starts."""
         run = self._run
         if run.state.samples or run.strategy.of_models.ranks.size > 1:
             return  # a run that has begun goes on, and no rank has the whole of a split model
@@ -52,7 +52,7 @@ class EpochExports:
             self._export(zeros, Path(folder, "network"))
 
     def write(self, epoch: int) -> None:
-        """From the epoch's saved model. Whatever goes wrong, the run goes on."""
+        """Export the epoch's saved model. A failure is only a warning, and the run continues."""
         suffix = _SUFFIXES.get(self._format.partition("-")[0], "bin")
         source, path = self._folder.locate_export(epoch, suffix)
         try:
@@ -60,7 +60,7 @@ class EpochExports:
             self._export(read_model(source, self._run.hardware)[0], path)
         except Exception as error:
             cause = str(error) if isinstance(error, RanvierError | OSError) else repr(error)
-            warn(f"{path} was not written: {cause}. The run goes on, and the model is in {source}.")
+            warn(f"{path} was not written: {cause}. The run continues, and the model is in {source}.")
 
     def _export(self, model: Model, path: Path) -> None:
         report = model.export(path, self._format, data=self._data, changes=self._changes, overwrite=True)

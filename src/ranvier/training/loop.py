@@ -1,4 +1,4 @@
-"""The training loop: bursts of steps, and the end of each epoch."""
+"""The training loop: runs of steps, and the end of each epoch."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ class Loop:
         self._signalled: Callable[[], bool] = lambda: False
 
     def measure_baseline(self) -> None:
-        """For a resumed run whose history was validated by another objective than it has now."""
+        """Validate again, for a resumed run whose earlier epochs used a different objective."""
         run, history = self._run, self._run.state.history
         if not (self._validation and history):
             return
@@ -60,7 +60,9 @@ class Loop:
         loss = self._ranks.leaders(measured.scores["loss"])
         history[-1], run.state.best_checkpoint = structs.replace(history[-1], baseline=loss), None
         log.info(
-            "From here on valid_loss measures another objective, by which the model so far has %.6g.", loss
+            "From now on, valid_loss measures a different objective. By that objective, the model so far "
+            "has a loss of %.6g.",
+            loss,
         )
 
     def finish(self) -> Model:
@@ -83,7 +85,7 @@ class Loop:
             model = self._checkpointer.save(is_over=bool(reason))
             if not reason and folder:
                 number, resume = len(run.state.history) + 1, spell_option("resume", True)
-                log.warning("Stopped in epoch %d and saved; %s goes on from there.", number, resume)
+                log.warning("Stopped in epoch %d and saved; use %s to continue from there.", number, resume)
             if run.error:
                 raise run.error
             if reason and len(history) < run.recipe.epochs:
@@ -175,7 +177,9 @@ class Loop:
                 return False
             totals.spend("validation", time.perf_counter() - started)
         if not totals.weight:
-            warn(f"every sample of epoch {number} has a weight of zero, so it taught nothing.")
+            warn(
+                f"every sample of epoch {number} has a weight of zero, so the model learned nothing from it."
+            )
         phases = {phase: round(seconds, 6) for phase, seconds in totals.phases.items()}
         losses = totals.mean_loss, valid_loss
         epoch = Epoch(number, totals.samples, totals.seconds, *losses, metrics, phases, run.state.changes)

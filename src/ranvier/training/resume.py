@@ -1,4 +1,4 @@
-"""Going on from earlier work: what a resumed run must keep, and what a new run takes from a model."""
+"""Continuing from earlier work: what a resumed run must keep, and what a new run takes from a model."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -36,16 +36,15 @@ log = logging.getLogger("ranvier")
 def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> None:
     """Refuse every difference between a checkpoint's run and the one asked for that would change a step."""
     before, now = text.to_data(checkpoint.recipe), text.to_data(recipe)
-    begin_anew = f"begin a new run with {spell_option('init')}"
+    begin_anew = f"start a new run with {spell_option('init')}"
     before["epochs"] = max(before["epochs"], now["epochs"])
     for key in (*_LIMITS, "precision", "positive", "threshold", "model_bits", "checkpoints", "cluster"):
         before[key] = now.get(key)
     if changes := list(_differences(before, now, "")):
         raise InputError(
-            f"cannot resume with another recipe: {'; '.join(changes)}. Only more epochs and another "
-            f"{', '.join(_LIMITS)}, precision, positive, threshold, model_bits, checkpoints or cluster "
-            "are allowed; "
-            f"for anything else, {begin_anew}"
+            f"cannot resume with a different recipe: {'; '.join(changes)}. You can only raise epochs, and "
+            f"change {', '.join(_LIMITS)}, precision, positive, threshold, model_bits, checkpoints or "
+            f"cluster; for anything else, {begin_anew}"
         )
     for name, code in run.own_code.items():
         if checkpoint.run.own_code.get(name, code) != code:
@@ -57,13 +56,13 @@ def check_resumable(checkpoint: Checkpoint, recipe: Recipe, run: RunState) -> No
     validates_alike = bool(checkpoint.run.valid_fingerprint) == bool(run.valid_fingerprint)
     if validates_alike and checkpoint.run.data_fingerprint != run.data_fingerprint:
         raise InputError(
-            "cannot resume: the training data is not the run's; give the same files in the same order, with "
-            f"any share held out as before, or {begin_anew}"
+            "cannot resume: the training data differs from the data that the run started with; give the same "
+            f"files in the same order, with the same validation fraction, or {begin_anew}"
         )
     if checkpoint.run.valid_fingerprint != run.valid_fingerprint:
         raise InputError(
-            "cannot resume: the validation data is not the run's; "
-            f"give the same {spell_option('valid')} as before"
+            "cannot resume: the validation data differs from the data that the run started with; give the "
+            f"same {spell_option('valid')} as before"
         )
 
 
@@ -90,7 +89,7 @@ def _differences(before: Any, now: Any, key: str) -> Iterator[str]:
 
 def _brief(value: Any) -> str:
     if isinstance(value, list):
-        return f"{len(value)} long"
+        return f"{len(value)} items long"
     return "unset" if value is None else str(value.get("type", value) if isinstance(value, dict) else value)
 
 
@@ -120,7 +119,9 @@ def find_checkpoint_of(model: Model, folder: Path, strategy: Strategy) -> Checkp
                 return checkpoint
     if paths:
         log.info(
-            "No checkpoint in %s has its model's weights, so the optimiser's moments start at zero.", folder
+            "No checkpoint in %s has the same weights as the model, so the optimiser's moments start at "
+            "zero.",
+            folder,
         )
     return None
 
@@ -130,27 +131,33 @@ def start_from(learner: Learner, recipe: Recipe, model: Model, checkpoint: Check
     before, now = text.to_data(model.recipe), text.to_data(recipe)
     before["input"]["class_weights"] = now["input"].get("class_weights")
     if changes := list(_differences(before["input"], now["input"], "input")):
-        raise InputError(f"the new run must read its inputs as the model does: {'; '.join(changes)}")
+        raise InputError(
+            f"the new run must read its inputs in the same way as the model: {'; '.join(changes)}"
+        )
     if recipe.members != model.recipe.members:
-        raise InputError(f"the model has {model.recipe.members} member(s), so the new run needs as many")
+        raise InputError(
+            f"the model has {model.recipe.members} member(s), so the new run needs the same number"
+        )
     weights = add_factorisers(
         learner.plan, transform_weights(learner.plan, _fold_dropped(learner.plan, model))
     )
     if unused := weights.keys() - {parameter.name for parameter in learner.plan.model_parameters}:
-        raise InputError(f"the recipe has no place for {', '.join(sorted(unused))}")
+        raise InputError(f"the recipe has no tensor that matches {', '.join(sorted(unused))}")
     learner.set_weights(weights | clip_to_types(learner.plan, weights))
     for name in (update.parameter.name for update in learner.plan.updates):
         optimizer = layer_optimizer(recipe, recipe.layer_names.index(strip_member(name.rpartition(".")[0])))
         clip = highest(optimizer.clip_weights or 0) if name.endswith((".weights", ".bias")) else 0
         if clip and (largest := np.abs(weights[name]).max()) > np.float32(clip):
-            raise InputError(f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise the clip")
+            raise InputError(
+                f"{name} reaches {largest:.6g}, beyond clip_weights = {clip}; raise clip_weights"
+            )
     warn_of_limits(learner.plan, weights)
     if checkpoint:
         plan = model._strategy.part_of(make_tensor_plan(checkpoint.recipe))
         if learner.take_over_moments(plan, checkpoint.tensors):
             log.info("The optimiser's moments come from the checkpoint of step %d.", checkpoint.steps)
         elif any(update.moments for update in learner.plan.updates):
-            log.info("The checkpoint has no moments that suit this optimiser, so they start at zero.")
+            log.info("The checkpoint has no moments that fit this optimiser, so they start at zero.")
 
 
 def _fold_dropped(plan: Plan, model: Model) -> Tensors:
@@ -162,7 +169,8 @@ def _fold_dropped(plan: Plan, model: Model) -> Tensors:
                 if shared.name in shapes:
                     continue  # the learner refuses the layer's new size, and names the first that differs
                 raise InputError(
-                    f"{parameter.layer} cannot lose its `shared_units` while it changes size or is split"
+                    f"{parameter.layer} cannot lose its `shared_units` while it changes size or is split "
+                    "among ranks"
                 )
             weights[parameter.name] = parameter.transform.fold(weights[parameter.name], weights)
             del weights[shared.name]
@@ -191,4 +199,4 @@ def take_imported_moments(learner: Learner, moments: Mapping[str, np.ndarray]) -
     if learner.take_over_moments(replace(learner.plan, operations=tuple(updates)), {**moments, **counts}):
         log.info("The optimiser's moments come from the imported checkpoint.")
     elif any(update.moments for update in learner.plan.updates):
-        log.info("The checkpoint has no moments that suit this optimiser, so they start at zero.")
+        log.info("The checkpoint has no moments that fit this optimiser, so they start at zero.")

@@ -1,4 +1,4 @@
-"""A run under way: its parts, what callbacks may do to it, and when it ends."""
+"""A run in progress: its parts, what callbacks may do to it, and when it ends."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -54,8 +54,8 @@ class ActiveRun:
     def change(self, changes: Mapping[str, Any]) -> None:
         if fixed := [key for key in changes if not _CHANGEABLE.fullmatch(key)]:
             raise InputError(
-                f"{fixed[0]} cannot change during a run; the optimiser's keys can, as can dropout rates, "
-                "activation_penalty, skip_backward, and the loss's result_weight, exponent and margin"
+                f"{fixed[0]} cannot change during a run; you can change only the optimiser's keys, dropout "
+                "rates, activation_penalty, skip_backward, and the loss's result_weight, exponent and margin"
             )
         merged = dict(self.state.changes)
         for key, value in changes.items():
@@ -98,7 +98,7 @@ def find_best_epoch(recipe: Recipe, history: Sequence[Epoch]) -> Epoch | None:
 
 
 def find_end_reason(recipe: Recipe, state: RunState) -> str | None:
-    """In words that follow "The run has". A resumed run decides as the whole one would."""
+    """Why the run has ended, in words that follow "The run has", or None. Resuming does not change it."""
     history, best = state.history, find_best_epoch(recipe, state.history)
     if len(history) >= recipe.epochs:
         return f"finished all of its {len(history)} epochs"

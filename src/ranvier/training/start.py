@@ -64,24 +64,30 @@ def train(
     metrics: Sequence[Metric] = (),
     positive: Label | None = None,
 ) -> Model:
-    """Train a network, and with `out` keep the run's files in that folder.
+    """Train a network. With `out`, the run's files are kept in that folder.
 
-    `recipe` is a `Recipe`, a built-in name or a file. With None it is that of the run to `resume`, or that of
-    the model to `init` from, or else the data picks one. `changes` then replaces values by dotted key.
-    `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is more data, or the
-    share of `data` to hold out. A table's rows with one `group` are held out together.
-    A list of strings with a `target` is read as texts, whose words start from the file `vectors`, if given.
-    Ctrl-C, SIGTERM and SIGHUP take their usual effect once the run is saved.
-    The `metrics` are measured on the validation data after every epoch. Each is a name that `evaluate` gives,
-    or a function of the targets and the predictions. `positive` is their class. The model keeps it.
-    Under `mpiexec` or `srun`, every rank makes this call, and they share the run.
+    `recipe` is a `Recipe`, a built-in name or a file. If it is None, the recipe comes from the run to
+    `resume` or from the model in `init`, or else it is chosen from the data. `changes` then replaces values
+    by dotted key.
+
+    `data` and its labels are arrays, sparse matrices, paths or lists of paths. `valid` is validation data, or
+    the fraction of `data` to hold out. A table's rows with the same `group` are held out together.
+    A list of strings with a `target` is read as texts. `vectors` is a file of pretrained word vectors that
+    their words start from.
+
+    The `metrics` are measured on the validation data after every epoch. Each is a name that `evaluate`
+    returns, or a function of the targets and the predictions. `positive` is the positive class for the
+    metrics, and is stored in the model.
+
+    Ctrl-C, SIGTERM and SIGHUP take their usual effect after the run is saved.
+    Under `mpiexec` or `srun`, every rank must make this call, and the ranks share the run.
     """
     ranks, changes = world(), {**(changes or {}), **({} if positive is None else {"positive": positive})}
     with ranks.together(), ExitStack() as stack:
         _check_hooks(callbacks, metrics)
         _check_arguments(out, resume, overwrite)
         if init is not None and vectors is not None:
-            raise InputError(f"{spell_option('init')} and {spell_option('vectors')} exclude each other")
+            raise InputError(f"{spell_option('init')} and {spell_option('vectors')} cannot be used together")
         asked = None if recipe is None else builtin.find(recipe)
         ranks.timeout_seconds = _find_early_timeout(asked, changes)
         hardware = share_machine(Hardware(device, threads), ranks).present()
@@ -153,14 +159,14 @@ def train(
 def _check_arguments(out: PathLike | None, resume: bool, overwrite: bool) -> None:
     if resume and overwrite:
         raise InputError(
-            f"{spell_option('resume', True)} and {spell_option('overwrite', True)} exclude each other"
+            f"{spell_option('resume', True)} and {spell_option('overwrite', True)} cannot be used together"
         )
     if resume and out is None:
         raise InputError("`resume` needs `out`, the folder of the run")
 
 
 def _warn_of_shared_units(recipe: Recipe) -> None:
-    """They are easily forgotten when a stack's `units` or its number of buckets is changed."""
+    """`shared_units` is easily forgotten when a stack's `units` or its number of buckets is changed."""
     names = recipe.layer_names
     layers = dict(zip(names, recipe.layers, strict=True))
     for before, bucket in zip(names, recipe.layers[1:], strict=False):
@@ -190,7 +196,7 @@ def _check_hooks(callbacks: object, metrics: object) -> None:
 
 
 def _find_early_timeout(asked: Recipe | None, changes: Mapping[str, Any]) -> float:
-    """The recipe is settled only when the leader has read the checkpoint, and a large one takes long."""
+    """A timeout to use until the recipe is known, since reading a large checkpoint can be slow."""
     if (seconds := changes.get("cluster.timeout_seconds")) is None:
         return (asked.cluster if asked else Cluster()).timeout_seconds
     return text.convert(
@@ -232,7 +238,7 @@ def _cache_training(prepared: Prepared, held_out: HeldOutRows | None, plan: Plan
     members = f" in {recipe.members} members" * (recipe.members > 1)
     valid = f", validating on {_spell_count(held_out.whole)}" if held_out else ""
     if held_out and held_out.folds:
-        valid += ", of which each member leaves out its own share"
+        valid += ", of which each member holds out a different part"
     log.info("Training %s", f"{weights:,} weights{members} on {samples} samples{valid}.")
     return training
 

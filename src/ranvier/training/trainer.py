@@ -32,7 +32,7 @@ from ranvier.recipe.section import MAX_BATCH_SIZE
 class Trainer:
     """A network that takes one step for each batch that it is given.
 
-    Widths that the recipe leaves open are taken from the first batch.
+    Widths that the recipe does not give are taken from the first batch.
     """
 
     def __init__(self, recipe: Recipe | PathLike, *, threads: int | None = None, device: str = "cpu") -> None:
@@ -40,9 +40,11 @@ class Trainer:
         self._learner: Learner | None = None
         self._fitted = NOTHING_FITTED
         if isinstance(self._recipe.input, TableInput):
-            raise InputError("a table's columns are fitted to all of its rows, so it needs `train`")
+            raise InputError(
+                "a table's preprocessing must be fitted to all of its rows, so use `train` instead of Trainer"
+            )
         if self._recipe.workers:
-            raise InputError("a single step has no use for `workers`")
+            raise InputError("Trainer takes one step at a time, so it cannot use `workers`; remove that key")
         _refuse_plateaus(text.plain(self._recipe))
 
     def step(
@@ -53,9 +55,9 @@ class Trainer:
         sample_weight: Data | None = None,
         epochs_done: float = 0,
     ) -> float:
-        """Learn from all these rows at once, and return their mean loss before that.
+        """Take one step on all these rows, and return their mean loss before the step.
 
-        `epochs_done` is the time that schedules see, and may be fractional.
+        `epochs_done` tells the schedules how far training has come, and may be fractional.
         """
         if not self._learner and isinstance(self._recipe.input, DenseInput | SparseInput):
             self._fitted = Preprocessor(inputs=find_names(data), target_names=find_target_names(target))
@@ -65,7 +67,7 @@ class Trainer:
         )
         if dataset.rows > MAX_BATCH_SIZE:
             raise InputError(
-                f"{dataset.name} has {dataset.rows:,} rows; a batch holds up to {MAX_BATCH_SIZE:,}"
+                f"{dataset.name} has {dataset.rows:,} rows; a batch can hold at most {MAX_BATCH_SIZE:,}"
             )
         recipe = self._recipe if self._learner else infer_shapes(self._recipe, dataset)
         plan = self._learner.plan if self._learner else make_plan(recipe, training=True)
@@ -92,13 +94,14 @@ class Trainer:
 
 
 class Updater:
-    """Applies an optimiser to the caller's arrays, in place and in NumPy. Schedules span `epochs`."""
+    """Applies an optimiser to your own NumPy arrays, in place. `epochs` is the length of the schedules."""
 
     def __init__(self, optimizer: Optimizer, arrays: Sequence[np.ndarray], *, epochs: float = 1) -> None:
         optimizer = text.convert(text.plain(optimizer), Optimizer, "optimizer")
         if optimizer.needs_layers or optimizer.averaging != 1:
             raise InputError(
-                "this optimiser needs a network's inputs, output gradients or model, and not just gradients"
+                "this optimiser needs a network's inputs, output gradients or model, but Updater has only "
+                "the gradients; use Trainer or `train`"
             )
         _refuse_plateaus(text.plain(optimizer))
         if not epochs > 0:
@@ -133,7 +136,7 @@ class Updater:
         self._executor: ReferenceExecutor = ReferenceExecutor(self._plan, borrowed)
 
     def step(self, gradients: Sequence[np.ndarray], *, epochs_done: float = 0) -> None:
-        """Take a step, given the gradient of the loss for each array. Schedules see `epochs_done`."""
+        """Take a step, given the gradient of the loss for each array. Schedules use `epochs_done`."""
         if (shapes := [np.shape(each) for each in gradients]) != self._shapes:
             raise InputError(f"the gradients have the shapes {shapes}, but the arrays have {self._shapes}")
         self._gradients, one = gradients, np.ones(1)
@@ -147,13 +150,13 @@ class Updater:
 
 def _time(epochs_done: float) -> np.ndarray:
     if not 0 <= epochs_done < np.inf:
-        raise InputError(f"`epochs_done` counts from 0; it cannot be {epochs_done}")
+        raise InputError(f"`epochs_done` must be a finite number of 0 or more, not {epochs_done}")
     return np.array([epochs_done])
 
 
 def _refuse_plateaus(data: object) -> None:
     if isinstance(data, dict) and data.get("type") == "plateau":
-        raise InputError("a plateau schedule watches each epoch's loss, which only `train` knows")
+        raise InputError("a plateau schedule needs each epoch's loss, so it works only with `train`")
     if isinstance(data, dict | list | tuple):
         for part in data.values() if isinstance(data, dict) else data:
             _refuse_plateaus(part)

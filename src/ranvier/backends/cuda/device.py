@@ -21,7 +21,7 @@ Memory = Any
 
 
 def open_device(place: int = 0) -> "Device":
-    """The GPU at a place among those that CUDA shows, counting round. An error says what is missing."""
+    """Open the GPU with index `place`, modulo the number of visible GPUs. An error says what is missing."""
     try:
         import cupy
     except ImportError as error:
@@ -37,7 +37,7 @@ def open_device(place: int = 0) -> "Device":
         if error.status == _OLD_DRIVER and (driver := runtime.driverGetVersion()):
             raise InputError(
                 f"the NVIDIA driver supports CUDA {driver // 1000}.{driver % 1000 // 10}, which is too old "
-                f"for this CuPy; update the driver, or with CUDA 12 {_INSTALL_CUDA_12}"
+                f"for this CuPy; update the driver, or, to use CUDA 12, {_INSTALL_CUDA_12}"
             ) from None
         cause = "there is no NVIDIA driver" if error.status == _OLD_DRIVER else _first_line(error)
         raise InputError(
@@ -52,9 +52,9 @@ def open_device(place: int = 0) -> "Device":
     card = f"{device.kind().decode()} has the compute capability {device.capability / 10}"
     if device.capability < _LEAST_CAPABILITY:
         remedy = spell_option("device", "cpu")
-        raise InputError(f"{card}, and Ranvier needs {_LEAST_CAPABILITY / 10}; use {remedy}")
+        raise InputError(f"{card}, but Ranvier needs at least {_LEAST_CAPABILITY / 10}; use {remedy}")
     if version >= 13 and device.capability < _LEAST_CAPABILITY_OF_CUDA_13:
-        raise InputError(f"{card}, which CUDA {version} no longer compiles for; {_INSTALL_CUDA_12}")
+        raise InputError(f"{card}, which CUDA {version} no longer supports; {_INSTALL_CUDA_12}")
     return device
 
 
@@ -164,7 +164,7 @@ class Device:
         return step
 
     def kernels(self, source: str) -> Callable[..., None]:
-        """Compile kernels whose arguments have 64 bits, but for a last `int`. The result queues one."""
+        """Compile kernels whose arguments have 64 bits, except a last `int`. The result queues one."""
         with self._error_context():
             module = self._cupy.RawModule(code=source, options=("--std=c++17",))
 

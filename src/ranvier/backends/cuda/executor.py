@@ -232,8 +232,9 @@ class CudaExecutor:
         needed, free = sum(buffer.nbytes for buffer in missing), self._device.free_bytes()
         if needed > free:
             raise InputError(
-                f"the recipe needs {needed / 1e9:,.1f} GB of GPU memory, but {free / 1e9:,.1f} GB is free; "
-                "use a smaller batch_size or fewer units, or stop the other programs that `nvidia-smi` lists"
+                f"the recipe needs {needed / 1e9:,.1f} GB of GPU memory, but only {free / 1e9:,.1f} GB is "
+                "free; use a smaller batch_size or fewer units, or stop the other programs that `nvidia-smi` "
+                "lists"
             )
         for buffer in missing:
             self._memory[buffer] = self._device.allocate(buffer.nbytes, buffer.zeroed)

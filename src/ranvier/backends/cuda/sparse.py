@@ -57,7 +57,9 @@ class SparseInput:
         if features.max_active:
             entries = self._lines * 4 * blocks_for(features.max_active, 4)
         if entries > MOST_ENTRIES:
-            raise InputError(f"a batch on the GPU holds up to {MOST_ENTRIES:,} features; lower batch_size")
+            raise InputError(
+                f"a batch on the GPU can hold at most {MOST_ENTRIES:,} features; lower batch_size"
+            )
         self._entry_count = entries
         self._entries = self._entry_list("BinaryEntry" if is_binary else "ValuedEntry")
         self._spans = Buffer("Span", self._lines)

@@ -191,9 +191,7 @@ class Binpack(SeekingReader):
         while start < stop:
             marked, end = self._header(start)
             if not marked:
-                raise InputError(
-                    f"{self.place(start)}: the file is corrupt, for a chunk should begin with BINP"
-                )
+                raise InputError(f"{self.place(start)}: the file is corrupt: a chunk should begin with BINP")
             if end - start - _HEADER_BYTES > MAX_CHUNK_BYTES:
                 raise InputError(
                     f"{self.place(start)}: the chunk is corrupt, or longer than the limit of 100 MiB"

@@ -34,7 +34,10 @@ def spelt(text: str) -> int:
 
 @inlined
 def spelling(data: np.ndarray, start: int, stop: int) -> int:
-    """0 if the word has over eight bytes, or ends in a zero byte and so would pass for a shorter one."""
+    """A word's bytes packed into one number.
+
+    It is 0 if the word has over eight bytes, or ends in a zero byte and so would look like a shorter word.
+    """
     if stop - start > 8 or not data[max(stop - 1, start)]:
         return 0
     if stop - start == 8:
@@ -87,7 +90,7 @@ def next_word(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @inlined
 def whole_number(data: np.ndarray, at: int, stop: int) -> int:
-    """It may have a sign, and zeros after a point. Anything else is `NO_NUMBER`."""
+    """Parse an integer, which may have a sign, and zeros after a point. Anything else is `NO_NUMBER`."""
     sign = -1 if data[at] == _MINUS else 1
     at += (data[at] == _MINUS) | (data[at] == _PLUS)
     first, value = at, 0
@@ -178,7 +181,7 @@ class LineReader(SeekingReader):
 
     def __init__(self, file: Bytes) -> None:
         if file.head(2) in UTF16_MARKS:
-            raise InputError(f"{file.name} holds chess positions in UTF-16; save text as UTF-8")
+            raise InputError(f"{file.name} holds chess positions in UTF-16; save the file as UTF-8")
         super().__init__(file)
 
     def _find(self, data: np.ndarray, offset: int, first: int) -> int | None:

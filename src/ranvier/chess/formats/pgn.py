@@ -98,7 +98,7 @@ def _read_tag_name(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @inlined
 def _find_tag_end(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
-    """Of its value, and of the tag; or zeros. Quotes within a value are often left unescaped."""
+    """The end of the value and the end of the tag, or zeros. Quotes in a value are often not escaped."""
     while at < end and not _is_line_end(data[at]):
         if data[at] == _QUOTE:
             bracket = _skip_spaces(data, at + 1)
@@ -110,7 +110,7 @@ def _find_tag_end(data: np.ndarray, at: int, end: int) -> tuple[int, int]:
 
 @inlined
 def _spell_value(data: np.ndarray, start: int, stop: int) -> int:
-    """Its first letters, in lower case."""
+    """The first eight letters of a value, in lower case, packed into one number."""
     spelling = 0
     for at in range(min(stop - start, 8)):
         spelling |= (wide(data[start + at]) | 32) << 8 * at
@@ -362,12 +362,13 @@ class Pgn(fen.LineReader):
     def labelled(self, rules: Filter) -> Self:
         if self._seems_whites:
             warn(
-                f"{self.file.name}: scores such as {{+0.25/12}} are read as the mover's, but these keep "
-                "their sign from one move to the next, as White's would. Do not train on them if they are."
+                f"{self.file.name}: scores such as {{+0.25/12}} are read from the point of view of the side "
+                "to move. In this file they keep their sign from one move to the next, so they may be from "
+                "White's point of view. If so, do not train on them."
             )
         other = copy.copy(self)
         other._needs = True, self.has_scores, bool(rules.drop_forfeits)
-        other.wanted = "positions of finished games of chess" + " with scores" * self.has_scores
+        other.wanted = "positions from finished chess games" + " with scores" * self.has_scores
         return other
 
     def game_start(self, slot: int) -> int:

@@ -70,22 +70,26 @@ class PositionFile(GameFile):
             raise InputError(f"{self.name} holds no {self._reader.wanted}")
         which = "its" if length == self.slots else "a sample of"
         rules = ", ".join(f"{key} = {value}" for key, value in self._rules.rules.items())
-        raise InputError(f"{self.name}: the filter keeps none of {which} {seen:,} positions; it has {rules}")
+        raise InputError(
+            f"{self.name}: the filter keeps none of {which} {seen:,} positions; its rules are {rules}"
+        )
 
     def filtered(self, rules: Filter) -> "PositionFile":
-        """All that reads a position's targets asks for this first, and prediction does not."""
+        """This file with the filter applied. Call it before reading targets; prediction does not need it."""
         if not self._reader.has_results:
             raise InputError(
-                f"{self.name} holds positions without results, which this needs; write each line as "
-                "FEN | score | result, put a result such as [1.0] after its FEN, or label the positions "
+                f"{self.name} holds positions without results, but results are needed here; write each line "
+                "as FEN | score | result, put a result such as [1.0] after its FEN, or label the positions "
                 "first, with `data relabel` and no filter"
             )
         if not self.has_scores:
-            log.info("%s has no scores, so the target of each position is its result alone.", self.name)
+            log.info("%s has no scores, so the target of each position is only the game result.", self.name)
         for key in self._reader.unknown:
             if rules.rules.get(key) or (key == "max_ply" and rules.max_ply == 0):
                 log.warning(
-                    "%s does not record what filter.%s needs, so that rule is off for it.", self.name, key
+                    "%s does not record what filter.%s needs, so that rule is not applied to this file.",
+                    self.name,
+                    key,
                 )
         usable = rules.over(self._reader.usual_filter).without(*self._reader.unknown)
         reader = self._reader.labelled(usable)

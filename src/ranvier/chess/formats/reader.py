@@ -1,4 +1,4 @@
-"""What the readers of all formats share: driving a decoder, and finding a way into the middle of a file."""
+"""What the readers of all formats share: driving a decoder, and starting to read in the middle of a file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -39,8 +39,8 @@ class Reader(ABC):
             name, start = file.locate(file.size - 1)
             offset = file.size - extra - start
             raise InputError(
-                f"{name}, record {offset // cls.slot_bytes} at byte {offset}: the file is truncated, "
-                f"with {extra} of this record's {cls.slot_bytes} bytes"
+                f"{name}, record {offset // cls.slot_bytes} at byte {offset}: the file is truncated; it has "
+                f"only {extra} of this record's {cls.slot_bytes} bytes"
             )
 
     @abstractmethod
@@ -108,8 +108,8 @@ class RecordReader(Reader):
 class SeekingReader(Reader):
     """For a file of units (lines, games or chunks) of any length. A unit belongs to its first byte.
 
-    Units are found by their looks, so no index is needed. A read decodes every byte from one unit that it
-    finds to another, so damage that hides a unit is still met, by the read before.
+    Units are found by their byte patterns, so no index is needed. A read decodes every byte from one unit
+    that it finds to another, so damage that hides a unit is still found, by the previous read.
     """
 
     unit: ClassVar[str]
@@ -133,8 +133,8 @@ class SeekingReader(Reader):
                 return stop
             if length > self.longest_unit:
                 raise InputError(
-                    f"{self.place(offset)}: the file is corrupt, for no {self.unit} begins "
-                    f"in the next {self.longest_unit:,} bytes"
+                    f"{self.place(offset)}: the file is corrupt: no {self.unit} begins in the next "
+                    f"{self.longest_unit:,} bytes"
                 )
             length *= 4
 

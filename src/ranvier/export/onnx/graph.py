@@ -43,7 +43,7 @@ OPERATORS = {
 
 
 def no_form(step: str, advice: str) -> InputError:
-    return InputError(f"cannot export: {step} has no ONNX form; {advice}")
+    return InputError(f"cannot export: {step} has no ONNX equivalent; {advice}")
 
 
 def integers(*values: int) -> np.ndarray:
@@ -73,13 +73,13 @@ class Graph:
         self._graph.output.append(_describe_tensor(name, dtype, shape, doc))
 
     def describe(self, facts: Mapping[str, object]) -> None:
-        """As the model's metadata, with each value in JSON."""
+        """Store the facts as the model's metadata, with each value in JSON."""
         helper.set_model_props(self._model, {key: json.dumps(value) for key, value in facts.items()})
 
     def constant(self, values: np.ndarray, name: str | None = None) -> str:
         self._bytes += values.nbytes
         if self._bytes > MOST_BYTES:
-            raise InputError("cannot export: the weights pass the 2 GB that one ONNX file can hold")
+            raise InputError("cannot export: the weights exceed the 2 GB that one ONNX file can hold")
         name = self._unique(name or f"constant{len(self._names)}")
         self._graph.initializer.append(numpy_helper.from_array(values, name))
         return name

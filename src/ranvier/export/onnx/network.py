@@ -37,7 +37,7 @@ def graph_of(model: Trained) -> Graph:
     recipe, table = model.recipe, model.fitted.inputs
     if not isinstance(recipe.network_input, DenseInput | SparseInput):
         tag = recipe.input.__struct_config__.tag
-        raise no_form(f"the input {tag}", "the format holds dense and sparse inputs, and tables")
+        raise no_form(f"the input {tag}", "the format supports only dense inputs, sparse inputs and tables")
     if isinstance(recipe.loss, WinDrawLoss):
         raise no_form("the loss win-draw-loss", "train with softmax-cross-entropy on the results")
     plan = lower(recipe, training=False)
@@ -97,7 +97,9 @@ class _NodeGenerator:
             case ops.HostStage():
                 raise no_form(f"{op.name}, which is Python code,", "build it from the built-in layers")
             case ops.LoadIndex() | ops.Gather() | ops.Sample() | ops.RowDots():
-                raise no_form("an index field", "the format holds dense and sparse inputs, and tables")
+                raise no_form(
+                    "an index field", "the format supports only dense inputs, sparse inputs and tables"
+                )
             case _:
                 assert_never(op)
 

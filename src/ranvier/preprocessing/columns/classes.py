@@ -90,7 +90,7 @@ class Labels:
             found = f"over {MAX_CLASSES:,}" if len(spellings) > 2 else len(spellings)
             raise InputError(
                 f"{self._table.name}: the target {schema.settings.target!r} has {found} different value(s), "
-                f"and a classifier takes 2 to {MAX_CLASSES:,}; choose another {spell_option('target')}"
+                f"but a classifier needs 2 to {MAX_CLASSES:,}; choose another {spell_option('target')}"
             )
         return Counter({label: counts[str(label)] for label in _type_labels(spellings)})
 
@@ -115,7 +115,7 @@ class Labels:
             raise InputError(
                 f"{self._table.name}: the target {self._schema.settings.target!r} has {clashes[0][0]!r} and "
                 f"{clashes[0][1]!r}. Make them one class with {spell_setting('input.match_case', False)}, or "
-                f"two with {spell_setting('input.match_case', True)}"
+                f"two classes with {spell_setting('input.match_case', True)}"
             )
         return not clashes
 

@@ -109,7 +109,7 @@ class TableDataset(Dataset):
         return digest(self.rows, self._store.checksum)
 
     def shuffle(self, recipe: Recipe) -> "TableDataset":
-        """The loader mixes a table past its buffer only in blocks, so it is mixed row by row first."""
+        """Shuffle row by row. The loader shuffles a table that is larger than its buffer only in blocks."""
         buffer_bytes = recipe.shuffle_buffer_mb * 2**20
         if not recipe.shuffle or self.size <= buffer_bytes:
             return self
@@ -221,7 +221,7 @@ def read_examples(table: Table, recipe: Recipe, fitted: Preprocessor) -> TableDa
 def store_examples(
     table: Table, recipe: Recipe, fitted: Preprocessor, split: Split | None, *, is_new: bool
 ) -> Examples:
-    """Rows that are `split` are to train on."""
+    """Store the rows that have a target. If a `split` is given, they are for training."""
     settings = recipe.input
     assert isinstance(settings, TableInput) and isinstance(fitted.inputs, Columns)
     transform, held_out = Transform(table, settings, fitted, labelled=True), split and split.held_out
@@ -305,7 +305,7 @@ def _check_targets(
     assert isinstance(recipe.input, TableInput)
     if to_train and isinstance(fitted.target, Classes) and (unknown := targets == UNKNOWN_CLASS).any():
         place, cell = _quote_first(table, recipe.input, rows, unknown)
-        raise InputError(f"{place}: {cell!r} is none of the classes that the model was trained on")
+        raise InputError(f"{place}: {cell!r} is not one of the classes that the model was trained on")
     if isinstance(recipe.loss, Poisson) and (targets < 0).any():
         place, cell = _quote_first(table, recipe.input, rows, targets < 0)
         raise InputError(f"{place}: {cell!r} is not a count or a rate of 0 or more")
@@ -315,7 +315,7 @@ def _check_longest(table: Table, recipe: Recipe, rows: range, lengths: np.ndarra
     assert isinstance(recipe.input, TableInput)
     if recipe.lists_labels and lengths.max() > MAX_ROW_LABELS:
         place, _ = _quote_first(table, recipe.input, rows, lengths > MAX_ROW_LABELS)
-        raise InputError(f"{place}: with a sampled layer, a row has at most {MAX_ROW_LABELS:,} labels")
+        raise InputError(f"{place}: with a sampled layer, a row can have at most {MAX_ROW_LABELS:,} labels")
     return int(lengths.max())
 
 

@@ -1,4 +1,4 @@
-"""Reads a column as days since 1970, and settles how a table writes its dates."""
+"""Reads a column as days since 1970, and decides how a table writes its dates."""
 
 import math
 import re
@@ -49,7 +49,7 @@ class DateReader:
         return str(self._read_cell(cell))
 
     def _read_cell(self, cell: Cell) -> float | str:
-        """Its days, or why it has none."""
+        """The cell as days since 1970, or the reason why it cannot be read."""
         if (key := make_key(cell).strip()) in MISSING or key in self.missing:
             return math.nan
         moment = cell if isinstance(cell, datetime) else self._parse(spell_cell(cell))
@@ -58,8 +58,8 @@ class DateReader:
         first = self.column.first_year
         if self.column.short_years and first and not first <= moment.year < first + 100:
             return (
-                f"lies outside {first} to {first + 99}, as which the years of two digits were read in "
-                "training; write those with four digits, and train again"
+                f"lies outside {first} to {first + 99}, the century that was assumed for two-digit years in "
+                "training; write the training data's years with four digits, and train again"
             )
         return (moment - EPOCH) // _MICROSECOND / 1e6 / 86400
 
@@ -67,11 +67,11 @@ class DateReader:
         if (written := parse_date(text)) is None:
             return "is not a date"
         if not written.has_century and self.column.first_year is None:
-            return "has a year of two digits, which may be of either century; write all four"
+            return "has a two-digit year, so its century is unknown; write all four digits"
         day_first = True if written.mark == "." and not self.is_asked else self.day_first
         local, other = (each.resolve(self.column.first_year or 0) for each in (written, written.swap()))
         if written.mark and day_first is None and local != other and local and other:
-            return "may begin with its day or its month; say which with input.day_first"
+            return "may have the day or the month first; choose with input.day_first"
         if written.mark and not day_first:
             local = other or (local if day_first is None else None)
         if local is None:
@@ -114,20 +114,23 @@ def settle_day_first(
         written = _list_written(table.sample.columns[at])
         if _may_begin_with_years([date for _, date in written]):
             raise InputError(
-                f"{table.name}: dates such as {written[0][0]!r} in the column {table.names[at]!r} may begin "
-                "with their year; write years with four digits, or if they come last, set input.day_first"
+                f"{table.name}: dates such as {written[0][0]!r} in the column {table.names[at]!r} may have "
+                "the year first; write years with four digits or, if the year comes last, set input.day_first"
             )
         for cell, date in written:
             if date.mark in ("/", "-") and min(date.day, date.month) <= 12 < max(date.day, date.month):
                 votes[date.day > 12] += 1
             elif date.mark in ("/", "-") and date.day != date.month:
                 ambiguous = ambiguous or f"{cell!r} in the column {table.names[at]!r}"
-    question = "the date {} may begin with its day or its month; say which with"
+    question = "the date {} may have the day or the month first; choose with"
     return settle(table, "day_first", (True, False), votes, trained, question, ambiguous)
 
 
 def _may_begin_with_years(dates: Sequence[WrittenDate]) -> bool:
-    """As 21-03-31 does. Their last numbers then go through a month's days, or are all its first."""
+    """Whether dates may start with the year, as 21-03-31 does.
+
+    Their last numbers then cover the days of a month, or are all 1.
+    """
     if not dates or any(date.has_century or not date.mark or date.month > 12 for date in dates):
         return False
     firsts, lasts = {date.day for date in dates}, {date.year for date in dates}

@@ -1,4 +1,4 @@
-"""Reads a column as numbers, and settles which decimal mark a table has."""
+"""Reads a column as numbers, and decides which decimal mark a table has."""
 
 import math
 import re
@@ -62,7 +62,10 @@ def classify(column: Column, decimal: Mark = ".") -> tuple[np.ndarray, np.ndarra
 
 
 def read_numbers(column: Column, decimal: Mark | None, missing: Collection[str] = ()) -> np.ndarray:
-    """float64: NaN where a cell is missing, and infinite where it is no number. `missing` has more keys."""
+    """float64: NaN where a cell is missing, and infinite where it is not a number.
+
+    `missing` has more keys.
+    """
     if is_text(column):
         kinds, numbers = classify(column, decimal or ".")
         if (long := (kinds >= WHOLE) & np.isnan(numbers)).any():
@@ -137,7 +140,7 @@ def settle_decimal(
                 # Training would take the mark for a group's, but the file's separator says otherwise.
                 if (usual := _USUAL_MARKS.get(separator)) and usual in cell and trained not in (None, usual):
                     trained, ambiguous = None, either_way
-    question = "the mark in {} may be a decimal mark or may group thousands; name the decimal mark with"
+    question = "the mark in {} may be a decimal mark or a thousands separator; set the decimal mark with"
     mark = settle(
         table, "decimal", (".", ","), votes, trained, question, either_way if trained else ambiguous
     )

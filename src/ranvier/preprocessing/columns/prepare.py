@@ -100,7 +100,9 @@ def _read_and_fit(
     if known and columns:
         recipe = _name_columns(known, settings)
         if isinstance(recipe.loss, Poisson) and np.any(getattr(fitted.target, "mean", 0)):
-            raise InputError("the model was not trained on counts, so it cannot go on with the loss poisson")
+            raise InputError(
+                "the model was not trained on counts, so training cannot continue with the loss poisson"
+            )
         split = split_rows(table, request, recipe, columns)
     else:
         recipe, fitted, split = _fit(Schema(table, settings), request, vectors)
@@ -109,7 +111,7 @@ def _read_and_fit(
 
 
 def _find_settings(request: Request) -> TableInput:
-    """How to read the table. Every recipe that a table can pick reads it alike."""
+    """How to read the table. Every recipe that a table can pick reads it in the same way."""
     changes = {key: value for key, value in request.changes.items() if key.partition(".")[0] == "input"}
     settings = (request.known or text.apply_changes(builtin.find("table-classifier"), changes)).input
     if not isinstance(settings, TableInput):
@@ -183,7 +185,7 @@ def _fit_target(
 def _fit_vocabularies(
     settings: TableInput, fitted: Preprocessor, examples: Examples, vectors: WordVectors | None
 ) -> Preprocessor:
-    """The texts share the features that the hashed categories leave. A model that goes on keeps its own."""
+    """The texts share the features that the hashed categories leave. A continued model keeps its own."""
     assert isinstance(fitted.inputs, Columns)
     columns = list(fitted.inputs.columns)
     texts = {at: each for at, each in enumerate(columns) if isinstance(each, TermsColumn) and not each.keys}
@@ -203,7 +205,7 @@ def _fit_vocabularies(
 def _fit_statistics(
     settings: TableInput, fitted: Preprocessor, split: Split, examples: Examples, sizes: np.ndarray
 ) -> tuple[Preprocessor, OutOfFold]:
-    """A model that goes on with far fewer rows keeps its statistics, which those rows could not replace."""
+    """A model that continues on far fewer rows keeps its statistics, since new ones would be worse."""
     assert isinstance(fitted.inputs, Columns)
     if (
         examples.lists_labels
@@ -249,7 +251,7 @@ def _complete(recipe: Recipe, fitted: Preprocessor, target_columns: int) -> Reci
     recipe = text.apply_changes(recipe, changes)
     if (outputs := count_outputs(recipe)) != needed:
         raise InputError(
-            f"recipe: the last layer has {outputs} output(s), but the target {settings.target!r} "
-            f"needs {needed}; leave its `units` out"
+            f"recipe: the last layer has {outputs} output(s), but the target {settings.target!r} needs "
+            f"{needed}; remove `units` from that layer"
         )
     return recipe

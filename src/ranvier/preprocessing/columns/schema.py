@@ -51,7 +51,10 @@ _LETTER_NGRAMS, _MOST_WORDS_OF_SHORT_TEXT = 4, 40
 def name_labels(
     settings: TableInput, data: Data, target: Data | None, weight: Data | None, group: Data | None = None
 ) -> tuple[TableInput, dict[str, Data]]:
-    """Each is the name of a column or, beside a frame, its values. Also gives the columns to add."""
+    """Name the target, weight and group columns, and return any columns to add.
+
+    Each is given as a column's name or, with a data frame, as its values.
+    """
     beside: dict[str, Data] = {}
     own = (
         dict(list_columns(data))
@@ -76,8 +79,8 @@ def name_labels(
         while not known and name in own and not _are_equal(own[name], to_sequence(name, given)):
             if label not in (None, ""):
                 raise InputError(
-                    f"the {kind} is named {name!r}, as a column with other values is. Drop that column if it "
-                    f"would give the {kind} away, or else rename one of them"
+                    f"the {kind} is named {name!r}, but a column with different values has the same name. "
+                    f"Drop that column if it would leak the {kind}, or else rename one of them"
                 )
             name += "_"
         at = Names(list(own)).find(name) if known else None
@@ -168,9 +171,9 @@ class Schema:
         self.inputs = self.find("number", "date", "category", "text")
         if not self.inputs:
             raise InputError(
-                f"{table.name} has no column to learn from, for all but the target are constant, ids or "
-                "ignored. Give one a role in input.roles"
-                + f", or if the table is misread, use {spell_setting('input.separator', 'CHARACTER')}"
+                f"{table.name} has no column to learn from: every column except the target is constant, an "
+                "id or ignored. Give a column a role in input.roles"
+                + f", or if the table was read wrongly, use {spell_setting('input.separator', 'CHARACTER')}"
                 * bool(table.parts[0].separator)
             )
         if len(self.find("weight")) > 1:
@@ -212,8 +215,8 @@ class Schema:
                 else "texts or names"
             )
             raise InputError(
-                f"{table.name}: the target {name!r} holds {held}; {other}, or make each of them a class with "
-                + spell_role(name, "category")
+                f"{table.name}: the target {name!r} holds {held}; {other}, or treat each value as a class "
+                "with " + spell_role(name, "category")
             )
         check_guess(table, at, profile, role)
 
@@ -245,7 +248,7 @@ class Schema:
         if not (is_answer or self._target_roles[at] == "number" or self.profiles[at].is_mostly_numeric):
             raise InputError(
                 f"{self.table.name}: the target {self.table.names[at]!r} holds classes, but several targets "
-                "must all be numbers, or all be yes or no; train a model of its own for it"
+                "must all be numbers, or all be yes or no; train a separate model for this target"
             )
         return is_answer
 

@@ -66,7 +66,7 @@ class Split:
 
 
 def split_rows(table: Table, request: Request, recipe: Recipe, columns: Columns) -> Split:
-    """It uses no fitted column, so a run splits its rows alike before fitting and when it resumes."""
+    """Split the rows. No fitted column is used, so the split is the same before fitting and on resuming."""
     settings, share, split = recipe.input, request.valid_fraction(recipe), Split()
     assert isinstance(settings, TableInput)
     if recipe.valid_last and "group" in settings.roles.values():
@@ -119,7 +119,7 @@ def _deal_as_before(
     request: Request,
     recipe: Recipe,
 ) -> tuple[Folds, Cuts]:
-    """A run that goes on from a model takes its cuts, or it would validate on rows that the model knows."""
+    """A run that continues a model reuses its cuts, so it does not validate on rows the model has seen."""
     if (earlier := request.fitted.cuts) and earlier.shares == shares:
         folds, cuts = deal(shares, earlier)
         sizes = np.bincount(folds(range(table.rows)))
@@ -127,9 +127,9 @@ def _deal_as_before(
             return folds, cuts
     if request.earlier:
         warn(
-            f"the rows of {table.name} are not held out as in the model's own run. If the model has trained "
-            "on some of them, valid_loss, intervals and importance will flatter it; validate on new rows "
-            f"with {spell_option('valid')}."
+            f"the held-out rows of {table.name} are not chosen as in the run that trained the model. If the "
+            "model has trained on some of them, valid_loss, intervals and importance will be too optimistic; "
+            f"validate on new rows with {spell_option('valid')}."
         )
     return deal(shares, Cuts(seed=recipe.seed))
 

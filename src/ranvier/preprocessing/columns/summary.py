@@ -104,7 +104,7 @@ def _describe_column(column: Column | None) -> str:
             return f"hashed to {column.buckets:,} features"
         case TermsColumn():
             letters = f", and of up to {column.letter_ngrams} letters" * bool(column.letter_ngrams)
-            return f"runs of up to {column.ngrams} words{letters}"
+            return f"n-grams of up to {column.ngrams} words{letters}"
     return "not an input"
 
 

@@ -71,7 +71,7 @@ def fit_vocabulary(
     if given is not None:
         others = np.setdiff1d(given, keys)
         if len(others) == len(given):
-            warn(f"none of the pretrained vectors is for a word of the column {column.name!r}.")
+            warn(f"no word of the column {column.name!r} has a pretrained vector.")
         keys, counts = np.append(keys, others), np.append(counts, np.ones(len(others), np.int64))
     weights = (1 + np.log((1 + rows) / (1 + counts))) ** _RARITY_POWER
     steps = np.rint(_STEPS_OF_A_WEIGHT * weights * np.where(are_runs(keys), _WEIGHT_OF_A_RUN, 1))

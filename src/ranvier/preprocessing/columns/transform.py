@@ -73,7 +73,8 @@ class Transform:
         if len(set(used)) < len(used):
             twice = table.names[Counter(used).most_common(1)[0][0] or 0]
             raise InputError(
-                f"{table.name}: {twice!r} cannot stand for two columns; name each as in training"
+                f"{table.name}: {twice!r} matches two of the model's columns; name each column as in the "
+                "training data"
             )
         # Data to evaluate on need not have the weights that training had.
         self._weight_at = table.find(fitted.inputs.weight) if labelled and fitted.inputs.weight else None
@@ -137,7 +138,8 @@ class Transform:
             if is_number(cell) and re.fullmatch(r"[^eE]*[.,][^eE]*", cell):
                 mark = f"the decimal mark {self._decimal!r}" if self._decimal else "no decimal mark"
                 raise InputError(
-                    f"{place}: {cell!r} does not fit a table with {mark}; correct it, or set input.decimal"
+                    f"{place}: {cell!r} is not a valid number in a table with {mark}; correct it, or set "
+                    "input.decimal"
                 )
             raise self._refuse(place, cell, position, "is not a finite number")
         return values
@@ -147,7 +149,9 @@ class Transform:
         others = re.compile(f"[{CURRENCIES.replace(currency, '')}]")
         if (bad := np.array([bool(others.search(str(cell))) for cell in cells])[codes]).any():
             place, cell = self._table.quote(block.rows[bad.argmax()], position)
-            raise InputError(f"{place}: {cell!r} is not in {currency}, as in training; convert it")
+            raise InputError(
+                f"{place}: {cell!r} is not in {currency}, the currency of the training data; convert it"
+            )
 
     def read_days(self, block: Block, position: int) -> np.ndarray:
         days = self._dates[position].read(block.columns[position])
@@ -173,7 +177,7 @@ class Transform:
             if (bad := np.isinf(values)).any():
                 place, answer = self._table.quote(block.rows[bad.argmax()], position)
                 raise InputError(
-                    f"{place}: {answer!r} is neither yes nor no, as each of these targets must be"
+                    f"{place}: {answer!r} is neither yes nor no, but each of these targets must be yes or no"
                 )
             return values
         if isinstance(self._target, Classes):

@@ -38,7 +38,7 @@ def _kept_by_user(builder: Builder, name: str, outputs: Value, targets: Value) -
     def judge(settings: np.ndarray, arrays: Mapping[Operand, np.ndarray]) -> None:
         rejected = rejects(arrays[outputs], arrays[targets])
         arrays[kept][:, 0] = np.logical_not(
-            check_returned(name, "a truth a row", rejected, (len(arrays[kept]),))
+            check_returned(name, "one boolean per row", rejected, (len(arrays[kept]),))
         )
 
     builder.add(HostStage(f"the rule {name}", judge, (outputs, targets), (kept,)))

@@ -28,10 +28,10 @@ _LEAST_ADAPTIVE_DAMPING = 0.001
 class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="classic-natural"):
     """`SGD` on `(C + damping * I)⁻¹ g`, where `C = decay * C + g gᵀ` is cut to `rank` every `refresh_every`.
 
-    `grouping` says what `g` is: one sample's deltas in a layer ("neurons"), a unit's weights and bias
-    ("per-neuron"), an input's weights ("per-input"), or all weights ("full"). "neurons" combines with either
-    of the next two. `renormalize` turns the decayed sum into a mean, and so lengthens directions about
-    `1 / (1 - decay)` times. With `adaptive_damping`, the least eigenvalue that was kept is the damping.
+    `grouping` says what `g` is: one sample's output gradients in a layer ("neurons"), a unit's weights and
+    bias ("per-neuron"), an input's weights ("per-input"), or all weights ("full"). "neurons" combines with
+    either of the next two. `renormalize` turns the decayed sum into a mean, and so lengthens directions about
+    `1 / (1 - decay)` times. With `adaptive_damping`, the smallest eigenvalue that was kept is the damping.
     """
 
     learning_rate: NonNegative | Schedule = 0.002
@@ -48,7 +48,8 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
         chosen: set[str] = {self.grouping} if isinstance(self.grouping, str) else {*self.grouping}
         if len(chosen - {"neurons"}) > 1 or {"full", "neurons"} <= chosen:
             raise InputError(
-                'optimizer: of the groupings, only "neurons" combines, with "per-neuron" or "per-input"'
+                'optimizer: the only groupings that can be combined are "neurons" with "per-neuron" or '
+                '"per-input"'
             )
         return chosen
 
@@ -80,8 +81,8 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
             for grouping in optimizer._groupings - {"neurons"}:
                 if parameter in builder.tables and optimizer.sparse_updates == "lazy":
                     raise InputError(
-                        f'optimizer: the grouping "{grouping}" moves every row of {parameter.layer}; '
-                        'set sparse_updates = "dense", or use "neurons" there'
+                        f'optimizer: the grouping "{grouping}" updates every row of {parameter.layer}; set '
+                        'sparse_updates = "dense", or use "neurons" for that layer'
                     )
                 groups[grouping, "" if grouping == "full" else parameter.layer].append(parameter)
         for (grouping, _), parameters in groups.items():
@@ -92,7 +93,7 @@ class ClassicNaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="class
         width = 1 if grouping == "full" else parameters[0].units
         if grouping != "full" and any(each.units != width for each in parameters):
             raise InputError(
-                f'optimizer: the tensors of {parameters[0].layer} differ in width; use "full" there'
+                f'optimizer: the tensors of {parameters[0].layer} differ in width; use "full" for that layer'
             )
         ends = np.cumsum([each.rows * each.units // width for each in parameters])
         by_rows, gradients = grouping == "per-input", tuple(map(GradientOf, parameters))

@@ -31,12 +31,12 @@ class Workers(Section, frozen=True, kw_only=True):
         optimizers = list(optimizers)
         if sharing.is_independent and any(each.lookahead != 1 for each in optimizers):
             raise InputError(
-                f"{self.mode} workers take their steps in no order, so `lookahead` has no moment at which "
-                'all weights can go back; use the mode "synchronized"'
+                f"{self.mode} workers take their steps independently, so `lookahead` cannot reset all "
+                'weights at the same time; use the mode "synchronized"'
             )
         if self.mode == "token-passing" and any(each.clip_weights or each.max_norm for each in optimizers):
             raise InputError(
-                "token passing adds up steps that were taken apart, so `clip_weights` and `max_norm` would "
-                "not hold; use another mode"
+                "token passing adds up steps that were taken separately, so `clip_weights` and `max_norm` "
+                "cannot be enforced; use another mode"
             )
         return sharing

@@ -17,9 +17,9 @@ Real = Annotated[float, Meta(ge=-1e30, le=1e30)]
 
 
 class BaseLayer(Section, frozen=True, kw_only=True):
-    """`inputs` names earlier layers, or "input". Left out, it is the layer before.
+    """`inputs` names earlier layers, or "input". The default is the previous layer.
 
-    Training also lowers `activation_penalty` times the mean absolute value of the layer's outputs.
+    Training also minimises `activation_penalty` times the mean absolute value of the layer's outputs.
     """
 
     name: Name | None = None
@@ -56,8 +56,8 @@ class TrainedLayer(BaseLayer, frozen=True, kw_only=True):
 
 def run_width(value: Value, runs: int, what: str) -> int:
     if value.width % (value.views * runs):
-        columns = f"{value.width // value.views} columns{' a view' if value.views > 1 else ''}"
-        raise InputError(f"its input's {columns} do not divide into {runs} {what}")
+        columns = f"{value.width // value.views} columns{' per view' if value.views > 1 else ''}"
+        raise InputError(f"its input's {columns} cannot be divided evenly into {runs} {what}")
     return value.width // (value.views * runs)
 
 
@@ -79,5 +79,7 @@ def two_values(inputs: Inputs) -> tuple[Value, Value]:
         raise InputError(f"it takes two `inputs`, not {len(inputs)}")
     left, right = dense_values(inputs)
     if left.width != right.width:
-        raise InputError(f"its inputs are {left.width} and {right.width} wide; they must be equal")
+        raise InputError(
+            f"its inputs have the widths {left.width} and {right.width}; the widths must be equal"
+        )
     return left, right

@@ -24,12 +24,12 @@ _ONLY_CHESS = (
 
 
 class Bucket(BaseLayer, frozen=True, kw_only=True, tag="bucket"):
-    """Cuts each view into `buckets` equal runs of columns, and keeps the one that the position picks.
+    """Splits each view into `buckets` equal groups of columns, and keeps the group that the position picks.
 
     With `p` pieces, kings included, bullet's rule picks `(p - 2) // ceil(32 / buckets)`, Stockfish's
-    `(p - 1) * buckets // 32`, and a table of 33 buckets `rule[p]`. For any game, "features" cuts the possible
-    numbers of active features evenly. Any other name is a registered function from uint8 (rows, record bytes)
-    to the rows' buckets.
+    `(p - 1) * buckets // 32`, and a table of 33 buckets `rule[p]`. For any game, "features" divides the
+    possible numbers of active features evenly among the buckets. Any other name is a registered function from
+    uint8 (rows, record bytes) to the rows' buckets.
     """
 
     buckets: Annotated[int, Meta(ge=1, le=_MOST_PIECES)] = 8
@@ -39,7 +39,9 @@ class Bucket(BaseLayer, frozen=True, kw_only=True, tag="bucket"):
         if not isinstance(self.rule, str) and len(self.rule) != _MOST_PIECES + 1:
             raise InputError(f"`rule` has {len(self.rule)} entries; it needs 33, for 0 to 32 pieces")
         if not isinstance(self.rule, str) and max(self.rule) >= self.buckets:
-            raise InputError(f"`rule` has the bucket {max(self.rule)}, but they are 0 to {self.buckets - 1}")
+            raise InputError(
+                f"`rule` has the bucket {max(self.rule)}, but the buckets are 0 to {self.buckets - 1}"
+            )
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         value, feature_set = one_value(inputs), builder.feature_set

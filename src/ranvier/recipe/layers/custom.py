@@ -19,10 +19,10 @@ Arrays = Mapping[Operand, np.ndarray]
 
 
 class CustomLayer(TrainedLayer, frozen=True, kw_only=True, tag="custom"):
-    """The class `layer`, which has been given to `register`, made as `layer(input_width, **options)`.
+    """Your own layer: the registered class `layer`, created as `layer(input_width, **options)`.
 
     It has `forward(x, **weights)`, and `backward(gradient, x, **weights)`, which returns the gradient of `x`
-    and then one for each of the weights. Its attribute `weights`, if any, maps their names to first values.
+    and then one for each of the weights. Its attribute `weights`, if any, maps their names to initial values.
     """
 
     layer: Name
@@ -57,7 +57,8 @@ class CustomLayer(TrainedLayer, frozen=True, kw_only=True, tag="custom"):
                 first, *others = results if isinstance(results, tuple) else (results,)
                 if len(others) != len(weights):
                     raise InputError(
-                        f"{method} must return {1 + len(weights)} gradients: of x, and of each weight"
+                        f"{method} must return {1 + len(weights)} gradients: one for x, and one for each "
+                        "weight"
                     )
                 arrays[passed][...] = check_returned(method, "the gradient of x", first, arrays[passed].shape)
                 for total, term in zip(gradients, others, strict=False):
@@ -89,5 +90,8 @@ class CustomLayer(TrainedLayer, frozen=True, kw_only=True, tag="custom"):
                 )
         shape = np.shape(own.forward(np.ones((2, inputs), np.float32), **weights))
         if len(shape) != 2 or shape[0] != 2 or not shape[1]:
-            raise InputError(f"{self.layer}.forward must give a row for each row, but gave {shape} for two")
+            raise InputError(
+                f"{self.layer}.forward must give one output row per input row, but gave the shape {shape} "
+                "for two rows"
+            )
         return shape[1]

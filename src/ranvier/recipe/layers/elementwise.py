@@ -16,7 +16,7 @@ from ranvier.recipe.section import ShareBelowOne
 class Dropout(BaseLayer, frozen=True, kw_only=True, tag="dropout"):
     """In training, zeroes each value with probability `rate` and divides the others by `1 - rate`.
 
-    As the first layer of a network with sparse rows, it does so to their stored values.
+    As the first layer of a network with sparse rows, it applies to their stored values.
     """
 
     rate: ShareBelowOne | Schedule = 0.5
@@ -25,7 +25,10 @@ class Dropout(BaseLayer, frozen=True, kw_only=True, tag="dropout"):
         chance = share_hyperparameter("rate", self.rate)
         if len(inputs) == 1 and isinstance(features := inputs[0], Features):
             if features.max_active:
-                raise InputError("dropout reads numbers or sparse rows; put it after the first layer")
+                raise InputError(
+                    "dropout cannot be applied directly to this input, only to numbers or sparse rows; put "
+                    "it after the first layer"
+                )
             if builder.training:
                 dropout = EntryDropout(builder.random_key(), builder.setting(chance))
                 builder.operations[0] = LoadFeatures(features, dropout=dropout)
@@ -53,7 +56,7 @@ class Scale(BaseLayer, frozen=True, kw_only=True, tag="scale"):
 
 
 class Clamp(BaseLayer, frozen=True, kw_only=True, tag="clamp"):
-    """Keeps outputs between `low` and `high`. The gradient passes as if it had not, so they can return."""
+    """Clips outputs to the range `low` to `high`. The gradient passes unchanged, so they can move back in."""
 
     low: Real = 0
     high: Real = 1

@@ -24,26 +24,29 @@ class Slice(BaseLayer, frozen=True, kw_only=True, tag="slice"):
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         value = one_value(inputs)
         if not self.start < self.stop <= value.width:
-            raise InputError(f"columns {self.start} to {self.stop} are not among its input's {value.width}")
+            raise InputError(
+                f"columns {self.start} to {self.stop} are not a valid range within the {value.width} columns "
+                "of its input"
+            )
         return builder.concat(Piece(value, self.start, self.stop - self.start))
 
 
 class Concat(BaseLayer, frozen=True, kw_only=True, tag="concat"):
-    """Its inputs side by side."""
+    """Joins its inputs side by side."""
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         return builder.concat(*dense_values(inputs))
 
 
 class Add(BaseLayer, frozen=True, kw_only=True, tag="add"):
-    """The sum of two inputs of one width."""
+    """The sum of two inputs of the same width."""
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         return builder.map(operator.add, *two_values(inputs))
 
 
 class Multiply(BaseLayer, frozen=True, kw_only=True, tag="multiply"):
-    """The element-wise product of two inputs of one width."""
+    """The element-wise product of two inputs of the same width."""
 
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         return builder.map(operator.mul, *two_values(inputs))
@@ -64,7 +67,7 @@ class Pairwise(BaseLayer, frozen=True, kw_only=True, tag="pairwise"):
 
 
 class Maxout(BaseLayer, frozen=True, kw_only=True, tag="maxout"):
-    """The largest of each run of `pieces` adjacent columns. In a tie, the first gets the gradient."""
+    """The largest of each group of `pieces` adjacent columns. In a tie, the first gets the gradient."""
 
     pieces: Annotated[int, Meta(ge=2, le=64)] = 2
 

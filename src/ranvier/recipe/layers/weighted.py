@@ -30,9 +30,9 @@ class SomeViews(Features):
 class WeightedLayer(TrainedLayer, frozen=True, kw_only=True):
     """`activation(inputs @ weights + bias)`.
 
-    Left out on the last layer, `units` is taken from the targets. With the "uniform" `initializer`, weights
-    and biases start in ±`initial_range`, by default one over the root of the number of inputs. With the
-    others, biases start at zero.
+    On the last layer, `units` is taken from the targets by default. With the "uniform" `initializer`, weights
+    and biases start in ±`initial_range`, by default one over the square root of the number of inputs. With
+    other initializers, biases start at zero.
     """
 
     units: Units | None = None
@@ -108,11 +108,12 @@ class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
     """A fully connected layer.
 
     With `shared_units`, it is a stack of layers of that many units, one for each output bucket. They start
-    alike, and all train one more such layer, which starts at zero and is folded in for prediction.
+    with equal weights. They also share one more layer of that size, which starts at zero and is added to each
+    of them for prediction.
 
     With a `gain_rate`, each input is first multiplied by `1 + gain_rate * gain`. The tensor `gain` starts at
-    zero, so Adam moves that factor so many times faster than a weight, and soon turns useless inputs down.
-    Weight decay leaves it alone.
+    zero, so Adam moves that factor `gain_rate` times as fast as a weight, and soon scales useless inputs
+    down. Weight decay does not apply to `gain`.
     """
 
     shared_units: Units | None = None
@@ -129,7 +130,7 @@ class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
         if not (units := self.shared_units):
             return parameter, Transform()
         if parameter.units % units:
-            raise InputError(f"its {parameter.units} `units` are no multiple of `shared_units`, {units}")
+            raise InputError(f"its {parameter.units} `units` are not a multiple of `shared_units`, {units}")
         shared = Parameter(parameter.name.replace(".", ".shared_"), (*parameter.shape[:-1], units), Given(0))
         if builder.training:
             shared = self._declare(builder, replace(shared, grid=builder.grids.get(parameter.name, Grid())))
@@ -139,10 +140,10 @@ class Dense(WeightedLayer, frozen=True, kw_only=True, tag="dense"):
 class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
     """A table with a row for each feature of a sparse input.
 
-    Two views share the table, and their results are joined with the mover's first. With `factorize`, each
-    feature also trains the coarser virtual features of its feature set, which are folded in for prediction.
-    With `piece_values`, from pawn to queen, a piece's row starts at its value, which is negative for the
-    viewer's enemy, and all other rows start at zero.
+    Two views share the table, and their results are joined with the side to move first. With `factorize`,
+    each feature also trains the coarser virtual features of its feature set, which are folded in for
+    prediction. With `piece_values`, from pawn to queen, a piece's row starts at its value, which is negative
+    for the opponent's pieces, and all other rows start at zero.
     """
 
     factorize: bool = False
@@ -151,7 +152,9 @@ class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         features = inputs[0]
         if len(inputs) != 1 or not isinstance(features, Features):
-            raise InputError('a sparse layer reads a sparse or chess input alone; use type = "dense" here')
+            raise InputError(
+                'a sparse layer must read a sparse or chess input and nothing else; use type = "dense" here'
+            )
         return self._lower_affine(builder, name, features)
 
     def _factorize(self, builder: Builder, parameter: Parameter) -> tuple[Parameter, Transform]:
@@ -176,7 +179,7 @@ class Sparse(WeightedLayer, frozen=True, kw_only=True, tag="sparse"):
 
 
 class Embedding(WeightedLayer, frozen=True, kw_only=True, tag="embedding"):
-    """A vector of `units` numbers for each word of a window, side by side. All places share one table."""
+    """A vector of `units` numbers for each word of a window, side by side. All positions share one table."""
 
     bias: bool = False
     initial_range: Positive | None = 0.1
@@ -184,7 +187,7 @@ class Embedding(WeightedLayer, frozen=True, kw_only=True, tag="embedding"):
     def lower(self, builder: Builder, name: str, inputs: Inputs) -> Value:
         features = inputs[0]
         if len(inputs) != 1 or not isinstance(features, Features) or features.max_active != 1:
-            raise InputError('an embedding layer reads an input of type = "words" alone')
+            raise InputError('an embedding layer must read an input of type = "words" and nothing else')
         return self._lower_affine(builder, name, features)
 
 

@@ -37,7 +37,7 @@ def lower_updates(
                 tables and optimizer.row_rates == common.row_rates
             )
             if optimizer.row_rates and not reaches_a_table:
-                raise InputError("`row_rates` is for the table of a sparse or embedding layer")
+                raise InputError("`row_rates` is only for the weights of a sparse or embedding layer")
             if optimizer.transform:
                 _lower_transform(builder, parameter, optimizer.transform)
     for kind in dict.fromkeys(type(each) for each in optimizers.values()):
@@ -100,7 +100,9 @@ def _input_squares(builder: Builder, layer: str) -> int:
     inputs = [use.inputs for use in builder.uses if use.weights.layer == layer]
     values = [each for each in inputs if isinstance(each, Value)]
     if not values:
-        raise InputError(f"`input_norm_power` is for dense layers, which {layer} is not; set it on those")
+        raise InputError(
+            f"`input_norm_power` is for dense layers, but {layer} is not dense; set it only on dense layers"
+        )
     return builder.sum_of_squares(*values)
 
 
@@ -197,19 +199,25 @@ def _lower_update(
     if optimizer.max_norm and is_matrix:
         if is_lazy:
             raise InputError(
-                f"`max_norm` reads every row of {parameter.layer} at each step; set it on the dense layers "
-                'alone, or set sparse_updates = "dense"'
+                f"`max_norm` reads every row of {parameter.layer} at each step; set it only on the dense "
+                'layers, or set sparse_updates = "dense"'
             )
         if copy:
-            raise InputError(f"`max_norm` moves weights behind the back of `{copy}`; use one of them")
+            raise InputError(
+                f"`max_norm` cannot be combined with `{copy}`, which keeps a second copy of the weights; use "
+                "only one of them"
+            )
         builder.add(LimitNorms(parameter, builder.setting(positive_hyperparameter(optimizer.max_norm))))
 
 
 def _find_copy(optimizer: BaseOptimizer) -> str | None:
-    """The key that keeps a second copy of the weights, which is the one that leaves training."""
+    """The key that keeps a second copy of the weights, which becomes the model's weights."""
     keys = [key for key in ("averaging", "lookahead") if getattr(optimizer, key) != 1]
     if len(keys) > 1:
-        raise InputError("`averaging` and `lookahead` each give the model its weights; use one of them")
+        raise InputError(
+            "`averaging` and `lookahead` cannot be combined, because each one decides the model's final "
+            "weights; use only one of them"
+        )
     return keys[0] if keys else None
 
 
@@ -219,7 +227,7 @@ def _share_decay(kept: Setting, share: float) -> Setting:
 
 
 def _settings(builder: Builder, parameter: Parameter, optimizer: BaseOptimizer) -> dict[str, Setting]:
-    """Those that the optimiser's keys call for, so that a key which is off costs nothing."""
+    """The settings that the optimiser's keys need. A key that is off costs nothing."""
     matrices = (each for each in builder.trained if each.layer == parameter.layer and len(each.shape) == 2)
     weights = next(matrices, parameter)
     by_fan_in = (weights.rows - weights.virtual_rows + 1) ** -optimizer.fan_in_power
