@@ -1,4 +1,4 @@
-"""The errors and warnings that users see as one message, and the remedies that messages name."""
+"""The errors and warnings that users see, and helpers that write the advice in them."""
 
 import json
 import logging
@@ -20,7 +20,7 @@ class InputError(RanvierError, ValueError):
 
 
 class TrainingError(RanvierError, RuntimeError):
-    """A run that started and could not go on, such as one that diverged."""
+    """A run that started and could not continue, such as one that diverged."""
 
 
 def warn(message: str) -> None:
@@ -29,7 +29,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Drops what is logged, for a trial of work that is done later."""
+    """Suppress log messages, during a trial of work that is repeated later."""
 
     def drop(record: logging.LogRecord) -> bool:
         return False
@@ -52,7 +52,7 @@ def is_shared(error: BaseException) -> bool:
 
 @contextmanager
 def speaking_in_flags() -> Iterator[None]:
-    """Within this block, remedies are spelt for the command line. Elsewhere they are spelt for Python."""
+    """Within this block, advice names command-line flags. Elsewhere it names Python arguments."""
     global _on_command_line
     before, _on_command_line = _on_command_line, True
     try:
@@ -62,7 +62,7 @@ def speaking_in_flags() -> Iterator[None]:
 
 
 def spell(command_line: str, python: str) -> str:
-    """The wording that suits the reader."""
+    """The wording for the command line or for Python, whichever the user is using."""
     return command_line if _on_command_line else python
 
 

@@ -22,7 +22,7 @@ class Executor(Protocol):
         """A copy of one of those tensors, in plain layout."""
 
     def sum_squares(self, name: str) -> float:
-        """Of one of those tensors that is a matrix."""
+        """The sum of the squares of one of those tensors, which must be a matrix."""
 
     def prefetch(self, samples: Samples) -> None:
         """Get ready for samples that will be trained on soon. May be called from a second thread."""
@@ -65,5 +65,5 @@ def most_entries(plan: Plan, samples: Samples, order: np.ndarray) -> int:
 
 
 def sum_squares(array: np.ndarray) -> float:
-    """It avoids BLAS, whose threads would go on spinning on the engine's cores."""
+    """The sum of squares, without BLAS, whose threads would keep spinning on the engine's cores."""
     return float(np.einsum("...i,...i->...", array, array).sum(dtype=np.float64))

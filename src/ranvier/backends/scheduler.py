@@ -1,4 +1,4 @@
-"""A run's time, and the table of settings that it gives each step."""
+"""Tracks a run's time, and computes the hyperparameters of each step."""
 
 from collections.abc import Mapping
 

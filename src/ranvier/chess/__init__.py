@@ -1,4 +1,4 @@
-"""Chess: the inputs that a recipe can name. Within are the formats of positions, and their features."""
+"""The chess inputs that a recipe can name. Submodules hold the position formats and the features."""
 
 from ranvier.recipe import Chess768, HalfKAv2Hm, HalfKP, KingBuckets, MirroredHalfKP
 

@@ -1,8 +1,8 @@
-"""What a match says of two engines' strength, from pairs of games with the same opening.
+"""Estimates the Elo difference of two engines from pairs of games with the same opening.
 
 A pair gives 0 to 4 half points, and `pairs` counts these five outcomes: the pentanomial model. The interval
 and the sequential test both compare likelihoods, of the best distribution with a given mean score. Unlike a
-normal approximation, that stays sound when all pairs so far have ended alike.
+normal approximation, that stays valid when all pairs so far have had the same outcome.
 """
 
 import math
@@ -37,7 +37,10 @@ def elo_interval(pairs: Sequence[int]) -> tuple[float, float]:
 
 
 def log_likelihood_ratio(pairs: Sequence[int], elo0: float, elo1: float) -> float:
-    """Of the generalised SPRT, which accepts `elo1` above `SPRT_BOUND`, and `elo0` below its negative."""
+    """The statistic of the generalised SPRT.
+
+    The test accepts `elo1` above `SPRT_BOUND`, and `elo0` below `-SPRT_BOUND`.
+    """
     return _likelihood_drop(pairs, to_score(elo0)) - _likelihood_drop(pairs, to_score(elo1))
 
 

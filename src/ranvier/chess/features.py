@@ -1,6 +1,7 @@
 """Feature sets: which inputs of a network a position switches on, from each side's view.
 
-All sets but plain Chess768 are tables for one decoder, and a GPU runs a translation. View 0 is the mover's.
+All sets except plain Chess768 share one table-driven decoder, which is translated to CUDA C for a GPU. View 0
+belongs to the side to move.
 """
 
 import hashlib

@@ -28,7 +28,7 @@ _random_bits = inlined(random_bits)
 
 
 def _gains_pieces(records: np.ndarray) -> np.ndarray:
-    """Whether each record but the first has more than the one before, which no move brings about."""
+    """Whether each record has more pieces than the one before it, which no move can cause."""
     pieces = np.bitwise_count(records[:, :PIECES]).sum(axis=1)
     return np.asarray(pieces[1:] > pieces[:-1])
 

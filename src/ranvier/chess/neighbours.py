@@ -57,7 +57,7 @@ def _encode_move(board: Board, origin: int, target: int, en_passant: int, bits: 
 def _draw_move(board: Board, black: int, en_passant: int, bits: int) -> int:
     """A random piece's move, which may leave its king in check. It never castles.
 
-    A piece that can capture does so half of the time, for a search tries captures before other moves.
+    A piece that can capture does so half of the time, because a search tries captures before other moves.
     """
     origin = _pick(side(board, black), bits)
     targets = destinations(board, black, origin, en_passant) & ~kings(board)
@@ -82,7 +82,7 @@ def _count_gain(board: Board, move: int) -> int:
 
 @inlined
 def _is_rash(board: Board, black: int, move: int, lead: int, bits: int) -> bool:
-    """Whether a move risks a piece, wins more than a pawn or sends the king on a stroll.
+    """Whether a move risks a piece, wins more than a pawn or moves the king while the board is still crowded.
 
     `lead` is the material that the mover has won since the walk began.
     """

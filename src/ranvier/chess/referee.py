@@ -10,7 +10,7 @@ LOSS, DRAW, WIN = range(3)
 
 
 class Game:
-    """`result` is White's, and None until the rules end the game. Draws that could be claimed are."""
+    """`result` is from White's point of view, and None until the game ends. Claimable draws end it."""
 
     def __init__(self, opening: chess.Board) -> None:
         self.board = opening.root()

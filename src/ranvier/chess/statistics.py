@@ -1,4 +1,4 @@
-"""What `data info` tells of positions. It follows from counts, so memory does not grow with the data."""
+"""The statistics of positions for `data info`. They come from counts, so memory use stays constant."""
 
 from collections.abc import Iterable
 from typing import Any

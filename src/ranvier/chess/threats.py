@@ -80,7 +80,7 @@ def number_threats(threats: bool | str, first: int) -> tuple[np.ndarray, int]:
 
 
 def bound_entries(threats: bool | str, pawn_pairs: bool) -> int:
-    """No board of two kings and 30 other pieces has more, whatever those are.
+    """An upper bound on the entries of any board with two kings and 30 other pieces.
 
     A pawn attacks up to 2 squares, and another piece 8 that are occupied. A pawn has up to 17 partners,
     and shares each pair with one of them.
@@ -100,7 +100,7 @@ def _find_blockers(square: int, line: int) -> int:
 
 @inlined
 def _number_threat(firsts: Any, attacker: int, target: int, mutual: int) -> int:
-    """Of two placed pieces that attack each other alike, the one on the higher square is the attacker."""
+    """A threat's feature. If two pieces attack each other equally, the one on the higher square attacks."""
     swap = (attacker ^ target) & -(mutual & wide(attacker & 63 < target & 63))
     attacker, target = attacker ^ swap, target ^ swap
     place = _ATTACKS_BEFORE[attacker & 1023] + count_bits(_REACH[attacker & 1023] & ~(-1 << (target & 63)))
@@ -109,7 +109,7 @@ def _number_threat(firsts: Any, attacker: int, target: int, mutual: int) -> int:
 
 @inlined
 def _number_pair(pawn: int, partner: int) -> int:
-    """Of two placed pawns."""
+    """The feature number of a pair of pawns, each given with its square."""
     one, other = 48 * (pawn >> 9) + (pawn & 63) - 8, 48 * (partner >> 9) + (partner & 63) - 8
     higher = max(one, other)
     return (higher * (higher - 1) >> 1) + min(one, other)
@@ -117,7 +117,7 @@ def _number_pair(pawn: int, partner: int) -> int:
 
 @inlined
 def _select_kind(pieces: int, low: int, middle: int, high: int, kind: int) -> int:
-    """From the sets of the squares whose type has bit 0, 1 or 2."""
+    """The pieces of one type, given the sets of squares whose type has bit 0, 1 or 2."""
     return pieces & (low ^ (kind & 1) - 1) & (middle ^ (kind >> 1 & 1) - 1) & (high ^ (kind >> 2) - 1)
 
 

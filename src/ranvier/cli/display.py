@@ -18,7 +18,7 @@ log = logging.getLogger("ranvier")
 
 
 def output(text: str) -> None:
-    """Write to stdout. A reader that has gone, such as `head`, ends the command quietly."""
+    """Write to stdout. If the reader, such as `head`, has exited, the command ends quietly."""
     try:
         print(text, end="", flush=True)
     except OSError as error:
@@ -34,7 +34,7 @@ def _discard(stream: TextIO) -> None:
 
 
 class Messages(logging.Handler):
-    """Looks up stderr for each message, since the live bar replaces it. A closed one stops nothing."""
+    """Looks up stderr for each message, since the live bar replaces it. A closed stderr is ignored."""
 
     def emit(self, record: logging.LogRecord) -> None:
         try:
@@ -89,7 +89,7 @@ class _Bar(_Lines):
 
 
 class Meter:
-    """Now and then, a line with a long job's count, its rate and the time left."""
+    """Prints a line from time to time with a long job's count, its rate and the time left."""
 
     def __init__(self, unit: str, expected: int, done: int = 0) -> None:
         self._unit, self._expected, self._done_before = unit, expected, done

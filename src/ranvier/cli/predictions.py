@@ -31,7 +31,7 @@ _FORMULA = re.compile(r"\s*(?![-+][\d.,]*([eE][-+]?\d+)?\s*\Z)[-+=@]")
 
 @dataclass(frozen=True)
 class Answer:
-    """What to print for a sample. With `top`, that is so many labels, as far as they reach `least`."""
+    """What to print for a sample. With `top`, that many labels, without those below `least`."""
 
     ids: Sequence[str] = ()
     coverage: float | None = None
@@ -126,6 +126,6 @@ def _numbers(values: np.ndarray) -> list[str]:
 
 
 def _texts(cells: Sequence[object]) -> list[str]:
-    """A carriage return would end the row unquoted, and begin another with whatever follows."""
+    """Cells as text. An unquoted carriage return would end the row and start a new one."""
     texts = (str(cell).replace("\r", "\n") for cell in cells)
     return [f"'{text}" if _FORMULA.match(text) else text for text in texts]

@@ -34,7 +34,7 @@ def _exit(number: int, frame: object) -> None:
 
 
 def _exit_when_overdue(receiver: socket.socket, numbers: list[int]) -> None:
-    """Never returns, for Python prints a traceback if a signal finds the socket closed."""
+    """Never returns, because Python prints a traceback if a signal finds the socket closed."""
     while True:
         if (number := receiver.recv(1)[0]) in numbers:
             time.sleep(_GRACE_SECONDS)

@@ -1,4 +1,4 @@
-"""What an exchange does to numbers, where they lie. This is the host's way, and `on_gpu` has the GPU's."""
+"""Encodes, decodes and adds an exchange's numbers on the host. `on_gpu` does the same on a GPU."""
 
 import math
 from collections.abc import Callable, Mapping

@@ -1,4 +1,7 @@
-"""Kernels that turn float32 into 32, 16 or 8 bits and back. In 8 bits, a block's largest is its scale."""
+"""Kernels that turn float32 into 32, 16 or 8 bits and back.
+
+In 8 bits, a block's largest value is its scale.
+"""
 
 from typing import Any
 
@@ -29,7 +32,7 @@ def _keep_denormals() -> Any:
 
 @inlined
 def _prefetch_next_block(values: Any, at: int) -> None:
-    """Or memory would be idle during the arithmetic, and the core during the first pass over a block."""
+    """Prefetch, so that memory is busy during the arithmetic and the core does not wait for a block."""
     for line in range(0, WIDTH, LINE):
         prefetch(values, at + BLOCK + line)
 

@@ -1,4 +1,4 @@
-"""Arrays in 8 bits a number."""
+"""Arrays that are compressed to 8 bits per number."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ _PANEL_FLOATS = 2**20
 
 @dataclass(frozen=True, eq=False)
 class Compressed:
-    """Dynamic-tree `codes`, uint8 in the array's shape, and float32 `scales`, one for each 256 in C order."""
+    """Dynamic-tree `codes`, uint8 in the array's shape, and float32 `scales`.
+
+    There is one scale for each block of 256 numbers, in C order.
+    """
 
     codes: np.ndarray
     scales: np.ndarray
@@ -29,7 +32,11 @@ class Compressed:
 
 
 def compress(values: ArrayLike) -> Compressed:
-    """Zeros and each block's largest magnitude are kept exactly. Below 1e-7 of that, a value becomes zero."""
+    """Compress an array to 8 bits per number.
+
+    Zeros and each block's largest magnitude are kept exactly. A value below 1e-7 times that magnitude becomes
+    zero.
+    """
     values = floats(values, "the values")
     if not np.isfinite(values).all():
         raise InputError("only numbers that are finite in float32 can be compressed")
@@ -41,7 +48,7 @@ def compress(values: ArrayLike) -> Compressed:
 
 
 def decompress(compressed: Compressed) -> np.ndarray:
-    """A float32 array."""
+    """Convert the result of `compress` back to a float32 array."""
     return _between(_check_type(compressed), 0, compressed.codes.size).reshape(compressed.shape)
 
 

@@ -28,7 +28,10 @@ _RESIDUAL = ".residual"
 
 
 class DataParallel(Strategy):
-    """A checkpoint holds the residuals of all ranks side by side. Another number of ranks starts without."""
+    """A checkpoint holds the residuals of all ranks side by side.
+
+    They are dropped if the number of ranks changes.
+    """
 
     splits_batch = True
 

@@ -20,7 +20,7 @@ class Term:
 
 
 def shares(count: int, parts: int) -> list[int]:
-    """As even as can be, with the larger ones first."""
+    """Split `count` into `parts` sizes that are as equal as possible, with the larger ones first."""
     return [count // parts + (part < count % parts) for part in range(parts)]
 
 

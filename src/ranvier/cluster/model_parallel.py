@@ -79,7 +79,7 @@ class _SplitPredictor(Predictor):
 
 
 def _parameters_of(op: ops.Operation) -> set[Parameter]:
-    """Those whose weights or gradient it uses."""
+    """The parameters whose weights or gradient the operation uses."""
     operands = op.operands if isinstance(op, ops.HostStage) else ops.operands_read(op)
     owners = (each.parameter if isinstance(each, GradientOf | RowsOf) else each for each in operands)
     return {each for each in owners if isinstance(each, Parameter)}

@@ -9,7 +9,7 @@ from ranvier.plan.samples import Order, Samples, ranges, select_rows
 
 
 def find_places(rows: np.ndarray, rank: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    """In batches of these lengths: a rank's first place, and how many it has. With none, its first is 0."""
+    """A rank's first row and its number of rows in batches of these lengths. With no rows, both are 0."""
     even, extra = np.divmod(rows, size)
     counts = even + (rank < extra)
     return (rank * even + np.minimum(rank, extra)) * (counts > 0), counts

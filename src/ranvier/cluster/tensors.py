@@ -25,7 +25,7 @@ def bytes_of(tensor: Tensor) -> int:
 
 
 def blocks_of(tensor: Tensor) -> Iterator[np.ndarray]:
-    """Contiguous, and in order."""
+    """The tensor as contiguous blocks of rows, in order."""
     if isinstance(tensor, np.ndarray):
         yield np.ascontiguousarray(tensor)
     else:

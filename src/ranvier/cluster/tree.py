@@ -36,7 +36,7 @@ class _Vectors:
         )
 
     def codes_of(self, shares: Any) -> Any:
-        """Of numbers within ±1, by a binary search for the level. NaN gives the last."""
+        """The codes of numbers within ±1, by a binary search for the level. NaN gives the last code."""
         build, words = self._ir, self._ir.bitcast(shares, self.words)
         share, cells = build.bitcast(build.and_(words, self._all(0x7FFFFFFF)), self.floats), self._all(64.0)
         for decades in _DECADES:

@@ -120,7 +120,7 @@ def prefetch(items: Iterator[Item]) -> Iterator[Item]:
 def cache_in_memory(dataset: Dataset, most_bytes: float) -> Dataset:
     """The dataset, kept in memory from its first reading on if it takes at most `most_bytes`.
 
-    Such a dataset is counted, so one that was not is read now.
+    A cached dataset must know its number of rows, so one that is not `counted` is read now.
     """
     return _Cached(dataset) if dataset.size <= most_bytes else dataset
 
@@ -160,7 +160,7 @@ class TargetSummary:
 
 
 def targets_in_pieces(dataset: Dataset) -> Iterator[np.ndarray]:
-    """Reads no input that is stored apart from them."""
+    """Yield the targets in pieces, without reading inputs that are stored separately."""
     step = max(1, PIECE_BYTES // (32 + 8 * dataset.layout.target_columns))
     for start in range(0, dataset.slots, step):
         targets = dataset.read_targets(start, min(start + step, dataset.slots))

@@ -17,17 +17,19 @@ _KEPT_BLOCKS = 8
 
 
 class DataSource:
-    """Subclass it to train on rows that only your code can get. It is accepted wherever arrays are."""
+    """Subclass this to train on rows that your own code reads. It is accepted wherever arrays are."""
 
     def __len__(self) -> int:
         """The number of rows."""
         raise NotImplementedError
 
     def read(self, start: int, stop: int) -> tuple[Any, ...]:
-        """(inputs,), (inputs, targets) or (inputs, targets, weights) for the rows `start` up to `stop`.
+        """Return the rows from `start` up to, and not including, `stop`.
+
+        The result is (inputs,), (inputs, targets) or (inputs, targets, weights).
 
         Inputs are an array or a SciPy sparse matrix. Calls come one at a time, from any thread and in any
-        order, and a row must be the same whenever it is read.
+        order, and a row must be the same every time it is read.
         """
         raise NotImplementedError
 

@@ -101,11 +101,11 @@ class Dataset(ABC):
         """
 
     def read_targets(self, start: int, stop: int) -> np.ndarray | None:
-        """In float64 where they are stored so, since a small variation about a large mean needs it."""
+        """The targets, in float64 if stored that way, since small variations around a large mean need it."""
         return self.read(start, stop).targets
 
     def read_exactly(self, start: int, stop: int) -> np.ndarray:
-        """The dense inputs alone, in float64 where they are stored so. Targets are read through this."""
+        """The dense inputs alone, in float64 if stored that way. Targets are read through this."""
         return np.asarray(self.read(start, stop).inputs)
 
     @abstractmethod
@@ -126,11 +126,11 @@ class Dataset(ABC):
         return Blocks.even(self.rows, max(self.rows_in(size), self.least_block_rows), self.row_bytes)
 
     def group_start(self, slot: int) -> int:
-        """The first slot from this one on at which a cut parts no related rows, such as those of a game."""
+        """The first slot from this one on where a cut does not separate related rows, such as a game's."""
         return slot
 
     def filtered(self, rules: Filter) -> "Dataset":
-        """Without the positions that the rules drop. Whoever reads it does the random draws."""
+        """This dataset without the positions that the rules drop. Its reader does the random skipping."""
         if rules.rules:
             raise InputError(
                 f"filter.{next(iter(rules.rules))} is for chess positions; {self.name} holds none"
@@ -235,5 +235,5 @@ def list_parts(data: Data) -> list[Data]:
 
 
 def list_paths(data: Data) -> list[Path]:
-    """Empty if the data is in memory."""
+    """The paths of the data's files. It is empty if the data is in memory."""
     return [Path(each) for each in list_parts(data) if is_path(each)]

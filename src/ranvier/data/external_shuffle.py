@@ -40,7 +40,7 @@ def shuffle_on_disk(
 
 
 def _join_pieces(pieces: Iterable[Cells], size: float) -> Iterator[Cells]:
-    """Into loads of at least `size` bytes, but for the last."""
+    """Join pieces into groups of at least `size` bytes. The last group may be smaller."""
     held, held_bytes = [], 0
     for piece in pieces:
         held.append(piece)

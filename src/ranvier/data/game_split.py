@@ -36,12 +36,12 @@ Test = Callable[[np.ndarray], np.ndarray]
 
 
 class Games(Protocol):
-    """What records tell of the games that they come from. They are given as uint8 (rows, record bytes)."""
+    """What records reveal about their games. Records are given as uint8 (rows, record bytes)."""
 
     BOARD_BYTES: int  # two records with the same first bytes are the same position
 
     def number_games(self, files: Sequence[np.ndarray]) -> np.ndarray:
-        """For each record of all files, a number that those of one game share."""
+        """A game number for each record of all files. Records from one game have the same number."""
 
     def is_shuffled(self, records: np.ndarray) -> bool: ...
 

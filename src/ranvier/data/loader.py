@@ -1,6 +1,6 @@
 """An endless series of reshuffled passes over a dataset, in bounded memory.
 
-A pass deals the source's blocks to windows, and shuffles the rows within each. Data that fits the buffer
+A pass assigns the dataset's blocks to windows, and shuffles the rows within each. Data that fits the buffer
 has one window a pass, which is read only once. Nothing here needs to know beforehand how many rows there are.
 """
 
@@ -109,7 +109,7 @@ class Loader:
         return self._readers is not None
 
     def ready(self, within: float) -> bool:
-        """Wait some seconds for the window that the next batch reaches into, and tell whether it has come."""
+        """Wait some seconds for the window that the next batch needs, and return whether it is ready."""
         left = 0 if self._current is None else self._current.rows - self.cursor.row
         return left >= self._batch_size or self._coming is None or bool(wait([self._coming], within).done)
 

@@ -17,7 +17,7 @@ class Moments:
 
 
 def measure_targets(dataset: Dataset) -> Moments:
-    """Weighted, so that rows which the loss ignores do not count."""
+    """The weighted moments of the targets, so that rows which the loss ignores do not count."""
     blocks = [(block.start, block.stop) for block in dataset.blocks()]
     return measure_columns(
         (
@@ -29,7 +29,7 @@ def measure_targets(dataset: Dataset) -> Moments:
 
 
 def measure_columns(blocks: Iterable[tuple[np.ndarray, np.ndarray | None]]) -> Moments:
-    """From blocks of values and their rows' weights. They are measured from a row, to keep all digits."""
+    """The moments of blocks of (values, row weights). They are taken relative to one row, for precision."""
     total, origin, sums = 0.0, np.zeros(1), np.zeros((2, 1))
     least, most = np.full(1, np.inf), np.full(1, -np.inf)
     for values, given in blocks:

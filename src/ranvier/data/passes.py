@@ -17,7 +17,7 @@ _LEAST_BLOCK_BYTES = 2**14
 
 
 class Pass:
-    """Deals a dataset's blocks to windows of about `buffer_bytes`: at random, or in order with no `seed`."""
+    """Assigns a dataset's blocks to windows of about `buffer_bytes`: at random, or in order if no `seed`."""
 
     def __init__(self, dataset: Dataset, number: int, seed: int | None, buffer_bytes: float) -> None:
         self.dataset, self.number = dataset, number
@@ -45,7 +45,7 @@ class Pass:
 
 
 def subsample(dataset: Dataset, skip: float, seed: int, turn: int = 0) -> Dataset:
-    """Each `turn` drops other rows."""
+    """The dataset without a random share `skip` of its rows. Each `turn` drops different rows."""
     return _Subsample(dataset, skip, derive_key(seed, "skip", turn), draws=False) if skip else dataset
 
 
@@ -57,7 +57,7 @@ def draw_pass(dataset: Dataset, skip: float, seed: int, number: int = 0) -> Data
 
 
 def choose_survivors(count: int, skip: float, key: int, chances: np.ndarray | None = None) -> np.ndarray:
-    """Which of some rows stay. Each may have its own chance of that too."""
+    """Choose which rows to keep. Each row may also have its own chance of being kept."""
     bits = random_bits(np.uint64(key), np.arange(count, dtype=np.uint64))
     rows = np.flatnonzero(bits >= np.uint64(skip * 2**64))
     if chances is None:

@@ -1,4 +1,4 @@
-"""Shuffles that are computed from a key, so that any part of one can be had without the rest.
+"""Shuffles that are computed from a key, so that any part of one can be computed without the rest.
 
 Saved runs depend on these exact numbers: a change here changes where a checkpoint resumes.
 """

@@ -26,7 +26,7 @@ def slice_rows(samples: Samples, start: int, stop: int) -> Samples:
 
 
 def own_pages(size: int) -> mmap.mmap:
-    """Memory that is taken when written and given back when freed. `malloc` hoards windows up to 32 MB."""
+    """Memory that is committed when written and released when freed. `malloc` keeps blocks up to 32 MB."""
     pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # rows are read at random, which huge pages make cheaper
         pages.madvise(mmap.MADV_HUGEPAGE)
@@ -37,7 +37,7 @@ class _Growing:
     """An array that grows in place, so that joining does not hold both the pieces and the whole."""
 
     def __init__(self, pieces: float) -> None:
-        """It makes room for so many of its first piece. Windows counts all of that room as used."""
+        """Reserves room for `pieces` times the first piece. Windows counts all of that room as used."""
         self._pieces, self._size = pieces, 0
         self._bytes: bytearray | mmap.mmap = bytearray()
         self._empty: np.ndarray | None = None

@@ -1,4 +1,4 @@
-"""What `data info` tells of rows of numbers."""
+"""The statistics of numeric rows for `data info`."""
 
 from collections.abc import Iterable
 from typing import Any

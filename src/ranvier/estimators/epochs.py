@@ -15,9 +15,11 @@ _PENALTY_BEND = 0.002
 
 
 class EpochRunner:
-    """scikit-learn adds the penalty on the weights of the moment to each batch's loss. Measuring it at every
-    step would cost as much as the step, so that is done between bursts and the penalty is interpolated.
-    A burst is short while the penalty's curve bends.
+    """Runs epochs, and reports the loss as scikit-learn does.
+
+    scikit-learn adds the penalty on the current weights to each batch's loss. Measuring it at every step
+    would cost as much as the step, so it is measured between runs of steps and interpolated. The runs are
+    kept short while the penalty changes non-linearly.
     """
 
     def __init__(self, problem: Problem, learner: Learner) -> None:

@@ -46,7 +46,10 @@ class Problem:
         return closing(Predictor(plan, self.gather(self.weights), self.hardware))
 
     def drop_unused_rows(self) -> "Problem":
-        """A lazy update never touches the rows of columns that are always zero. Of hashed text, most are."""
+        """A lazy update never touches the rows of columns that are always zero.
+
+        In hashed text, most columns are.
+        """
         used = np.zeros(len(self.weights[_FIRST_LAYER]), bool)
         used[0] = True  # so that one is left
         for part in filter(None, (self.samples, self.validation)):
@@ -89,7 +92,7 @@ class Problem:
 
 
 def _has_input_rows(name: str, tensor: np.ndarray) -> bool:
-    """The first layer's weights and their moments do. Deeper names, as of a covariance, have other axes."""
+    """True for the first layer's weights and moments. Longer names, such as a covariance's, do not count."""
     return _FIRST_LAYER in (name, name.rpartition(".")[0]) and tensor.ndim >= 2
 
 

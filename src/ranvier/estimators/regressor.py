@@ -20,7 +20,7 @@ _OUT_ACTIVATIONS = {"squared_error": "identity", "poisson": "exp"}
 class MLPRegressor(RegressorMixin, Perceptron):
     """A replacement for `sklearn.neural_network.MLPRegressor`, with its arguments, attributes and methods.
 
-    It adds what `ranvier.MLPClassifier` does, except `class_weight`.
+    It has the same additions as `ranvier.MLPClassifier`, except `class_weight`.
     """
 
     loss: str = "squared_error"
@@ -39,7 +39,7 @@ class MLPRegressor(RegressorMixin, Perceptron):
         return self._fit(X, y, sample_weight, incremental=True)
 
     def predict(self, X: Any) -> np.ndarray:
-        """The targets, (samples,), or (samples, outputs) where there are several."""
+        """The predicted targets: (samples,), or (samples, outputs) if there are several outputs."""
         predictions = self._predict_outputs(X)
         return predictions[:, 0] if predictions.shape[1] == 1 else predictions
 

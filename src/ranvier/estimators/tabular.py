@@ -142,9 +142,9 @@ def _name_targets(y: Any, count: int) -> list[str]:
 class TabularClassifier(ClassifierMixin, _Tabular):
     """Ranvier's default model for a table, which may hold words, dates and missing values.
 
-    members : the networks that are averaged. More are better and slower. By default the table's size decides.
-    epochs : the most passes over the rows. Training stops sooner once the held-out loss no longer falls.
-    roles : a role for each named column whose guess is not right, such as `{"zip": "category"}`.
+    members : the number of networks to average. More are better but slower. The default depends on the table.
+    epochs : the maximum number of epochs. Training stops earlier if the held-out loss stops falling.
+    roles : the roles of columns whose role is guessed wrongly, such as `{"zip": "category"}`.
     changes : any other keys of the recipe, such as `{"optimizer.weight_decay": 0.3}`.
     class_weight : a weight for each class, or "balanced". It multiplies `sample_weight`.
     positive, threshold : `predict` gives the class `positive` where its probability reaches `threshold`.
@@ -165,7 +165,7 @@ class TabularClassifier(ClassifierMixin, _Tabular):
     }
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`y` has a class for each row, or a column of 0 and 1 for each label.
+        """Train on `X` and `y`, which has a class for each row, or a column of 0 and 1 for each label.
 
         Rows with the same value in `groups` are held out together.
         """
@@ -235,10 +235,12 @@ class TabularClassifier(ClassifierMixin, _Tabular):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class TabularRegressor(RegressorMixin, _Tabular):
-    """Ranvier's default model for a table. It has `TabularClassifier`'s arguments, but for those of classes.
+    """Ranvier's default regression model for a table.
+
+    It has the arguments of `TabularClassifier`, except those about classes, and also these:
 
     loss : "squared_error", "absolute_error", "quantile" or "poisson".
-    quantile : the one that the loss "quantile" predicts.
+    quantile : the quantile that the loss "quantile" predicts.
     """
 
     loss: str = "squared_error"
@@ -251,7 +253,10 @@ class TabularRegressor(RegressorMixin, _Tabular):
     }
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """`y` may have several columns. Rows with the same value in `groups` are held out together."""
+        """Train on `X` and `y`, which may have several columns.
+
+        Rows with the same value in `groups` are held out together.
+        """
         self._validate_params()
         columns = self._read_columns(X, to_fit=True)
         targets = self._read_targets(X, y, np.float64, sample_weight=sample_weight, group=groups)
@@ -268,7 +273,7 @@ class TabularRegressor(RegressorMixin, _Tabular):
         return self.model_.predict(columns).reshape(-1, *self._target_shape)
 
     def predict_interval(self, X: Any, coverage: float = 0.9) -> np.ndarray:
-        """The lower and the upper bound, along the last axis, between which this share of the targets lie."""
+        """The lower and upper bounds, along the last axis, that contain this fraction of the targets."""
         columns = self._read_columns(X)
         return self.model_.predict_interval(columns, coverage)
 

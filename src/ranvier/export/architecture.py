@@ -25,7 +25,7 @@ def engine_layers(recipe: Recipe) -> list[tuple[str, Layer]]:
 
 
 def shapes_of(recipe: Recipe) -> Shapes:
-    """With factorisers folded, and a bias for every layer, since fixed layouts have a place for one."""
+    """The tensors' shapes, with factorisers folded. Every layer gets a bias, as fixed layouts expect."""
     shapes: Shapes = {}
     for parameter in prediction_plan(recipe).parameters:
         shapes[parameter.name] = parameter.shape
@@ -38,7 +38,7 @@ def without_factorisers(recipe: Recipe, weights: Weights) -> Tensors:
 
 
 def add_factorisers(plan: Plan, tensors: Weights) -> Tensors:
-    """With zeros for the virtual rows and the shared tensors that a training plan has and they lack."""
+    """The tensors, with zeros added for any virtual rows and shared tensors that the plan needs."""
     result = dict(tensors)
     for parameter in plan.model_parameters:
         tensor = tensors.get(parameter.name)

@@ -38,7 +38,7 @@ def holds_network(file: DataFile, recipe: Recipe, packing_of: Callable[[Recipe],
 
 
 def holds_weights(file: DataFile, dtype: np.dtype, offset: int, size: int) -> bool:
-    """Weights have both signs, which text has not, and are small for their type, which packed data is not."""
+    """Whether the numbers look like weights: both signs (unlike text), and small (unlike packed data)."""
     file.read_into(values := np.empty(min(size // dtype.itemsize, _MOST_VALUES), dtype), offset)
     if file.head(8).startswith(_OTHER_ARRAYS) or not (np.isfinite(values).all() and values.any()):
         return False

@@ -1,4 +1,4 @@
-"""What a model says of itself."""
+"""Descriptions of a model and its history, for display."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

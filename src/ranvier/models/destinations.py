@@ -17,7 +17,7 @@ _MODEL = re.compile(rb'.{4}\0{4}\{"__metadata__":\{[^}]*"ranvier":', re.DOTALL)
 
 
 def place_for_export(path: str | os.PathLike[str], data: Data | None, *, overwrite: bool) -> Destination:
-    """What an export reads is safe even from `overwrite`: `export MODEL DATA` is an easy slip."""
+    """Even `overwrite` never replaces the export's inputs, since `export MODEL DATA` is an easy mistake."""
     if not _holds_something(file := writable(path), overwrite):
         return Destination(file, is_free=True)
     if _is_model(file):
@@ -45,7 +45,7 @@ def _is_model(file: Path) -> bool:
 
 
 def _holds_something(file: Path, overwrite: bool) -> bool:
-    """Refuses a read-only file, which a rename would replace all the same."""
+    """Refuses a read-only file, which a rename would still replace."""
     if not (file.exists() and (status := file.stat()).st_size):
         return False
     if not (overwrite or status.st_mode & stat.S_IWUSR):

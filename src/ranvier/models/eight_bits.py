@@ -13,7 +13,7 @@ def round_rows(matrix: np.ndarray) -> np.ndarray:
 
 
 def pack_tensors(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Only the matrices that lose nothing by it."""
+    """Pack into 8 bits those matrices that lose no precision by it."""
     packed = dict(tensors)
     for name, tensor in tensors.items():
         is_matrix = isinstance(tensor, np.ndarray) and tensor.ndim == 2

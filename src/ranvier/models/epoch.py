@@ -6,13 +6,14 @@ import msgspec
 
 
 class Epoch(msgspec.Struct, frozen=True, omit_defaults=True):
-    """A line of a run's history. `seconds` covers training and its data loading, and not validation.
+    """One epoch of a run's history. `seconds` covers training and data loading, but not validation.
 
-    `phases` has the seconds spent on `loading` that steps waited for, `steps`, `validation` and `saving`,
-    and under MPI those that the first rank spent `waiting` for the others, which `steps` leaves out.
-    `changes` has the values that callbacks had set in the recipe by its last step.
-    If a resumed run went on with another objective after this epoch, `baseline` is the validation loss by
-    that objective of the model that the run had then.
+    `phases` has the seconds spent on `loading` (waiting for data), `steps`, `validation` and `saving`. Under
+    MPI it also has `waiting`, the time that the first rank waited for the others, which is not part of
+    `steps`.
+    `changes` has the recipe values that callbacks had set by the epoch's last step.
+    `baseline` is set if a resumed run changed its objective after this epoch. It is the validation loss of
+    the run's model at that point, measured with the new objective.
     """
 
     epoch: int

@@ -61,6 +61,6 @@ def _swap_features(own: Inputs, given: Inputs, start: int, stop: int) -> Inputs:
 
 
 def rank_columns(columns: Columns, importance: Iterable[float]) -> dict[str, float]:
-    """By name, with the most important first."""
+    """Each column's importance by name, with the most important first."""
     named = zip((column.name for column in columns.columns), importance, strict=True)
     return dict(sorted(named, key=lambda pair: -pair[1]))

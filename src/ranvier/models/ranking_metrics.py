@@ -54,7 +54,7 @@ class Ranking:
 
 
 def _areas(positives: np.ndarray, negatives: np.ndarray) -> tuple[float, float]:
-    """From the weights at each score, lowest first."""
+    """ROC AUC and average precision, from the weights at each score, lowest score first."""
     positives, negatives = positives[::-1], negatives[::-1]
     found, mistaken = positives.cumsum(), negatives.cumsum()
     roc_auc = (negatives * (found - positives / 2)).sum() / found[-1] / mistaken[-1]

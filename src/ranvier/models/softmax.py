@@ -10,7 +10,7 @@ _TAYLOR = tuple(np.float32(1 / factorial) for factorial in (720, 120, 24, 6, 2, 
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
-    """Of each row of finite float32 numbers."""
+    """The softmax of each row of finite float32 numbers."""
     shares = np.empty(logits.shape, np.float32)
     _write_softmax(shares, logits)
     return shares
@@ -38,7 +38,7 @@ def _write_softmax(shares: np.ndarray, logits: np.ndarray) -> None:
 
 @inlined
 def _exp(x: np.float32) -> np.float32:
-    """For x <= 0, as 2**n * exp(rest)."""
+    """exp(x) for x <= 0, computed as 2**n * exp(rest)."""
     n = np.floor(np.maximum(x, _LEAST) * _LOG2_E + np.float32(0.5))
     rest, series = x - n * _LOG_2 - n * _LOG_2_REST, np.float32(1 / 5040)
     for term in _TAYLOR:

@@ -177,7 +177,7 @@ class Builder:
         return any(each.name == name for each in self.parameters)
 
     def shared(self, parameter: Parameter, learns: bool = False) -> Parameter:
-        """The plan's parameter of that name, which is this one unless there is an earlier."""
+        """The plan's parameter of that name, which is this one unless an earlier one exists."""
         if known := next((each for each in self.parameters if each.name == parameter.name), None):
             return known
         if grid := self.grids.get(parameter.name):

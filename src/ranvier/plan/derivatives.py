@@ -30,12 +30,12 @@ _UNBOUNDED = frozenset({"divide", "sqrt", "exp", "log", "log1p"})
 
 
 def differentiate(rule: Rule) -> Callable[..., tuple[Number, Number]]:
-    """From a rule's arguments to its one result, and that result's derivative along the first array."""
+    """A function that returns a rule's one result, and its derivative with respect to the first array."""
     return lambda *arguments: _evaluate(rule.trace, arguments, position=0, seed=1.0)
 
 
 def derive_gradient(rule: Rule, position: int) -> Callable[..., Number]:
-    """From (the result's gradient, the result, *the rule's arguments) to the gradient of one array."""
+    """A function from (the result's gradient, the result, *the rule's arguments) to one array's gradient."""
     return lambda out_grad, out, *arguments: _evaluate(rule.trace, arguments, position, out_grad, out)[1]
 
 
@@ -68,7 +68,7 @@ def _multiply(partial: Number, derivative: Number) -> Number:
 
 
 def _multiply_guarded(partial: Number, derivative: Number) -> Number:
-    """Zero outweighs infinity: a sigmoid far out is flat, as is √max(z, 0)."""
+    """Multiply so that zero times infinity is zero: a saturated sigmoid is flat, and so is √max(z, 0)."""
     if any(isinstance(each, float | int) and each for each in (partial, derivative)):
         return _multiply(partial, derivative)
     return np.where((partial == 0) | (derivative == 0), 0, partial * derivative)

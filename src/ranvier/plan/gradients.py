@@ -56,7 +56,7 @@ class _Backward:
             self.parts[value].append((column, piece))
 
     def pass_through(self, op: ops.Operation, out_grads: Value) -> None:
-        """A gradient that nothing needs is made all the same, and dropped from the finished plan."""
+        """A gradient that nothing needs is still generated, and dropped from the finished plan."""
         builder = self._builder
         assert not isinstance(op, ops.TrainingOnly | ops.Source), f"{op} has no gradient"
         match op:

@@ -1,4 +1,4 @@
-"""How a parameter starts. Each gives float32 values of a shape, from a generator that is the parameter's."""
+"""Initialisers. Each gives float32 values of a shape, from the parameter's own random generator."""
 
 from dataclasses import dataclass
 

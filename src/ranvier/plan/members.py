@@ -6,7 +6,7 @@ from ranvier.plan import operations as ops
 
 
 def split_members(plan: ops.Plan) -> list[ops.Plan]:
-    """Each keeps the whole table of settings. A plan stays whole if anything may tie its members together."""
+    """A plan for each member, with all the settings. The plan is not split if its members may interact."""
     ties = ops.HostStage | ops.SumOfSquares | ops.RowDots
     is_tied = plan.sharing or any(isinstance(op, ties) for op in plan.operations)
     if is_tied or len(plan.losses) < 2:
@@ -17,7 +17,7 @@ def split_members(plan: ops.Plan) -> list[ops.Plan]:
 
 
 def _keep_member(plan: ops.Plan, loss: ops.RuleLoss | ops.SoftmaxLoss) -> ops.Plan:
-    """Its parameters are those that its loss depends on."""
+    """One member's plan, which has the parameters that its loss depends on."""
     needed: set[object] = {loss.outputs}
     for op in reversed(plan.operations):
         if ops.value_written(op) in needed:

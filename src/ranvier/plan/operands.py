@@ -39,14 +39,14 @@ class Factorizer:
         return table
 
     def pass_back(self, gradient: np.ndarray) -> np.ndarray:
-        """From the gradient of the result to that of the stored tensor."""
+        """Turn the gradient of the folded table into the gradient of the stored tensor."""
         used = np.flatnonzero(gradient[: len(self.virtual_of)].any(axis=1))
         stored = np.pad(gradient, [(0, self.stored_rows - len(gradient)), (0, 0)])
         np.add.at(stored, self.virtual_of[used], gradient[used, np.newaxis])
         return stored
 
     def list_rows(self, features: np.ndarray) -> np.ndarray:
-        """The stored rows that some features use. Both ascend."""
+        """The stored rows that some features use. Both are in increasing order."""
         return np.append(features, np.unique(self.virtual_of[features[features < len(self.virtual_of)]]))
 
 

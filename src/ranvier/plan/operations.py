@@ -44,7 +44,7 @@ class LoadFeatures:
 
     If each column is a view, a `SparseMatmul` of them gathers a table's rows by index.
 
-    `widen` maps the features that the batch uses to those that lazy updates count as used. Both ascend.
+    `widen` maps the features that the batch uses to those that lazy updates count as used. Both are sorted.
     """
 
     out: Features
@@ -167,7 +167,7 @@ class Sample:
         return max(self.count.bit_length() - 1, 1)
 
     def measure_chance(self, index: Number) -> Number:
-        """That a draw gives this index."""
+        """The probability that a draw gives this index."""
         sizes = (self.count / 2**halving for halving in range(self.halvings))
         skewed = reduce(operator.add, (np.clip(size - index, 0, 1) * (1 / size) for size in sizes))
         return skewed * (self.skew / 256 / self.halvings) + (1 - self.skew / 256) / self.count
@@ -465,7 +465,7 @@ def value_written(operation: Operation) -> Value | None:
 
 
 def drop_unused(operations: Sequence[Operation], outputs: Value) -> tuple[Operation, ...]:
-    """Without those that only write a value which nothing reads."""
+    """The operations, without those that only write a value which nothing reads."""
     kept, needed = [], {outputs}
     for op in reversed(operations):
         out = value_written(op)
@@ -535,13 +535,13 @@ class Plan:
         return next((each.inputs for each in self.operations if isinstance(each, SparseMatmul)), None)
 
     def list_tables(self, features: Features) -> list[Parameter]:
-        """Those whose rows these features pick."""
+        """The tables whose rows these features select."""
         readers = (each for each in self.operations if isinstance(each, SparseMatmul | RowDots))
         return [each.weights for each in readers if features in vars(each).values()]
 
     @property
     def transformed(self) -> list[Parameter]:
-        """Those with a transform, but for the tables, of which a step needs only some rows."""
+        """The parameters that have a transform, except tables, since a step needs only some of their rows."""
         tables = {each.weights for each in self.operations if isinstance(each, SparseMatmul)}
         return [each for each in self.parameters if each.transform and each not in tables]
 
@@ -550,7 +550,7 @@ class Plan:
         return [operation.field for operation in self.operations if isinstance(operation, LoadIndex)]
 
     def locate(self, field: IndexField) -> tuple[int, int]:
-        """With all index fields side by side: the field's first column, and the number of columns."""
+        """The field's first column and the total number of columns, with all index fields side by side."""
         widths = [each.width for each in self.index_fields]
         return sum(widths[: self.index_fields.index(field)]), sum(widths)
 

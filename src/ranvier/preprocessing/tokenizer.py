@@ -39,7 +39,10 @@ class Tokenizer:
         self.kinds, self.folded = np.zeros(_CODE_POINTS, np.uint8), np.zeros(_CODE_POINTS, np.uint32)
 
     def learn(self, letter: int) -> None:
-        """And its neighbours. The kind comes last, since another thread takes it as the sign of both."""
+        """Fill the tables for a letter and its neighbours.
+
+        The kind is written last, because other threads take it to mean that both tables are ready.
+        """
         for code in range(first := letter - letter % _PAGE, first + _PAGE):
             folded = (each := chr(code)).casefold()
             self.folded[code] = ord(folded) if len(folded) == 1 else code

@@ -25,7 +25,7 @@ _PLAIN_TYPES = (str, int, float, type(None))
 
 
 def to_cell(value: Any) -> Cell:
-    """Durations become seconds. Anything that is no number and no date becomes its text."""
+    """Durations become seconds. Anything that is neither a number nor a date becomes its text."""
     if type(value) in _PLAIN_TYPES:
         return value
     if type(value).__name__ in ("NAType", "NaTType", "MaskedConstant"):  # of pandas and NumPy
@@ -105,7 +105,7 @@ def factorize(column: Column) -> tuple[list[Cell], np.ndarray]:
 
 
 def count_cells(column: Column) -> dict[Cell, int]:
-    """Of an array."""
+    """How often each cell occurs in an Arrow array."""
     cells, codes = factorize(column)
     return dict(zip(cells, np.bincount(codes).tolist(), strict=True))
 

@@ -19,7 +19,7 @@ def is_hdf5(head: bytes) -> bool:
 
 
 def import_h5py(name: str) -> Any:
-    """`name` is that of the file which needs it."""
+    """Import h5py. `name` is the file that needs it, for the error message."""
     try:
         import h5py
     except ModuleNotFoundError:
@@ -44,7 +44,7 @@ def open_hdf5(file: DataFile) -> Bundle:
 
 
 class _ReadByLibrary:
-    """Each read opens the file anew, so a run may have more files than a process has descriptors."""
+    """Each read opens the file again, so a run may have more files than a process has descriptors."""
 
     def __init__(self, file: DataFile, name: str, dataset: Any) -> None:
         self._file, self._name = file, name

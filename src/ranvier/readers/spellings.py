@@ -145,7 +145,7 @@ def parse_date(text: str) -> WrittenDate | None:
 
 
 def is_date(text: str) -> bool:
-    """A version such as 1.2.10 is none."""
+    """Whether the text is a date. A version number such as 1.2.10 is not."""
     written = parse_date(text)
     if written and written.mark == "." and not written.has_century:
         return bool(re.match(r" *[0-3]\d\.[01]\d\.", text))

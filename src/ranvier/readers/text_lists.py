@@ -20,7 +20,7 @@ class Texts(dict[str, Any]):
 
 
 def name_text_column(fitted: object) -> str | None:
-    """If it is the only input."""
+    """The name of the model's text column, if that is its only input."""
     columns = fitted.columns if isinstance(fitted, Columns) else ()
     return columns[0].name if len(columns) == 1 and isinstance(columns[0], TermsColumn | TextColumn) else None
 
@@ -41,9 +41,10 @@ def holds_strings(data: Any, *, expected: bool = False) -> bool:
 
 
 def wrap_texts(data: Any, name: str, *, to_train: bool) -> Any:
-    """Strings as a table, unless most of them are named like files of data, or `to_train` on are files.
+    """Wrap a list of strings as a table of texts, unless the strings are paths.
 
-    Otherwise a text that happens to name a file must not be read, nor a path be taken for a text.
+    They are paths if most look like names of data files or, with `to_train`, if most are existing files. A
+    text that happens to name a file must not be read as one, and a path must not be used as a text.
     """
     if isinstance(data, str) and not (to_train or _FILE_NAME.fullmatch(data) or os.path.lexists(data)):
         raise InputError(f"there is no file {data[:60]!r}; if that is a text, give it in a list")

@@ -13,8 +13,8 @@ Bits = Literal[32, 16, 8]
 class Cluster(Section, frozen=True, kw_only=True):
     """The `mode` "data" gives each rank some rows of every batch, and "model" some columns of every layer.
 
-    Numbers travel in `bits`, or in the `layer_bits` of their layer's name: 16 is bf16, and 8 a dynamic tree.
-    A rank that waits `timeout_seconds` for the others ends the run.
+    Numbers are sent with `bits` bits each, unless `layer_bits` has a value for their layer. 16 means bf16,
+    and 8 means dynamic-tree quantisation. A rank that waits `timeout_seconds` for the others ends the run.
     """
 
     mode: Literal["data", "model"] = "data"

@@ -27,9 +27,9 @@ class StoredTensor(Section, LayoutEntry, frozen=True, kw_only=True):
     """A model's tensor, such as `layer0.weights`, times `scale`. An integer is rounded, and never clamped.
 
     Weights are [inputs][units], or with `transpose` [units][inputs]. `start` and `stop` choose some of the
-    units, and `start_input` and `stop_input` some of the inputs. Zeros fill each row to a multiple of
-    `pad_rows` values, and then the file to one of `align` bytes. With `input_scale`, the engine multiplies
-    the layer's inputs by that number and rounds them down.
+    units, and `start_input` and `stop_input` some of the inputs. Zeros pad each row to a multiple of
+    `pad_rows` values, and then the file to a multiple of `align` bytes. With `input_scale`, the engine
+    multiplies the layer's inputs by that number and rounds them down.
     """
 
     name: str
@@ -46,10 +46,10 @@ class StoredTensor(Section, LayoutEntry, frozen=True, kw_only=True):
 
 
 class StoredConstant(Section, LayoutEntry, frozen=True, kw_only=True):
-    """Bytes that every such file has, as in a header. An import refuses a file that has others there.
+    """Fixed bytes in the file, such as a header. An import refuses a file that has different bytes there.
 
-    They are one of `text` in UTF-8, `hex` digits, and a `value` of one or more little-endian integers of a
-    `type`. Zeros then fill the file to a multiple of `align` bytes.
+    Give exactly one of: `text` in UTF-8, `hex` digits, or a `value` of one or more little-endian integers of
+    a `type`. Zeros then pad the file to a multiple of `align` bytes.
     """
 
     text: str | None = None

@@ -35,9 +35,9 @@ Optimizer = SGD | Adam | RMSProp | NaturalGradient | ClassicNaturalGradient | Si
 class Checkpoints(Section, frozen=True, kw_only=True):
     """A checkpoint is saved when either interval has passed, and at the end.
 
-    The newest `keep` stay, and the one with the lowest validation loss. With `keep_models`, so does the model
-    after every `every_epochs` epochs. With `export`, those models are kept and also written in that format,
-    which has the `export_settings`.
+    The newest `keep` checkpoints are kept, and so is the one with the lowest validation loss. With
+    `keep_models`, the model is also kept after every `every_epochs` epochs. With `export`, those models are
+    kept and also exported in that format, using `export_settings`.
     """
 
     every_epochs: Count = 10
@@ -52,20 +52,26 @@ class Recipe(Section, frozen=True, kw_only=True):
     """A network and how to train it.
 
     It trains `members` copies of the layers from different random weights, and predicts their mean output.
-    A classifier predicts the class `positive` where its probability reaches `threshold`.
+    A classifier predicts the class `positive` if its probability is at least `threshold`.
+
     An epoch is one pass over the data or, with `samples_per_epoch`, that many samples of reshuffled passes.
-    `valid_fraction` is held out unless the run is given other validation, from the end if `valid_last`.
-    With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best.
-    It also stops at `target_loss`, after `max_samples` or after `max_minutes`, whichever comes first.
-    `skip_backward` is "right", a loss below which a sample teaches nothing, or the name of the user's rule.
-    Without `interleave`, a pass is over one file, and the files take turns.
+    Without `interleave`, each pass reads one file, and the files take turns.
     Files larger than `shuffle_buffer_mb` are streamed, and shuffled in windows of that size.
+    `valid_fraction` of the data is held out, unless the run has other validation data. With `valid_last`, the
+    last rows are held out.
+
+    With `patience`, a run stops after that many epochs with no better validation loss, and keeps its best
+    weights. It also stops at `target_loss`, after `max_samples` or after `max_minutes`, whichever is first.
+
+    `skip_backward` leaves samples out of the backward pass: those that are predicted correctly ("right"),
+    those with a loss below a given number, or those that your own registered rule selects.
     A lower `precision` lets the device round the operands of dense matmuls in training.
-    Unless `compensate_momentum` is false, a lazy row makes up for the moves that its momentum has missed.
-    Weights stay within the types that `export` lists. With `quantize`, they and the activations are also
-    rounded as in the engine.
+    Unless `compensate_momentum` is false, a lazily updated row makes up for its missed momentum steps.
+
+    Weights stay within the range of the types that `export` lists. With `quantize`, weights and activations
+    are also rounded as in the engine.
     With `fit_temperature`, a finished classifier's last layer is scaled to the lowest loss on held-out rows.
-    With `model_bits` of 8, a finished model's tables are rounded to so many bits, and stored in them.
+    With `model_bits` of 8, a finished model's tables are rounded to 8 bits and stored that way.
     """
 
     input: Input
@@ -108,7 +114,10 @@ class Recipe(Section, frozen=True, kw_only=True):
 
     @property
     def network_input(self) -> Input:
-        """What the first layers read. A table's rows are sparse if a layer is, and otherwise dense."""
+        """What the first layers read.
+
+        A table's rows are sparse if any layer is sparse, and otherwise dense.
+        """
         if not isinstance(self.input, TableInput):
             return self.input
         is_sparse = any(isinstance(layer, Sparse) for layer in self.layers)

@@ -38,7 +38,7 @@ def suggest_word(word: str, known: Iterable[str]) -> str:
 
 
 def find_misspelt(word: str, known: Iterable[str]) -> list[str]:
-    """The known words that differ in case and punctuation alone, or else by one slip of the hand.
+    """The known words that differ in case and punctuation alone, or else by one typing mistake.
 
     A word that is merely similar, such as `min_samples` beside `max_samples`, often means something else.
     """

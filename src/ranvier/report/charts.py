@@ -42,7 +42,7 @@ def colours(count: int) -> list[str]:
 
 
 def loss_curves(runs: Sequence[Run], colours: Sequence[str], remark: str) -> Iterator[Html]:
-    """By epoch and by time, for runs that have the same objective."""
+    """The loss by epoch and by time, for runs that have the same objective."""
     by_epoch, by_time = _axes("epoch", "loss"), _axes("seconds of training", "loss")
     for run, line in _lines(runs, colours):
         for axes, places in ((by_epoch, run.column("epoch")), (by_time, run.column("seconds").cumsum())):

@@ -34,7 +34,7 @@ class Run:
 
     @property
     def best(self) -> Epoch | None:
-        """Among the epochs that were validated by the same objective as the last."""
+        """The best of the epochs that were validated with the same objective as the last one."""
         apply_changes = max(
             (epoch.epoch for epoch in self.history[:-1] if epoch.baseline is not None), default=0
         )
@@ -56,7 +56,7 @@ class Run:
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
-    """Each is named by as much of its path as tells it from the others."""
+    """Read the runs. Each is named by the part of its path that distinguishes it from the others."""
     paths = {folder.resolve(): folder for folder in folders}
     if len(paths) > MOST_RUNS:
         raise InputError(f"{len(paths)} runs are too many for one page; give at most {MOST_RUNS}")

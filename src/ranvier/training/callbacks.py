@@ -1,4 +1,4 @@
-"""What a run tells its caller while it trains, and what the caller may tell it."""
+"""Callbacks: what a run reports while it trains, and how a caller can control it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,9 +13,10 @@ if TYPE_CHECKING:  # `ranvier --help` loads this file, and should not wait for N
 
 @dataclass(frozen=True)
 class Progress:
-    """A run within an epoch. `samples`, `seconds` and the mean `loss` are of this epoch so far.
+    """The progress within an epoch. `samples`, `seconds` and the mean `loss` cover this epoch so far.
 
-    `samples_per_epoch` is an estimate until the end of a pass whose length only decoding tells.
+    `samples_per_epoch` is an estimate until the end of the pass, if the data's length is known only after
+    decoding it.
     """
 
     epoch: int
@@ -37,7 +38,7 @@ class Progress:
 
 
 class Run(Protocol):
-    """A run under way."""
+    """A run that is in progress."""
 
     @property
     def model(self) -> "Model":
@@ -47,7 +48,10 @@ class Run(Protocol):
         """Save and return from `train`, before the next step. The run can be resumed."""
 
     def change(self, changes: Mapping[str, Any]) -> None:
-        """Set keys of the optimiser, dropout rates or the loss from the next step on, also after a resume."""
+        """Change optimiser keys, dropout rates or the loss from the next step on.
+
+        A resume keeps the changes.
+        """
 
 
 class Callback:
@@ -56,16 +60,16 @@ class Callback:
     run: Run
 
     def on_start(self, recipe: "Recipe", history: list[Epoch]) -> None:
-        """Before the first step, with the resolved recipe and the epochs of a run that is resumed."""
+        """Called before the first step, with the resolved recipe and, if resuming, the earlier epochs."""
 
     def on_epoch_start(self, number: int) -> None:
-        """Before an epoch's first step."""
+        """Called before an epoch's first step."""
 
     def on_progress(self, progress: Progress) -> None:
-        """About ten times a second, and at least once an epoch."""
+        """Called about ten times a second, and at least once an epoch."""
 
     def on_epoch_end(self, epoch: Epoch) -> None:
-        """After an epoch has been validated and recorded."""
+        """Called after an epoch has been validated and recorded."""
 
     def on_end(self, model: "Model") -> None:
-        """After the last save, also of a run that was stopped."""
+        """Called after the last save, even if the run was stopped early."""

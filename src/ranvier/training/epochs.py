@@ -55,7 +55,7 @@ class Epochs:
         )
 
     def take(self, steps: int) -> tuple[Samples, Order, np.ndarray]:
-        """Up to some batches, perhaps none, and the fractional epochs that are done before each."""
+        """The next batches, at most `steps` and maybe none, and the fractional epochs done before each."""
         taken, wanted = self._run.totals.samples, steps * self._batch_size
         offsets = np.arange(steps) * self._batch_size
         if self._length:

@@ -34,7 +34,7 @@ class HeldOutInference(Inference):
         self._rows, self._members = rows, recipe.members
 
     def take_parts(self, weights: Mapping[str, np.ndarray], shift: int = 0) -> Iterator[Dataset]:
-        """Each part of the rows, while the predictor has its member's weights, or with `shift` another's."""
+        """Yield each part of the rows, with its member's weights loaded (another member's with `shift`)."""
         if not self._rows.folds:
             self.predictor.set_weights(weights)
             yield self._rows.whole

@@ -32,7 +32,7 @@ log = logging.getLogger("ranvier")
 
 
 class Origin:
-    """A checkpoint in the run's folder goes before the model at `init`."""
+    """A checkpoint in the run's folder takes priority over the model at `init`."""
 
     def __init__(self, ranks: Ranks, folder: RunFolder | None, init: Path | None) -> None:
         self._ranks, self._init, self._model = ranks, init, None
@@ -58,7 +58,10 @@ class Origin:
         return is_dense_table and name in ("table-classifier", "table-regressor")
 
     def continue_run(self, recipe: Recipe, fresh: RunState, strategy: Strategy, plan: Plan) -> RunState:
-        """The checkpoint's state, which must be of the same run as the `fresh` one, or else that."""
+        """The checkpoint's state, which must belong to the same run as `fresh`.
+
+        With no checkpoint, `fresh`.
+        """
         run = fresh
         if self._checkpoint:
             self.has_another_objective = changes_objective(self._checkpoint, recipe)
@@ -72,7 +75,7 @@ class Origin:
     def find_finished_model(
         self, recipe: Recipe, fitted: Preprocessor, hardware: Hardware, strategy: Strategy, plan: Plan
     ) -> Model | None:
-        """None if there is training left to do."""
+        """The model of a run that has already finished, or None if there is training left to do."""
         if not (checkpoint := self._checkpoint):
             return None
         history = checkpoint.run.history

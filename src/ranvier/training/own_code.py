@@ -24,7 +24,7 @@ _MOST_NESTING = 8
 
 
 def hash_own_code(recipe: Recipe) -> dict[str, str]:
-    """By the name and the Python version, since each version has its own bytecode.
+    """The hashes, by name and Python version, since each version has its own bytecode.
 
     Lists, dicts and sets count only in a second hash, which runs of format 1 do not have.
     """
@@ -40,7 +40,7 @@ def hash_own_code(recipe: Recipe) -> dict[str, str]:
 
 
 def _describe_containers(value: Any, module: str) -> object:
-    """The lists, dicts and sets that the code names, but for those on a line that changes one."""
+    """The lists, dicts and sets that the code names, except those that it modifies."""
     named: dict[str, Any] = {}
     _describe(value, module, seen := set[int](), named)
     functions = [each for each in named.values() if isinstance(each, FunctionType)] + [value]
@@ -90,7 +90,7 @@ def _words(data: Any) -> Iterator[str]:
 
 
 def _describe(value: Any, module: str, seen: set[int], named: dict[str, Any] | None = None) -> object:
-    """Code of that module, with its constants but for containers. `named` collects all that it names."""
+    """Describe code of that module and its constants, except containers. `named` collects what it names."""
     value = getattr(value, "py_func", None) or getattr(value, "__func__", value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return value.shape, hashlib.blake2b(value.tobytes()).hexdigest()

@@ -11,7 +11,7 @@ _STOP_NAMES = ("SIGINT", "SIGTERM", "SIGHUP")  # Windows has no SIGHUP
 
 
 def stop_signals() -> list[int]:
-    """Those that this process heeds: `nohup` has it ignore one."""
+    """The stop signals that this process does not ignore. Under `nohup` it ignores SIGHUP."""
     numbers = (int(each) for each in signal.Signals if each.name in _STOP_NAMES)
     return [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
 

@@ -68,7 +68,7 @@ class Validation:
         self._has_measured = False
 
     def rehearse(self, weights: Tensors) -> None:
-        """Compile the kernels and meet faults in the data now, while there is no work to lose."""
+        """Compile the kernels and find faults in the data now, while there is no work to lose."""
         metrics = self._start_metrics()
         for samples, outputs in chain.from_iterable(
             map(self._inference.blocks, self._inference.take_parts(weights))
@@ -79,7 +79,7 @@ class Validation:
         metrics.check_measurable(self._name)
 
     def measure(self, weights: Tensors, stopping: Callable[[], bool]) -> Measurement | None:
-        """None if it was stopped."""
+        """Measure the weights on the validation data. Returns None if `stopping` interrupts it."""
         metrics, pairs, parts = self._start_metrics(), [], self._inference.take_parts(weights)
         for samples, outputs in chain.from_iterable(map(self._inference.run_unchecked, parts)):
             if stopping():

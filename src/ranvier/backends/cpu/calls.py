@@ -15,7 +15,7 @@ def tiles_for(width: int) -> int:
 
 
 class Array:
-    """A plain array that kernels get as a `Span`. It can be pointed at other memory between bursts."""
+    """A plain array that kernels get as a `Span`. It can be pointed at other memory between runs of steps."""
 
     def __init__(self, data: np.ndarray | None = None) -> None:
         self.span = np.zeros(2, np.int64)
@@ -52,7 +52,7 @@ class Extent:
 
 @dataclass(eq=False)
 class Buffer:
-    """A matrix in column tiles. Without `storage`, the scheduler gives it as little as will do."""
+    """A matrix in column tiles. Without `storage`, the scheduler gives it as little memory as possible."""
 
     extent: Extent
     width: int

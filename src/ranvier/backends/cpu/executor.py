@@ -86,7 +86,7 @@ class CpuExecutor:
         return np.asarray(losses.cumsum(axis=1)[:, -1])
 
     def compile_for(self, samples: Samples, rows: np.ndarray) -> None:
-        """What training on these rows would otherwise compile when it begins."""
+        """Compile now what training on these rows would otherwise compile at its start."""
         self._program_for(most_entries(self._plan, samples, rows))
 
     def predict(self, samples: Samples) -> np.ndarray:

@@ -30,7 +30,7 @@ class Feed:
             self.target_columns.point_at(np.array([samples.targets.shape[1]], np.int64))
 
     def release(self) -> None:
-        """Let go of the samples, so that a window of data is freed as soon as its owner drops it."""
+        """Release the samples, so that a window of data is freed as soon as its owner drops it."""
         for array in vars(self).values():
             if array.data is not None and array is not self.non_finite:
                 array.point_at(None)

@@ -25,7 +25,7 @@ LEAST_ROUNDED_INPUTS = 32
 
 
 def is_narrow(op: ops.Matmul) -> bool:
-    """Whether a dense layer would leave most of a tile empty, and is long enough for dot products to pay."""
+    """Whether a dense layer leaves most of a tile empty, and is long enough that dot products are faster."""
     return 2 * op.out.width <= TILE and op.inputs.width >= 8 * op.out.width
 
 
@@ -112,7 +112,7 @@ class Matmuls:
             )
 
     def _recompute_inputs(self, op: ops.WeightGradient) -> formulas.Operand:
-        """They are computed anew if they are needed for nothing else, and what they are made of is."""
+        """Recompute the inputs if nothing else needs them, and the values they come from are kept anyway."""
         origin, later = self._origins[op.inputs], self._operations[self._operations.index(op) + 1 :]
         kept = {value for each in later for value in ops.values_read(each)}
         repeats = isinstance(origin, ops.Map) and not origin.settings and kept.issuperset(origin.inputs)

@@ -1,4 +1,4 @@
-"""Trains an ensemble's members apart: each takes a whole burst on its own cores, from their caches."""
+"""Trains an ensemble's members separately: each runs many steps on its own cores, from their caches."""
 
 from collections.abc import Mapping, Sequence
 from concurrent import futures
@@ -13,7 +13,7 @@ from ranvier.system.forks import ThreadPool
 
 
 class MembersExecutor:
-    """It only trains. An ensemble's prediction is one plan, whose threads share out the rows."""
+    """For training only. An ensemble predicts with one plan, whose threads divide the rows."""
 
     def __init__(self, plans: Sequence[Plan], threads: int, partials: int) -> None:
         shares = [max(each // len(plans), 1) for each in (threads, partials)]

@@ -142,7 +142,7 @@ class Program:
 
 
 def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
-    """Ordered so that each thread's stretch of the list holds a like share of every job.
+    """Ordered so that each thread's stretch of the list holds an equal share of every job.
 
     Python keeps its place before or after the rest, which may then run beside what it starts or waits for.
     """

@@ -1,4 +1,4 @@
-"""Works out the rows of a burst's batches, on as many threads as that is worth.
+"""Computes which rows are in the next batches, on several threads if that is faster.
 
 A batch may be sorted, so that neighbours use the same weights. That changes only the order of sums: dropout,
 host stages and predictions see each row at the place that it was given.
@@ -71,7 +71,7 @@ class Ordering:
 
 
 def _find_grouping_bytes(plan: ops.Plan) -> tuple[int, int] | None:
-    """None if sorting by them would not pay."""
+    """None if sorting by these bytes would not save time."""
     features = plan.features and plan.features.feature_set
     if not features or features.features * TILE <= CACHED_FLOATS or plan.batch_size < LEAST_SORTED_ROWS:
         return None

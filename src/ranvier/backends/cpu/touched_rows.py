@@ -1,4 +1,4 @@
-"""The calls that copy the rows of a table that a batch touches, and update them where they lie."""
+"""The calls that copy the rows of a table that a batch touches, and update them in place."""
 
 from itertools import count
 
@@ -30,7 +30,7 @@ from ranvier.plan.rules import Number, Rule
 
 
 def find_int16_scale(table: Parameter, plan: Plan) -> float | None:
-    """That of a rounded table which the forward pass reads as int16. Its update keeps it in range."""
+    """The scale of a rounded table that the forward pass reads as int16. Its update keeps it in range."""
     scale = table.transform.scale if table.transform else None
     is_trained = any(update.parameter is table for update in plan.updates)
     if not (scale and is_trained and plan.features and plan.features.views == 2 and table.units >= TILE):

@@ -64,7 +64,7 @@ def _is_narrow(weights: Parameter) -> bool:
 
 
 class CodeGenerator:
-    """The launches of one step, in an order that is right. They end by moving the feed to the next batch."""
+    """The launches of one step, in a valid order. They end by moving the feed to the next batch."""
 
     def __init__(self, plan: ops.Plan, state: Mapping[str, Buffer], entries: int) -> None:
         self._plan, self._state, self._entries = plan, state, entries
@@ -342,7 +342,7 @@ class CodeGenerator:
         return scope, reduce("add({}, {})".format, sums)
 
     def _plain_place(self, scope: Scope, parameter: Parameter) -> str:
-        """Of the visited pack, in a gradient as a host stage has it."""
+        """The offset of the current pack in a gradient that has the plain layout of a host stage."""
         if self._is_lazy(parameter):
             touched = self._sparse[parameter].touched(scope.kernel)
             return f"(Index){touched}.places[row] * {parameter.units} + column"
@@ -429,7 +429,7 @@ class CodeGenerator:
         self._walk_parameter(scope, parameter)
 
     def _walk_parameter(self, scope: Scope, parameter: Parameter) -> None:
-        """Of a lazy table, only the touched rows."""
+        """Visit a parameter's elements. In a lazy table, only the touched rows are visited."""
         kernel, size, count, units = scope.kernel, scope.size, math.prod(parameter.shape), parameter.units
         if self._is_lazy(parameter):
             kernel.blocks = blocks_for(self._sparse[parameter].most_touched * units // size)

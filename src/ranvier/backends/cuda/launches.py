@@ -29,7 +29,7 @@ _ITEM_BYTES = {
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array in device memory. It starts as `initial`, as zeros if `zeroed`, or else as anything."""
+    """An array in device memory. It starts as `initial`, as zeros if `zeroed`, or else uninitialised."""
 
     ctype: str
     count: int
@@ -162,7 +162,7 @@ def pack_size(width: int) -> int:
 
 
 def lanes_for(items: int, most: int = WARP) -> int:
-    """The power of two of threads that share this many items."""
+    """The number of threads, a power of two, that share this many items."""
     return min(1 << (items - 1).bit_length(), most)
 
 

@@ -46,7 +46,7 @@ class ReferenceExecutor:
         return sum_squares(self.read(name))
 
     def prefetch(self, samples: Samples) -> None:
-        """The samples are used where they lie."""
+        """Nothing to do: the samples are used in place."""
 
     def train(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
         size = self._plan.batch_size

@@ -1,4 +1,4 @@
-"""The files that chess positions come in. A format's module is imported when a file of it is met."""
+"""The file formats for chess positions. Each format's module is imported when it is first needed."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

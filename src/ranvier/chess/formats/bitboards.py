@@ -99,7 +99,7 @@ def with_piece(board: Board, square: int, black: int, piece: int) -> Board:
 
 @inlined
 def flip(board: Board) -> Board:
-    """With the ranks flipped and the colours exchanged."""
+    """The board with its ranks flipped and its colours exchanged."""
     occupied, blacks, low, middle, high = board
     return (
         swap_bytes(occupied),
@@ -137,7 +137,7 @@ def kings(board: Board) -> int:
 
 @inlined
 def board_fault(board: Board) -> int:
-    """What the feature sets rely on."""
+    """Check the properties of a board that the feature sets rely on, and return any fault."""
     if not 2 <= count_bits(board[0]) <= MAX_PIECES:
         return faults.PIECE_COUNT
     if count_bits(kings(board)) != 2 or count_bits(kings(board) & board[1]) != 1:
@@ -166,7 +166,7 @@ def _sliding_attackers(board: Board, square: int) -> int:
 
 @inlined
 def attackers(board: Board, square: int, black: int) -> int:
-    """The pieces of this colour that attack a square, but for its king."""
+    """The pieces of this colour that attack a square, except its king."""
     knights = board[2] & ~(board[3] | board[4])
     steppers = _KNIGHT_JUMPS[square & 63] & knights | _PAWN_CAPTURES[~black & 1, square & 63] & pawns(board)
     return (steppers | _sliding_attackers(board, square)) & side(board, black)

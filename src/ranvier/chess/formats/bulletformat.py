@@ -126,7 +126,7 @@ def encode(words: np.ndarray, positions: np.ndarray) -> None:
 
 @compiled
 def encode_with_colour(words: np.ndarray, positions: np.ndarray) -> None:
-    """For a network. Files are written without the colour, as the format asks."""
+    """Encode for a network, with the colour to move. Files follow the format, which has no colour."""
     encode(words, positions)
     for row in range(len(positions)):
         words[row, 3] |= wide(positions[row].black) * BLACK_MOVES << 8 * (SPARE - SCORE)

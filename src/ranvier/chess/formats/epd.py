@@ -22,7 +22,7 @@ _SEMICOLON, _BAR, _QUOTE, _SLASH, _ZERO, _NINE, _SMALL_A, _SMALL_Z = b';|"/09az'
 
 @inlined
 def _fen_end(data: np.ndarray, at: int, stop: int) -> int:
-    """After four fields and any clocks, or at a bar or a semicolon."""
+    """Where the FEN ends: after four fields and any clocks, or at a bar or a semicolon."""
     end = at
     while end < stop and data[end] != _SEMICOLON and data[end] != _BAR:
         end += 1
@@ -37,7 +37,7 @@ def _fen_end(data: np.ndarray, at: int, stop: int) -> int:
 
 @inlined
 def _operation_end(data: np.ndarray, at: int, stop: int) -> int:
-    """-1 if a quote is left open."""
+    """Where an EPD operation ends, or -1 if a quote is left open."""
     quoted = False
     while at < stop and (quoted or (data[at] != _SEMICOLON and data[at] != _BAR)):
         quoted ^= data[at] == _QUOTE
@@ -47,7 +47,7 @@ def _operation_end(data: np.ndarray, at: int, stop: int) -> int:
 
 @inlined
 def _holds_a_board(data: np.ndarray, start: int, stop: int) -> bool:
-    """Outside quotes, as when two lines have run together."""
+    """Whether the text has a board outside quotes, as when two lines have been joined."""
     slashes, quoted = 0, False
     for at in range(start, stop):
         quoted ^= data[at] == _QUOTE

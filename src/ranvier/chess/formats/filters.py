@@ -41,7 +41,7 @@ STOCKFISH_FILTER = Filter(
 
 
 def is_active(rules: Filter) -> bool:
-    """Whether it drops the same positions in every pass."""
+    """Whether any rule is on that drops the same positions in every pass."""
     limits = rules.max_score is not None or rules.max_ply is not None
     drops = rules.drop_checks or rules.drop_moves or rules.drop_placeholders or rules.drop_suspect_zeros
     return bool(limits or drops or rules.min_ply or rules.min_pieces)

@@ -26,7 +26,7 @@ _LAST_BOARD_BIT = 13 + 32 + 5 * 30  # with 32 pieces
 
 @inlined
 def _bits(data: np.ndarray, at: int, bit: int) -> int:
-    """At least 56 of them."""
+    """The bits from position `bit` on. At least 56 of them are valid."""
     return word(data, at + (bit >> 3)) >> (bit & 7)
 
 
@@ -39,7 +39,7 @@ def _to_squares(places: int, first: int, second: int) -> int:
 
 @inlined
 def _read_board(data: np.ndarray, at: int) -> tuple[Board, int, int]:
-    """And the bit after it, and any fault."""
+    """The board, the position of the bit after it, and any fault."""
     white_king, black_king = word(data, at) >> 1 & 63, word(data, at) >> 7 & 63
     occupied = blacks = low = middle = high = place = 0
     bit = 13

@@ -21,7 +21,7 @@ _PROMOTIONS = np.frombuffer(b"nbrq", np.uint8).astype(np.int64)
 
 @inlined
 def _index(table: np.ndarray, value: int) -> int:
-    """The length of the table if the value is not in it."""
+    """The index of the value in the table, or the table's length if it is not there."""
     index = 0
     while index < len(table) and table[index] != value:
         index += 1
@@ -30,7 +30,7 @@ def _index(table: np.ndarray, value: int) -> int:
 
 @inlined
 def _move(position: Any, data: np.ndarray, start: int, stop: int) -> int:
-    """-1 if it is none."""
+    """The move that the text names, or -1 if the text is not a valid move."""
     if _index(_NULL_MOVES, fen.spelling(data, start, stop)) < len(_NULL_MOVES):
         return NO_MOVE
     origin, target = fen.square_named(data, start), fen.square_named(data, start + 2)

@@ -79,7 +79,7 @@ def signed(bits: int) -> int:
 
 @inlined
 def score_bits(score: int) -> int:
-    """Only -32768, seen from the other side, does not fit."""
+    """A score as 16 bits. Only 32768, the negative of -32768, does not fit and is clipped."""
     return min(score, 2**15 - 1) & 0xFFFF
 
 

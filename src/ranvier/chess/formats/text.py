@@ -31,7 +31,7 @@ def _next_bar(data: np.ndarray, at: int, stop: int) -> int:
 
 @inlined
 def read_result(data: np.ndarray, start: int, stop: int) -> int:
-    """-1 if it is none."""
+    """The result that the text names, or -1 if the text is not a result."""
     first, last = data[start], data[max(stop - 1, start)]
     if stop - start > 2 and ((first == _OPEN and last == _CLOSE) or first == last == _QUOTE):
         start, stop = start + 1, stop - 1
@@ -109,7 +109,7 @@ def _rank(board: Board, rank: int) -> int:
 
 @inlined
 def _rights(board: Board, castling: int, black: int) -> int:
-    """KQ, or in Chess960 the rooks' files."""
+    """One side's castling rights: KQ, or in Chess960 the files of the rooks."""
     home = bitboards.side(board, black) >> 56 * black & 255
     rooks, king = castling >> 56 * black & home, bitboards.kings(board) >> 56 * black & home
     usual, spelling = king == 1 << 4 and not rooks & ~0x81, 0

@@ -27,7 +27,7 @@ _ENCODERS = {
 
 
 def check_format(format: str) -> str:
-    """Its short name: `bullet` for `bulletformat` too."""
+    """Check a format's name, and return its short form, such as `bullet` for `bulletformat`."""
     if (name := format.removesuffix("format")) not in _ENCODERS:
         raise InputError(f"--to {format}: unknown format; {suggest_word(format, _ENCODERS)}")
     return name

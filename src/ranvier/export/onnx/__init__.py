@@ -15,7 +15,7 @@ _START = re.compile(rb"\x08.\x12\x07ranvier", re.DOTALL)
 
 
 class Settings(Section, frozen=True, kw_only=True):
-    """There are none."""
+    """This format has no settings."""
 
 
 def write(path: Path, subject: Subject, settings: Settings) -> ExportReport:

@@ -34,7 +34,7 @@ Trial = tuple[Data, dict[str, np.ndarray]]
 
 
 def compare(path: Path, subject: Subject) -> ExportReport:
-    """Of a classifier the probabilities are compared, since rounding may tip a near tie."""
+    """Compare the file with the model. For a classifier, compare probabilities, as rounding can flip ties."""
     model, content = subject.model, path.read_bytes()
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 3, 1
@@ -56,7 +56,7 @@ def compare(path: Path, subject: Subject) -> ExportReport:
 
 @contextmanager
 def _ignoring_warnings() -> Iterator[None]:
-    """Made-up rows have unseen values on purpose."""
+    """Hide warnings, because the generated test rows have unseen values on purpose."""
 
     def is_shown(record: logging.LogRecord) -> bool:
         return record.thread != thread

@@ -43,7 +43,7 @@ def features_of(graph: Graph, table: Columns, settings: TableInput) -> str:
 
 
 def name_unit(column: Column) -> str:
-    """As far as training has shown it."""
+    """The column's unit, if the training data showed one."""
     if isinstance(column, DateColumn):
         return "days since 1970-01-01 00:00 UTC"
     return column.currency if isinstance(column, NumberColumn) else ""
@@ -89,7 +89,7 @@ def _make_patterns(column: CategoryColumn, missing: list[str]) -> Iterator[str]:
 
 
 def _measure(graph: Graph, column: NumberColumn | DateColumn, cells: str, absent: list[float]) -> list[str]:
-    """In float64, so that a large center costs no digits."""
+    """A number column's features, computed in float64 so that a large center loses no precision."""
 
     def squash(value: Number) -> Number:
         z = (value - column.center) * column.scale

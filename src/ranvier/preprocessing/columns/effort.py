@@ -26,7 +26,7 @@ _LOSSES_OF_NUMBERS = ("squared-error", "absolute-error", "quantile", "poisson", 
 def pick_recipe(
     schema: Schema, labels: Labels, given: Mapping[str, object], vector_width: int
 ) -> tuple[str, dict[str, object]]:
-    """A built-in recipe's name, and the changes that suit it to the table. The user's are `given`.
+    """A built-in recipe's name, and the changes that adapt it to the table. The user's are `given`.
 
     `vector_width` is that of the pretrained word vectors, or 0 without any.
     """

@@ -116,7 +116,7 @@ def _read_statistics(column: TermsColumn) -> np.ndarray:
 
 
 def _put_side_by_side(parts: Sequence[tuple[int, SparseRows]], width: int) -> SparseRows:
-    """Each part comes with the number of its first feature."""
+    """Join sparse parts side by side. Each part comes with the number of its first feature."""
     if len(parts) == 1 and not parts[0][0]:
         return replace(parts[0][1], features=width)
     starts = np.sum([rows.starts for _, rows in parts], axis=0)

@@ -109,7 +109,7 @@ class Fitter:
         )
 
     def fit_columns(self) -> Columns:
-        """All but the texts' vocabularies and the statistics, which need the rows' cells."""
+        """Fit everything except the texts' vocabularies and the statistics, which need the rows' cells."""
         settings = self._settings
         buckets, columns = self._share_buckets(settings), list[Column]()
         for at, column in self._unfitted.items():

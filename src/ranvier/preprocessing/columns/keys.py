@@ -96,7 +96,7 @@ def are_answers(clash: Sequence[str]) -> bool:
 
 
 def are_codes(clash: Sequence[str]) -> bool:
-    """Case tells codes apart, such as AA and Aa, or mW and MW. In a word it is only a way of typing."""
+    """Whether these are codes in which case matters, such as mW and MW. In ordinary words it does not."""
     is_short = sum(map(str.isalpha, clash[0])) <= 2
     is_mixed = any(
         each not in (each.lower(), each.upper(), each.title(), each.capitalize()) for each in clash

@@ -1,4 +1,4 @@
-"""The one rule for what a table leaves open about its notation, such as its decimal mark."""
+"""Decides an ambiguous notation in a table, such as its decimal mark."""
 
 from collections import Counter
 from typing import TypeVar
@@ -20,9 +20,9 @@ def settle(
     question: str,
     ambiguous: str | None,
 ) -> Choice | None:
-    """For a setting that the user has not given. `votes` counts the cells that fit only one choice.
+    """Decide a setting that the user has not given. `votes` counts the cells that fit only one choice.
 
-    Those decide, and otherwise the training data does. `ambiguous` names a cell that fits both, if one needs
+    The votes decide, or else the training data does. `ambiguous` names a cell that fits both, if one needs
     a decision. A cell that does not fit the decision is refused when it is read.
     """
     shown = max(choices, key=lambda choice: (votes[choice], choice == trained))

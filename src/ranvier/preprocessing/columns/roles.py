@@ -65,7 +65,7 @@ class Profile:
 
     @property
     def is_numeric(self) -> bool:
-        """Stray words do not prevent it. They are reported when the column is read."""
+        """Whether the column holds numbers. A few stray words are allowed, and reported when it is read."""
         strays = round(self.present * (1 - self.numbers))
         is_quantity = (
             self.distinct_numbers > _MANY_NUMBERS >= _FEW_WORDS >= self.distinct - self.distinct_numbers
@@ -75,7 +75,7 @@ class Profile:
 
     @property
     def is_mostly_numeric(self) -> bool:
-        """Such a column may be a spoilt quantity, or codes such as ticket numbers."""
+        """Whether most cells are numbers, as in a quantity with bad cells, or in ticket numbers."""
         has_many = self.numbers > 0.5 and self.distinct_numbers > _MANY_NUMBERS
         return self.is_numeric or (has_many and not self.is_zero_padded)
 
@@ -96,7 +96,7 @@ def profile_columns(table: Table, settings: TableInput) -> list[Profile]:
 
 
 def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Profile:
-    """From a column's different values, and how often each occurs."""
+    """Profile a column from its distinct values and their counts."""
     rows, keys, is_padded, is_even = counts.sum(), Counter[str](), False, True
     others = others_repeated = 0
     if is_text(values):
@@ -166,7 +166,7 @@ def _profile(values: Column, counts: np.ndarray, missing: Collection[str]) -> Pr
 
 
 def _thin_prose(values: Column, counts: np.ndarray) -> tuple[Column, np.ndarray]:
-    """Long values are no numbers and no dates, and slow to study. So a few stand for all of them."""
+    """Keep only a few of the long values. They cannot be numbers or dates, and are slow to profile."""
     is_long = np.diff(view_bytes(values)[1]) > _LONGEST_PHRASE
     long, counts = np.flatnonzero(is_long), counts.copy()
     if len(long) <= _MOST_PROSE_STUDIED:

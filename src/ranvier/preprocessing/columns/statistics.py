@@ -1,6 +1,6 @@
 """Target statistics: what the training rows say of each value of a large category, and of a text.
 
-A row to train on gets those of the other folds, since its own target would give the answer away.
+A training row gets the statistics of the other folds, since its own would leak its target.
 """
 
 from collections.abc import Iterable
@@ -38,7 +38,7 @@ def fit_statistics(
     """The last column of a block's cells is the fold. `sizes` counts each class's rows.
 
     A category's statistics are the logarithm of a value's count, and the mean of each standardised target.
-    The blocks have so many `words` in all.
+    The blocks have `words` words in total.
     """
     assert isinstance(fitted.inputs, Columns)
     columns = list(fitted.inputs.columns)
@@ -95,7 +95,7 @@ def _regress(text: TermsColumn, at: int, sample: list[Block], folds: int) -> np.
 
 
 def _choose_targets(targets: np.ndarray, fitted: Preprocessor, sizes: np.ndarray, most: int) -> np.ndarray:
-    """The first few numbers, or the commonest classes. Of two classes, one says all."""
+    """The first few numbers, or the most common classes. With two classes, one is enough."""
     if not isinstance(classes := fitted.target, Classes):
         return targets[:, :most]
     commonest = np.sort(np.argsort(-sizes, kind="stable")[:most])

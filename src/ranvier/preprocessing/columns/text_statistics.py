@@ -1,6 +1,6 @@
 """Target statistics of a text: what a ridge regression on its terms predicts.
 
-A row to train on gets the prediction of a regression that has seen neither it nor a copy of its text.
+A training row gets the prediction of a regression that has seen neither it nor a copy of its text.
 """
 
 import numpy as np

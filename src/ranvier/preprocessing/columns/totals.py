@@ -23,7 +23,7 @@ _LEAST_TERMS, _LEAST_TERMS_IF_NAMED = 5, 3
 
 
 def refuse_totals(table: Table, transform: Transform, known: Collection[str]) -> None:
-    """A word that is `known` from training names a sample, whatever it says."""
+    """Refuse a row of totals. A word that is `known` from training always marks an ordinary sample."""
     if table.is_lines or not transform.numbers:
         return
     for start, stop in pairwise([*table.part_starts, table.rows]):
@@ -48,7 +48,7 @@ def refuse_totals(table: Table, transform: Transform, known: Collection[str]) ->
 
 
 def _find_last_row(values: np.ndarray) -> int:
-    """Notes may follow it, which have no numbers."""
+    """The last row with numbers. Rows of notes may follow it."""
     return len(values) - 1 - int(np.isfinite(values).any(axis=1)[::-1].argmax())
 
 
@@ -85,7 +85,7 @@ def _is_bare(table: Table, transform: Transform, row: int, is_labelled: bool) ->
 
 
 def _find_totals(values: np.ndarray, labels: dict[int, str], bare: Collection[int]) -> int | None:
-    """A label alone is not enough, for Total is a company too, and Average a grade."""
+    """A label alone is not enough, because Total is also a company, and Average is also a grade."""
     last, label = len(values) - 1, labels.get(len(values) - 1, "")
     if _NAME.fullmatch(label) and list(labels.values()).count(label) == 1:
         means = np.nansum(values[:last], axis=0) / np.isfinite(values[:last]).sum(axis=0).clip(1)

@@ -23,8 +23,9 @@ class SignConfidence(BaseOptimizer, frozen=True, kw_only=True, tag="sign-confide
     """A weight waits until the sign of its mean gradient is known with `confidence`, and then takes a step.
 
     The step is `learning_rate` times the weight's own size, which starts at 1, is multiplied by `grow` when
-    the sign repeats and by `shrink` when it turns, and stays between `min_size` and `max_size`. More than
-    `min_count` gradients are collected first. If `random`, it then always moves, with a drawn sign.
+    the sign repeats and by `shrink` when it flips, and stays between `min_size` and `max_size`. More than
+    `min_count` gradients are collected first. If `random`, the weight then always moves, with a randomly
+    drawn sign.
     """
 
     learning_rate: NonNegative | Schedule = 0.001

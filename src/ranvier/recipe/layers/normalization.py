@@ -51,9 +51,10 @@ class LayerNorm(TrainedLayer, frozen=True, kw_only=True, tag="layer-norm"):
 
 
 class SelfAdjusting(WeightedLayer, frozen=True, kw_only=True, tag="self-adjusting"):
-    """PLearn's dense layer, which steers each unit's sums to the wanted `mean` and `deviation`.
+    """PLearn's dense layer, which moves each unit's sums towards the wanted `mean` and `deviation`.
 
-    Each sample has the weight `adaptation` in a unit's running statistics, which prediction holds still.
+    Each sample has the weight `adaptation` in a unit's running statistics, which stay fixed during
+    prediction.
     """
 
     activation: Activation = "tanh"

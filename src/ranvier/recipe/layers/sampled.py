@@ -28,10 +28,11 @@ class Sampled(TrainedLayer, frozen=True, kw_only=True, tag="sampled"):
     """A last layer with a vector for each label. Its outputs are `inputs @ vectors.T - log(units)`.
 
     A step scores only each row's own labels and `negatives` others, which the batch shares. Half of those are
-    drawn about as Zipf's law does, so labels should be numbered from the commonest. Prediction scores all.
-    Under softmax-cross-entropy this is importance sampling (Bengio and Senecal, 2003), and under
+    drawn roughly by Zipf's law, so the most common labels should have the lowest numbers. Prediction scores
+    all labels. Under softmax-cross-entropy this is importance sampling (Bengio and Senecal, 2003), and under
     binary-cross-entropy it is noise-contrastive estimation. A row's targets are then the numbers of its
-    labels, filled up with -1 to `most_labels`. That and `units` are taken from the data if left out.
+    labels, padded with -1 to the length `most_labels`. By default, `most_labels` and `units` are taken from
+    the data.
     """
 
     units: Units | None = None

@@ -1,4 +1,4 @@
-"""The keys that every optimiser has, and the places where one can act."""
+"""The keys that every optimiser has, and the hooks that an optimiser can override."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -31,14 +31,17 @@ class Method:
 
 
 class BaseOptimizer(Section, frozen=True, kw_only=True):
-    """A step multiplies the weights by `1 - learning_rate * weight_decay`, moves them, and then applies
-    `l1_penalty`, `clip_weights` and `max_norm`, in that order. docs/methods.md has each key's formula.
+    """The keys that all optimisers have. docs/methods.md has each key's formula.
 
-    After every `lookahead_every` steps, a slow copy moves the share `lookahead` of its way to the weights,
-    which then start again from it. Validation and models use the slow copy.
+    A step multiplies the weights by `1 - learning_rate * weight_decay`, moves them, and then applies
+    `l1_penalty`, `clip_weights` and `max_norm`, in that order.
 
-    With lazy `sparse_updates`, a table's row is stepped only in batches that use it, after catching up on
-    the decay of its weights and moments. It then moves further, for the steps that its momentum has missed.
+    After every `lookahead_every` steps, a slow copy moves the fraction `lookahead` of the way to the weights,
+    and the weights are then reset to it. Validation and models use the slow copy.
+
+    With lazy `sparse_updates`, a table's row is updated only in batches that use it. The decay that its
+    weights and moments have missed is applied first. The row then moves further, to make up for its missed
+    momentum steps.
     """
 
     learning_rate: NonNegative | Schedule = 0.001

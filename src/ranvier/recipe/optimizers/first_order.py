@@ -43,7 +43,8 @@ class WithMomentum(BaseOptimizer, frozen=True, kw_only=True):
 class SGD(WithMomentum, frozen=True, kw_only=True, tag="sgd"):
     """`u = momentum * u - rate * g`, then `w += u`, or with `nesterov`, `w += momentum * u - rate * g`.
 
-    The velocity holds the rate, as scikit-learn's does. PyTorch's does not, so they differ under a schedule.
+    The velocity `u` includes the learning rate, as in scikit-learn. In PyTorch it does not, so the results
+    differ when the rate follows a schedule.
     """
 
     learning_rate: NonNegative | Schedule = 0.01
@@ -72,8 +73,9 @@ class RMSProp(WithMomentum, frozen=True, kw_only=True, tag="rmsprop"):
 class Adam(BaseOptimizer, frozen=True, kw_only=True, tag="adam"):
     """Adam (Kingma and Ba, 2015). With `weight_decay` it is PyTorch's AdamW, and with `rectify` its RAdam.
 
-    With a `negative_momentum` of `b`, two means take turns to follow the gradient, each with the decay
-    `beta1²`. The step uses `((1 + b) * newer - b * older) / √((1 + b)² + b²)` (Xie and others, 2021).
+    With a `negative_momentum` of `b`, two running means of the gradient are updated alternately, each with
+    the decay `beta1²`. The step uses `((1 + b) * newer - b * older) / √((1 + b)² + b²)` (Xie and others,
+    2021).
     """
 
     beta1: ShareBelowOne | Schedule = 0.9
@@ -111,7 +113,7 @@ class Adam(BaseOptimizer, frozen=True, kw_only=True, tag="adam"):
         )
 
     def _least_square(self, clock: Clock) -> Number:
-        """A quarter of the bound that Cauchy and Schwarz give, so that it holds for two means too."""
+        """A quarter of the Cauchy-Schwarz bound, so that it holds for two means too."""
         beta1, beta2 = (hyperparameter(each)(clock) for each in (self.beta1, self.beta2))
         return (1 - beta2) * np.maximum(beta2 - beta1**2, 0) / (1 - beta1) ** 2 / 4
 

@@ -1,4 +1,4 @@
-"""Natural gradient for minibatches (Povey, Zhang and Khudanpur, 2015), which whitens inputs and deltas.
+"""Natural gradient (Povey, Zhang and Khudanpur, 2015), which whitens inputs and output gradients.
 
 A covariance is modelled as `Rᵀ diag(d) R + ρI`. Its smoothed inverse is, up to a scale, `I - PPᵀ`, so
 whitening is two thin products on the tuned path. Only the occasional refresh of `P` runs in NumPy.
@@ -37,7 +37,7 @@ class _Whitened:
 
 
 class NaturalGradient(WithMomentum, frozen=True, kw_only=True, tag="natural"):
-    """`SGD` on gradients made from whitened inputs and deltas, each rescaled to the norm that it had.
+    """`SGD` on gradients made from whitened inputs and output gradients, rescaled to their original norms.
 
     The covariances have the ranks `input_rank` and `delta_rank`, remember about `memory` samples, and are
     refreshed after the first ten steps and then every `refresh_every`. A table's inputs are not whitened.
