@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # pip compiles nothing, since few modules are ever imported, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install install-lint demo test test-wine lint
+.PHONY: install install-lint demo test test-thorough test-wine test-arm lint
 
 install: $(VENV)/.installed
 
@@ -18,8 +18,14 @@ demo: install
 test: $(VENV)/.installed-test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal --durations 10 -ra
 
+test-thorough:
+	RANVIER_THOROUGH=1 $(MAKE) test
+
 test-wine:
 	bash tests/wine.sh --numprocesses auto --maxprocesses 4 --dist worksteal -ra
+
+test-arm:
+	bash tests/arm.sh --numprocesses auto --maxprocesses 4 --dist worksteal -ra
 
 lint: install-lint
 	$(BIN)/ruff check .

@@ -120,6 +120,7 @@ def text(inputs: Path, targets: Path) -> Problem:
         loss=ranvier.SquaredError(),
         samples_per_epoch=32 * BATCH_SIZE,
         target_loss=0.7,
+        compensate_momentum=False,
     )
     return Problem(recipe, *read_text(inputs, targets), valid_rows=2000)
 

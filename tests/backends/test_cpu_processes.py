@@ -10,6 +10,7 @@ from numba.core import codegen
 
 from ranvier.backends.engine import Hardware
 from tests.backends.cases import CASES, assert_matches_reference
+from tests.tiers import thorough_only
 
 AVX2 = ["+sse", "+sse2", "+sse3", "+ssse3", "+sse4.1", "+sse4.2", "+avx", "+avx2", "+fma"]
 
@@ -48,20 +49,18 @@ def has_avx2():
     return set(AVX2) <= set(codegen.get_host_cpu_features().split(","))
 
 
+@thorough_only
 @pytest.mark.skipif(not has_avx2(), reason="this processor lacks AVX2 or FMA")
 def test_with_avx512_off_and_bounds_checked():
     assert checked_run(NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=",".join(AVX2)) == "passed with 8 lanes"
 
 
+@thorough_only
 @pytest.mark.skipif(not has_avx2(), reason="the run for this processor has four lanes already")
 def test_with_the_lanes_and_tiles_of_neon():
     assert checked_run(NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="+sse,+sse2") == "passed with 4 lanes"
 
 
-@pytest.mark.skipif(
-    has_avx2() and not os.environ.get("RANVIER_THOROUGH"),
-    reason="the two runs above check bounds; RANVIER_THOROUGH=1 compiles every kernel once more",
-)
 def test_with_bounds_checked():
     assert checked_run().startswith("passed")
 

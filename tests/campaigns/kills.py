@@ -25,6 +25,7 @@ OPTIMIZERS = [
     {"type": "adam", "learning_rate": _FALLING, "weight_decay": 0.1},
     {"type": "sgd", "learning_rate": {"type": "plateau", "start": 0.01}, "momentum": 0.8},
     {"type": "rmsprop", "averaging": 0.3},
+    {"type": "adam", "rectify": True, "lookahead": 0.5, "lookahead_every": 5},
     {"type": "natural", "input_rank": 3, "delta_rank": 2, "refresh_every": 7},
     {"type": "sign-confidence", "learning_rate": 0.001},
 ]
@@ -101,7 +102,9 @@ def kill_and_resume(problem: Problem, optimizer: dict, folder: Path, chance: ran
             break
         moments[moment(out)] += 1
     assert ended(started([*train, "--out", out], log)) == 0, log.read_text()
-    assert results(out) == results(folder / "whole"), "the resumed run differs"
+    found, expected = results(out), results(folder / "whole")
+    differing = [name for name in found | expected if found.get(name) != expected.get(name)]
+    assert not differing, f"the resumed run differs in {differing}, with {changes}"
     return moments
 
 

@@ -1,6 +1,8 @@
 """A small file of each data format, with a recipe that trains on it."""
 
 import gzip
+import json
+import lzma
 import random
 import runpy
 from dataclasses import dataclass
@@ -8,11 +10,14 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow as pa
+from pyarrow import feather, parquet
 
 import ranvier
 from ranvier.recipe import builtin, text
 from tests.chess import games
 from tests.data import matrices
+from tests.tables import workbook
 
 EXAMPLE = Path(__file__).parents[2] / "examples/connect_four.py"
 _WORDS = "the quick brown fox jumps over a lazy dog and then runs far away".split()  # noqa: SIM905
@@ -38,7 +43,8 @@ def narrow(name, **changes) -> ranvier.Recipe:
 
 def problems(folder: Path, rows: int) -> dict[str, Problem]:
     """Each has about that many rows."""
-    return _arrays(folder, rows) | _chess(folder, rows) | _tables(folder, rows) | _records(folder, rows)
+    kinds = _arrays, _chess, _tables, _lines, _records
+    return {name: problem for kind in kinds for name, problem in kind(folder, rows).items()}
 
 
 def _written(path: Path, content: bytes) -> Path:
@@ -68,15 +74,24 @@ def _arrays(folder, rows):
 
 def _chess(folder, rows):
     recipes = [narrow("chess768"), narrow("chess-buckets")]
-    return {
+    found = {
         format: Problem(recipes[at % 2], _written(folder / format, games.content(format, 2, 4 + rows // 100)))
         for at, format in enumerate(games.WRITERS)
     }
+    small = {"input": {"type": "chess768", "pawn_pairs": True}, "layers.0.factorize": False}
+    small |= {"layers.0.units": 8, "layers.2.units": 16, "layers.2.shared_units": 2, "batch_size": 16}
+    stacks = text.apply_changes(builtin.find("chess-layers"), small)
+    packed = _written(folder / "stacks.xz", lzma.compress(found["viriformat"].data.read_bytes(), preset=0))
+    return found | {"stacks": Problem(stacks, packed)}
+
+
+def _texts(rows):
+    chance = random.Random(0)
+    return [" ".join(chance.choices(_WORDS, k=6)) for _ in range(rows)]
 
 
 def _tables(folder, rows):
-    chance = random.Random(0)
-    texts = [" ".join(chance.choices(_WORDS, k=6)) for _ in range(rows)]
+    chance, texts = random.Random(1), _texts(rows)
     lines = [
         f'{chance.uniform(1, 9):.2f},{_WORDS[row % 3]},2020-0{1 + row % 9}-15,"{words}",{"ab"[row % 2]}\n'
         for row, words in enumerate(texts)
@@ -84,17 +99,44 @@ def _tables(folder, rows):
     csv = _written(folder / "csv", ("size,kind,day,remark,label\n" + "".join(lines)).encode())
     with duckdb.connect(config={"threads": 1}) as connection:
         connection.read_csv(str(csv)).write_parquet(str(folder / "parquet"), compression="uncompressed")
-    labelled = "".join(f"__label__{'ab'[row % 2]} {words}\n" for row, words in enumerate(texts))
+    table = parquet.read_table(folder / "parquet")
+    feather.write_feather(table, folder / "feather", compression="uncompressed")
+    sheet = workbook(Sheet=[table.column_names, *(list(row.values()) for row in table.to_pylist())])
+    objects = "".join(json.dumps(row, default=str) + "\n" for row in table.to_pylist())
     hashed = narrow("sparse-table-classifier", **{"input.max_hashed": 64, "input.target": "label"})
     mixed = text.apply_changes(hashed, {"input.roles.remark": "text", "input.bins": 3})
     dense = narrow("table-regressor", **{"input.roles.remark": "ignore", "input.target": "size"})
-    words = narrow("word-vectors", **{"input.min_count": 1})
+    roles = {"day": "category", "remark": "text"}
+    settings = {"members": 2, "input.target": "label", "input.roles": roles, "input.max_one_hot": 4}
+    ensemble = narrow("table-classifier", **settings, **{"input.bins": 3})
     return {
         "csv": Problem(mixed, csv),
         "gzipped csv": Problem(dense, _written(folder / "csv.gz", gzip.compress(csv.read_bytes(), mtime=0))),
         "parquet": Problem(mixed, folder / "parquet"),
-        "fasttext": Problem(
-            builtin.find("text-classifier"), _written(folder / "fasttext", labelled.encode())
+        "csv in zstd": Problem(mixed, _written(folder / "zstd", pa.compress(csv.read_bytes(), "zstd", True))),
+        "xlsx": Problem(mixed, _written(folder / "xlsx", sheet)),
+        "feather": Problem(ensemble, folder / "feather"),
+        "json lines": Problem(ensemble, _written(folder / "jsonl", objects.encode())),
+    }
+
+
+def _lines(folder, rows):
+    texts = _texts(rows)
+
+    def labelled(name, labels):
+        lines = (" ".join([*(f"__label__{each}" for each in labels(row)), texts[row]]) for row in range(rows))
+        return _written(folder / name, "\n".join(lines).encode())
+
+    words, sampled = (
+        narrow("word-vectors", **{"input.min_count": 1}),
+        narrow("text-sampled", **{"layers.1.negatives": 3}),
+    )
+    return {
+        "fasttext": Problem(builtin.find("text-classifier"), labelled("fasttext", lambda row: "ab"[row % 2])),
+        "many labels": Problem(sampled, labelled("many", lambda row: "abcdef"[row % 6])),
+        "several labels": Problem(
+            narrow("text-embedding", **{"loss.type": "binary-cross-entropy"}),
+            labelled("several", lambda row: "abc"[row % 3 :]),
         ),
         "words": Problem(words, _written(folder / "words", "\n".join(texts[: 2 + rows // 6]).encode())),
     }

@@ -35,12 +35,15 @@ ROWS = 12
 _RULES = ranvier.Filter(max_score=2**15, drop_checks=True)
 _BOOK = b'[Event "a"]\n[Variant "Standard"]\n\n1. e4 {book} (1. d4 $1) e5 2. Nf3 *\n\n' * 3
 _ONE_STEP = {"max_samples": 1}
-_TEXT = ("text", "plain", "svmlight", "csv", "fasttext", "words")
-_TABLES = ("csv", "gzipped csv", "parquet", "fasttext")
+_LINES = ("fasttext", "many labels", "several labels")
+_TEXT = ("text", "plain", "svmlight", "csv", "json lines", "words", *_LINES)
+_TABLES = ("csv", "gzipped csv", "csv in zstd", "parquet", "feather", "xlsx", "json lines", *_LINES)
+_SAVED = ("npy", "svmlight", "bulletformat", "stacks", "words", "records", "csv", "feather", *_LINES[:2])
 _OPTIMIZERS = [
     {"type": "sgd", "momentum": 0.5, "l1_penalty": 0.1, "clip_gradients": 1, "averaging": 0.5},
     {"type": "rmsprop", "learning_rate": {"type": "cosine", "start": 0.01, "warmup_steps": 3}},
     {"type": "natural", "input_rank": 2, "delta_rank": 2, "learning_rate": {"type": "plateau", "start": 0.1}},
+    {"type": "adam", "rectify": True, "lookahead": 0.5, "lookahead_every": 2},
     {"type": "classic-natural", "rank": 2},
     {"type": "sign-confidence"},
 ]
@@ -62,8 +65,8 @@ def subjects(folder: Path, large: bool) -> dict[str, Subject]:
         name: each.train(changes=_ONE_STEP, out=folder / f"run of {name}") for name, each in known.items()
     }
     found = {name: _data(name, each, models[name]) for name, each in known.items()}
-    for name in ("npy", "svmlight", "bulletformat", "csv", "words", "records"):
-        run, share = folder / f"run of {name}", 0.3 if name == "csv" else 1
+    for name in _SAVED:
+        run, share = folder / f"run of {name}", 0.3 if name in _TABLES else 1
         model, (saved,) = run / "model.safetensors", (run / "checkpoints").iterdir()
         found[f"model of {name}"] = Subject(
             model.read_bytes(), damage.in_safetensors, partial(_predict, known[name]), share
@@ -72,7 +75,7 @@ def subjects(folder: Path, large: bool) -> dict[str, Subject]:
             saved.read_bytes(), damage.in_safetensors, partial(_resume, known[name]), share / 2
         )
     found |= _games(models["bulletformat"]) | _networks(folder, known["bulletformat"], large)
-    return found | _recipes(known) | _history(folder, known["npy"])
+    return found | _recipes(known) | _vectors(known["several labels"]) | _history(folder, known["npy"])
 
 
 def _data(name: str, problem: Problem, model: ranvier.Model) -> Subject:
@@ -190,6 +193,7 @@ def _resume(problem: Problem, path: Path, chance: random.Random) -> None:
 def _recipes(known: dict[str, Problem]) -> dict[str, Subject]:
     """Those that are built in, made narrow, and one for each optimiser."""
     names = ("npy", "svmlight", "bulletformat", "marlinformat", "gzipped csv", "words", "records")
+    names += ("stacks", "feather", "fasttext", "many labels")
     pairs = {name: (known[name].recipe, known[name]) for name in names}
     narrower = {"layers.0.units": 2, "layers.1.type": "pairwise", "batch_size": 16}
     pairs["stockfish-15"] = text.apply_changes(builtin.find("stockfish-15"), narrower), known["bulletformat"]
@@ -215,6 +219,15 @@ def _recipes(known: dict[str, Problem]) -> dict[str, Subject]:
         )
         for name, (recipe, each) in pairs.items()
     }
+
+
+def _vectors(problem: Problem) -> dict[str, Subject]:
+    def use(path, chance):
+        with _naming(path):
+            problem.train(vectors=path, changes=_ONE_STEP | {"layers.0.units": 2})
+
+    content = b"3 2\nfox 0.5 -1\ndog 1e-1 2\nowl 0 0.25\n"
+    return {"word vectors": Subject(content, damage.in_text, use, 0.3)}
 
 
 def _networks(folder: Path, problem: Problem, large: bool) -> dict[str, Subject]:
@@ -243,10 +256,14 @@ def _networks(folder: Path, problem: Problem, large: bool) -> dict[str, Subject]
         "import custom": subject("custom", custom, exported("custom", custom)),
         "import ethereal": subject("ethereal", ethereal, exported("ethereal", ethereal), 0.1),
     }
-    if large:  # this format has only one size, 47 MB
-        model = random_model("stockfish-15", spread=0.01)
-        model.export(path := folder / "stockfish network", "stockfish-15")
-        found["import stockfish-15"] = subject("stockfish-15", model.recipe, path.read_bytes(), 0.02)
+    stacks = text.apply_changes(builtin.find("chess-layers"), {"layers.0.units": 2})
+    found["import chess-layers"] = subject("chess-layers", stacks, exported("chess-layers", stacks), 0.1)
+    # Each of these formats has only one size, from 3 to 90 MB.
+    shares = {"stockfish-15": 0.02, "stockfish-17-small": 0.05, "stockfish-19": 0.005} if large else {}
+    for format, share in shares.items():
+        model = random_model(format, spread=0.01)
+        model.export(path := folder / f"{format} network", format)
+        found[f"import {format}"] = subject(format, model.recipe, path.read_bytes(), share)
     return found
 
 

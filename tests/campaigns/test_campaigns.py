@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.tiers import THOROUGH
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="they fork, and cap memory as Linux does")
-THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
 
 
 def campaign(name, count, **variables) -> int:

@@ -1,15 +1,14 @@
 """A match's statistics, against simulated matches whose true Elo is known."""
 
-import os
-
 import numpy as np
 import pytest
 from scipy import optimize
 
 from ranvier.chess import elo
+from tests.tiers import THOROUGH
 
 POINTS = np.arange(5) / 4
-MATCHES = 3000 if os.environ.get("RANVIER_THOROUGH") else 200
+MATCHES = 3000 if THOROUGH else 200
 # Of a rate of 5% over that many matches: 2.5 standard errors, and a little for counts that are whole numbers.
 LEEWAY = 2.5 * (0.05 * 0.95 / MATCHES) ** 0.5 + 0.005
 

@@ -1,7 +1,6 @@
 """PGN against python-chess, as programs write it and as people save it, and damaged."""
 
 import io
-import os
 import random
 import re
 from functools import cache
@@ -19,11 +18,11 @@ from ranvier.readers.datasets import open_dataset
 from tests.chess import games as g
 from tests.chess.test_filters import RECIPE
 from tests.data.matrices import everything
+from tests.tiers import THOROUGH
 
 NO_SCORE, NO_RESULT, MATE = 32002, 3, 32000
 RESULTS = ("0-1", "1/2-1/2", "1-0", "*")
 ENGINES = re.compile(r"\s*([-+]?)(?:M(\d+)|(\d+\.\d+))/0*[1-9]")
-THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
 EVERYTHING = Filter(defaults=False)
 
 

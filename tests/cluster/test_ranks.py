@@ -1,6 +1,5 @@
 """Many checks within each job, for starting one takes seconds. RANVIER_THOROUGH=1 runs all in each."""
 
-import os
 import shutil
 from importlib import resources
 
@@ -9,13 +8,13 @@ import pytest
 from tests.backends.test_cpu_processes import AVX2, has_avx2
 from tests.cluster.launching import OPEN_MPI, assert_pass, mpiexec, on_ranks
 from tests.cuda.test_compiling import compiled
+from tests.tiers import THOROUGH, thorough_only
 
 try:
     from tests.cluster import faults, runs, steps
 except RuntimeError:
     pytest.skip("mpi4py finds no MPI library", allow_module_level=True)
 
-THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
 # Between them these have every operation that a strategy rewrites, and every method that sums over the batch.
 NETWORKS = [
     *("dropout", "graph", "frozen-and-biasless", "sparse-dropout", "sparse-adamw-dense", "word-ranking"),
@@ -65,6 +64,7 @@ def test_ranks_match_one_process(count, tmp_path):
     assert_pass(on_ranks(count), names + of("faults", faults.CHECKS) * (THOROUGH or count == 3), tmp_path)
 
 
+@thorough_only
 @pytest.mark.skipif(not OPEN_MPI.exists(), reason="install Debian's openmpi-bin")
 def test_open_mpi(tmp_path):
     mpiexec()
@@ -73,6 +73,7 @@ def test_open_mpi(tmp_path):
     assert_pass(lambda *program: [OPEN_MPI, "-n", 2, *program], names, tmp_path, MPI4PY_LIBMPI="libmpi.so.40")
 
 
+@thorough_only
 @pytest.mark.skipif(not has_avx2(), reason="this processor lacks AVX2 or FMA")
 def test_replicas_are_identical_with_and_without_avx512(tmp_path):
     """Bounds are checked on the second rank, which lets it share its compiled kernels with another test."""

@@ -10,6 +10,7 @@ from ranvier.backends.cuda import cublas, device
 from ranvier.backends.engine import Hardware
 from ranvier.errors import InputError
 from tests.cuda.host_gpu import Compiler, HostCublas, HostGpu
+from tests.tiers import THOROUGH
 
 
 def pytest_configure(config):
@@ -30,7 +31,7 @@ def has_gpu():
 @pytest.fixture(scope="session")
 def thorough(has_gpu):
     """Whether to run the cases that are too slow on the stand-in."""
-    return has_gpu or bool(os.environ.get("RANVIER_THOROUGH"))
+    return has_gpu or THOROUGH
 
 
 @pytest.fixture(autouse=True)

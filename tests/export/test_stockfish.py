@@ -21,10 +21,10 @@ from ranvier.export.checks import PROBE_POSITIONS
 from ranvier.plan.samples import Samples
 from ranvier.recipe import builtin, text
 from tests.export.networks import fen, random_model, records_of, with_weights
+from tests.tiers import thorough_only
 
 BYTES_AFTER_THE_DESCRIPTION = 47_001_412
 UNITS_IN_A_PAWN = 361
-THOROUGH = pytest.mark.skipif(not os.environ.get("RANVIER_THOROUGH"), reason="set RANVIER_THOROUGH=1")
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_stockfish_19_evaluates_a_trained_network_as_we_do(engine_19, positions,
     assert np.abs(model.predict(positions)[::2].ravel() - theirs).max() < 2.5
 
 
-@THOROUGH
+@thorough_only
 @pytest.mark.parametrize(("name", "blocks"), [("stockfish-18", 3), ("stockfish-19", 5)])
 def test_a_network_with_threats_comes_back_byte_for_byte(name, blocks, tmp_path):
     model = random_model(name, table=0.05, first=0.1, second=0.5, output=0.5, psqt=0.2)

@@ -18,12 +18,12 @@ import pytest
 from ranvier.recipe import builtin, registry, text
 from tests.cli.conftest import command  # noqa: F401
 from tests.surface.listing import commands
+from tests.tiers import THOROUGH
 
 ROOT = Path(__file__).parents[2]
 PAGES = {path.stem: path for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 # These install, or have tests and a page of their own.
 LEFT_OUT = ("pip install", "python -m benchmarks")
-THOROUGH = bool(os.environ.get("RANVIER_THOROUGH"))
 
 
 def blocks(page, *languages):

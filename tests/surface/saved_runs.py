@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import ranvier
 from ranvier.models.tensor_file import FORMAT_VERSION
@@ -22,6 +23,12 @@ _COMMON = {"epochs": 3, "batch_size": 32, "optimizer.epsilon": 1e-3, "optimizer.
 _ROLES = {"id": "category", "remark": "text"}
 RUNS = {
     "chess": ("chess768", {"layers.0.units": 4}),
+    "stacks": (
+        "chess-layers",
+        {"input": {"type": "chess768"}, "layers.0.units": 4, "layers.0.factorize": False}
+        | {"layers.2.units": 16, "layers.2.shared_units": 2, "layers.4.units": 16, "layers.4.shared_units": 2}
+        | {"layers.1.activation_penalty": 0.01, "loss.offset": 100, "optimizer.lookahead": 0.5},
+    ),
     "table": (
         "sparse-table-classifier",
         {"layers.0.units": 4, "input.target": "dear", "input.roles": _ROLES}
@@ -47,11 +54,11 @@ RUNS = {
         },
     ),
 }
-FIRST_VERSIONS = {"chess": 1, "table": 1, "ensemble": 2, "text": 2}
+FIRST_VERSIONS = {"chess": 1, "table": 1, "stacks": 2, "ensemble": 2, "text": 2}
 
 
 def _data(name):
-    if name == "chess":
+    if name in ("chess", "stacks"):
         return (Path(__file__).parents[2] / "demo/positions.bf").read_bytes()[: 32 * ROWS]
     rows = houses(ROWS)
     for row in rows if name in ("table", "text") else ():
@@ -97,6 +104,29 @@ def _save_pickles(folder):
     )
 
 
+def tabular_data():
+    X = pd.DataFrame(houses(60))
+    return X, X.pop("price")
+
+
+def _save_tabular_pickles(folder):
+    (X, y), changes = tabular_data(), {"layers.0.units": 4, "layers.2.units": 4, "input.bins": 3}
+    classifier = ranvier.TabularClassifier(members=2, changes=changes).fit(X, y > 400_000)
+    regressor = ranvier.TabularRegressor(members=2, changes=changes).fit(X, y)
+    folder.mkdir()
+    (folder / "kept.pickle").write_bytes(pickle.dumps((classifier, regressor)))
+    expected = json.dumps(use_tabular(classifier, regressor))
+    (folder / "expected.json").write_text(expected + "\n", encoding="utf-8")
+
+
+def use_tabular(classifier, regressor):
+    X = tabular_data()[0][:5]
+    return {
+        "classifier": classifier.predict_proba(X)[:, 1].tolist(),
+        "regressor": regressor.predict(X).tolist(),
+    }
+
+
 def uses(model, classifier, regressor):
     X, y = estimator_data()
     return {
@@ -111,3 +141,4 @@ if __name__ == "__main__":
     for each in RUNS:
         _save(each, KEPT / f"{FORMAT_VERSION}-{each}")
     _save_pickles(KEPT / f"{FORMAT_VERSION}-pickles")
+    _save_tabular_pickles(KEPT / f"{FORMAT_VERSION}-tabular-pickles")

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import ranvier
 from ranvier.models import tensor_file
 from ranvier.models.tensor_file import FORMAT_VERSION
-from tests.surface.saved_runs import FIRST_VERSIONS, KEPT, RUNS, outputs, uses
+from tests.surface.saved_runs import FIRST_VERSIONS, KEPT, RUNS, outputs, use_tabular, uses
 
 
 @pytest.fixture(
@@ -51,6 +51,14 @@ def test_a_checkpoint_resumes(run):
 def test_pickled_models_and_estimators_predict_and_learn_on(version):
     folder = KEPT / f"{version}-pickles"
     for key, found in uses(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
+        assert_as_saved(found, folder, key)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_pickled_estimators_of_tables_predict(version):
+    folder = KEPT / f"{version}-tabular-pickles"
+    for key, found in use_tabular(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
         assert_as_saved(found, folder, key)
 
 

@@ -335,8 +335,8 @@ def export(
     plugins: Plugins = None,
 ) -> None:
     """Write a model in another program's format, and check the file."""
-    load_with_changes = ranvier.load(model, threads=threads, device=device)
-    report = load_with_changes.export(
+    loaded = ranvier.load(model, threads=threads, device=device)
+    report = loaded.export(
         file, format, data=data or None, changes=parse_changes(assignments), overwrite=overwrite
     )
     log.info(

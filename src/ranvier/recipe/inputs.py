@@ -130,7 +130,7 @@ class HalfKP(PositionInput, frozen=True, kw_only=True, tag="halfkp"):
     """Stockfish 12's features: each king square (64), piece other than a king, and square.
 
     With `mover_is_white`, every position is read as bulletformat stores it, as if White were to move.
-    By default it is false, unless the run continues a model that has it set.
+    By default it is true if the data has no colours, or if the run continues a model that has it set.
     """
 
     mover_is_white: bool | None = None

@@ -35,11 +35,11 @@ class Run:
     @property
     def best(self) -> Epoch | None:
         """The best of the epochs that were validated with the same objective as the last one."""
-        apply_changes = max(
+        last_change = max(
             (epoch.epoch for epoch in self.history[:-1] if epoch.baseline is not None), default=0
         )
         validated = [
-            each for each in self.history if each.valid_loss is not None and each.epoch > apply_changes
+            each for each in self.history if each.valid_loss is not None and each.epoch > last_change
         ]
         return min(validated, key=lambda epoch: epoch.valid_loss or 0, default=None)
 

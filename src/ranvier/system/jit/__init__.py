@@ -11,6 +11,7 @@ from numba.core.sigutils import normalize_signature
 from ranvier.system import forks  # noqa: F401 (a fork waits for the compiler from here on)
 from ranvier.system.jit import progress  # noqa: F401 (it listens from the first compile on)
 from ranvier.system.jit.disk_cache import cache_for
+from ranvier.system.jit.helpers import HelperCompiler
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,15 +21,15 @@ _OPTIONS = {"error_model": "numpy", "nogil": True}
 
 def compiled(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL, and is cached on disk."""
-    dispatcher = numba.njit(**_OPTIONS)(function)
+    dispatcher = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)(function)
     dispatcher._cache = cache_for(function)
     return cast(Function, dispatcher)
 
 
 def inlined(function: Function) -> Function:
     """Compile a helper of other compiled functions. It cannot allocate, and Python must not call it."""
-    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(forceinline=True, _nrt=False, **wrappers, **_OPTIONS)(function))
+    options = {"forceinline": True, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(pipeline_class=HelperCompiler, **options, **_OPTIONS)(function))
 
 
 @cache

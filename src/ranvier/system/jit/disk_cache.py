@@ -30,7 +30,7 @@ from ranvier.system.files import replacing
 
 DAYS_KEPT_UNUSED = 30
 _PACKAGE = Path(__file__).parents[2]
-_OPTIONS_FILE = Path(__file__).with_name("__init__.py")
+_COMPILER_FILES = [Path(__file__).with_name(name) for name in ("__init__.py", "helpers.py")]
 _IMPORT = re.compile(r"^from ranvier((?:\.\w+)*) import (\([^)]*\)|.*)", re.MULTILINE)
 _COMPILES = re.compile(r"^(from|import) (numba|ranvier\.system\.jit)\b", re.MULTILINE)
 _CHECKSUM_BYTES = 32
@@ -124,7 +124,7 @@ def _warn_once(folder: Path, cause: str) -> None:
 @cache
 def _sources_of(file: Path) -> set[Path]:
     """A source and the modules that it imports, and so on through those that hold compiled code."""
-    found, waiting = {file, _OPTIONS_FILE}, [file]
+    found, waiting = {file, *_COMPILER_FILES}, [file]
     while waiting:
         fresh = set(_imported_by(waiting.pop())) - found
         found |= fresh
