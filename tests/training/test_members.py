@@ -93,11 +93,13 @@ def test_memorised_noise_does_not_lower_the_validation_loss():
 
 
 def test_a_run_resumes_to_the_same_bytes_on_other_threads(tmp_path):
-    whole = ranvier.train(None, noise(), "y", changes=SMALL, out=tmp_path / "whole", threads=2)
-    ranvier.train(None, noise(), "y", changes=SMALL | {"max_samples": 1000}, out=tmp_path / "cut", threads=1)
+    kept = SMALL | {"checkpoints.keep_models": True, "checkpoints.every_epochs": 1}
+    whole = ranvier.train(None, noise(), "y", changes=kept, out=tmp_path / "whole", threads=2)
+    ranvier.train(None, noise(), "y", changes=kept | {"max_samples": 1000}, out=tmp_path / "cut", threads=1)
     resumed = ranvier.train(None, noise(), out=tmp_path / "cut", resume=True, changes={"max_samples": None})
     assert len(resumed.history) == 4 and resumed.importance() == whole.importance()
-    assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("whole", "cut")}) == 1
+    for file in ("model.safetensors", "models/epoch-0004.safetensors"):
+        assert (tmp_path / "whole" / file).read_bytes() == (tmp_path / "cut" / file).read_bytes()
 
 
 def test_a_new_run_starts_from_an_ensemble(tmp_path):

@@ -9,10 +9,10 @@ from msgspec import structs
 from ranvier.data.composite import chain_datasets
 from ranvier.data.preprocessor import (
     MOST_TERMS,
+    NOTHING_FITTED,
     Classes,
     Columns,
     HashedColumn,
-    HeldOutFit,
     Preprocessor,
     Standardized,
     TermsColumn,
@@ -91,7 +91,8 @@ def _read_and_fit(
     request: Request, vectors: WordVectors | None
 ) -> tuple[Recipe, Preprocessor, Split, Examples]:
     """The table and its temporary file are freed on return."""
-    known, fitted = request.known, structs.replace(request.fitted, held_out=HeldOutFit())
+    # A file omits only the default object itself, so an equal one would change a resumed run's bytes.
+    known, fitted = request.known, structs.replace(request.fitted, held_out=NOTHING_FITTED.held_out)
     settings, beside = name_labels(
         _find_settings(request), request.data, request.target, request.sample_weight, request.group
     )
