@@ -5,6 +5,7 @@ cd "$(dirname "$0")/.."
 
 home=${RANVIER_ARM:-${TMPDIR:-/tmp}/ranvier-arm}
 python=$home/py/bin/emulated-python
+root=$home/py/aarch64-conda-linux-gnu/sysroot
 
 if [ ! -e "$home/installed" ] || [ pyproject.toml -nt "$home/installed" ]; then
   [ -e "$home/py/bin/python3.11" ] || CONDA_OVERRIDE_GLIBC=2.28 micromamba create --quiet --yes --prefix "$home/py" \
@@ -19,10 +20,16 @@ if [ ! -e "$home/installed" ] || [ pyproject.toml -nt "$home/installed" ]; then
     --overrides "$home/overrides.txt" --excludes "$home/excludes.txt"
   # Python takes this script for itself, so the processes that it starts are emulated too.
   printf '#!/bin/sh\nexec qemu-aarch64-static -cpu neoverse-n1 -L "%s" -0 "$0" "%s" "$@"\n' \
-    "$home/py/aarch64-conda-linux-gnu/sysroot" "$home/py/bin/python3.11" >"$python"
+    "$root" "$home/py/bin/python3.11" >"$python"
   chmod +x "$python"
+  # QEMU 7 shows the host's processor, which misleads LLVM and crashes onnxruntime. This is a Neoverse N1.
+  mkdir -p "$root/proc"
+  for core in $(seq 0 $(($(nproc --all) - 1))); do
+    printf 'processor\t: %s\nFeatures\t: fp asimd\nCPU implementer\t: 0x41\nCPU architecture: 8\nCPU variant\t: 0x3\nCPU part\t: 0xd0c\nCPU revision\t: 1\n\n' "$core"
+  done >"$root/proc/cpuinfo"
   touch "$home/installed"
 fi
 
-export PYTHONPATH=$PWD/src NUMBA_CPU_NAME=neoverse-n1 NUMBA_CPU_FEATURES=+neon
-exec "$python" -m pytest "$@"
+export PYTHONPATH=$PWD/src
+# The stand-in for a GPU is built with the host's compiler, so the emulated Python cannot load it.
+exec "$python" -m pytest --ignore tests/cuda "$@"
