@@ -33,7 +33,9 @@ def test_a_cut_file_is_refused_on_opening(path, format):
     whole, unit = g.content(format) * 70, g.WRITERS[format](last)
     path.write_bytes(whole[: -7 if format == "text" else -2])
     cause = "two bars" if format == "text" else "truncated"
-    with pytest.raises(InputError, match=rf"^{path}, .*byte {len(whole) - len(unit)}: .*{cause}"):
+    with pytest.raises(
+        InputError, match=rf"^{re.escape(str(path))}, .*byte {len(whole) - len(unit)}: .*{cause}"
+    ):
         open_dataset(path)
 
 

@@ -84,7 +84,7 @@ def test_bare_positions_are_only_predicted_on(path, form):
     path.write_text("\n".join(lines(form)))
     assert model.predict(path).tolist() == expected
     for use in (lambda: ranvier.train(None, path), lambda: model.evaluate(path)):
-        with pytest.raises(InputError, match=f"{path} holds positions without results"):
+        with pytest.raises(InputError, match=f"{re.escape(str(path))} holds positions without results"):
             use()
 
 

@@ -246,7 +246,7 @@ def test_any_blocks_of_a_file_however_it_is_saved(path, mark, newline, between, 
     ],
 )
 def test_each_fault_is_named(path, moves, message):
-    with pytest.raises(InputError, match=f"^{path}, .*{message}"):
+    with pytest.raises(InputError, match=f"^{re.escape(str(path))}, .*{message}"):
         read(path, f'[Event "a"]\n\n1. d4 *\n\n[Result "1-0"]\n\n{moves}')
 
 
@@ -259,7 +259,9 @@ def test_damage_gives_an_error_with_its_place_or_possible_positions(path):
             found = read(path, content[:at] + junk + content[at + chance.choice([0, 1, 9, 300, 10**6]) :])
         except InputError as error:
             refused += 1
-            assert re.match(rf"{path}(, line \d+ at byte \d+: | holds no positions)", str(error))
+            assert re.match(
+                rf"{re.escape(str(path))}(, line \d+ at byte \d+: | holds no positions)", str(error)
+            )
         else:
             assert (np.bitwise_count(found["low"] & found["high"] & 2**63 - 1) <= 2).all()
             assert (np.abs(found["score"]) <= NO_SCORE).all() and (found["result"] <= NO_RESULT).all()

@@ -1,6 +1,7 @@
 """`data generate`."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -87,6 +88,8 @@ def test_a_book_and_the_results(generate):
 
 @pytest.mark.parametrize(("fault", "status"), [("crash", 2), ("SIGINT", 130), ("SIGTERM", 143)])
 def test_a_stopped_generation_keeps_its_games(generate, fault, status):
+    if fault != "crash" and os.name != "posix":
+        pytest.skip("on Windows, a signal from another process kills at once")
     result = generate("part", 10**6, "--option", f"Fault={fault}", "--option", "Game=4")
     count = Path("part").stat().st_size // 32
     assert result.status == status and f"Wrote {count:,} positions" in result.stderr

@@ -12,8 +12,8 @@ from tests.tiers import THOROUGH, thorough_only
 
 try:
     from tests.cluster import faults, runs, steps
-except RuntimeError:
-    pytest.skip("mpi4py finds no MPI library", allow_module_level=True)
+except (ImportError, RuntimeError):
+    pytest.skip("needs mpi4py and an MPI library", allow_module_level=True)
 
 # Between them these have every operation that a strategy rewrites, and every method that sums over the batch.
 NETWORKS = [

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import shutil
 import tarfile
 import zipfile
@@ -82,7 +83,7 @@ def test_other_files_are_left_out_and_a_last_line_may_have_no_end(tmp_path, capl
 def test_a_cut_or_corrupt_container_is_refused(tmp_path, name):
     content = PACKERS[name](*(g.content("bulletformat", seed, 4) for seed in (0, 2)))
     for length in (30, len(content) // 3, len(content.rstrip(b"\0")) - 9):
-        with pytest.raises(InputError, match=f"^{tmp_path}/data"):
+        with pytest.raises(InputError, match="^" + re.escape(str(tmp_path / "data"))):
             read(tmp_path / "data", content[:length])
 
 
@@ -112,7 +113,7 @@ def test_a_tar_that_loses_its_later_files_is_refused(tmp_path):
 )
 def test_an_error_names_the_file_within(tmp_path, format, second, message):
     good = g.content(format)
-    with pytest.raises(InputError, match=f"^{tmp_path}/data, file data/1,? {message}"):
+    with pytest.raises(InputError, match=f"^{re.escape(str(tmp_path / 'data'))}, file data/1,? {message}"):
         read(tmp_path / "data", gzip.compress(tar(good, second(good), good), 1))
 
 

@@ -21,7 +21,6 @@ from ranvier.recipe import registry
 from ranvier.training import checkpointer
 from tests.training.problems import DENSE, dense_classes, losses, model_bytes
 
-resource = pytest.importorskip("resource", reason="needs POSIX")
 X, Y = dense_classes()
 
 
@@ -48,6 +47,7 @@ def assert_resumes_to_the_whole_run(train, tmp_path, saved_epochs):
 @contextmanager
 def disk():
     """Gives a function after which no file can grow past some bytes."""
+    resource = pytest.importorskip("resource", reason="needs POSIX's limit on the size of files")
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     try:
         with mock.patch("sys.dont_write_bytecode", True):  # or an import would leave a cut file in its cache

@@ -54,7 +54,7 @@ def test_a_new_run_never_replaces_the_one_it_begins_from(tmp_path, flag):
     ranvier.train(DENSE, X, target=Y, out=tmp_path)
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")}
     for init in (tmp_path / "checkpoints/..", *before):
-        with pytest.raises(InputError, match="would delete; choose another `out`"):
+        with pytest.raises(InputError, match="would delete it; choose another `out`"):
             ranvier.train(None, X, target=Y, init=init, out=tmp_path, **flag)
     assert {path: path.read_bytes() for path in tmp_path.rglob("*.safetensors")} == before
 
