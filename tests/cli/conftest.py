@@ -72,3 +72,9 @@ def stockfish():
         or shutil.which("/usr/games/stockfish")
         or pytest.skip("install Debian's stockfish")
     )
+
+
+def with_signal(*values):
+    """The parameters of a test in which the mock engine sends a signal to the command."""
+    reason = "on Windows, a signal from another process kills at once"
+    return pytest.param(*values, marks=pytest.mark.skipif(os.name != "posix", reason=reason))

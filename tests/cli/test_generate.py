@@ -1,7 +1,6 @@
 """`data generate`."""
 
 import json
-import os
 import shutil
 from pathlib import Path
 
@@ -13,6 +12,7 @@ import pytest
 from ranvier.chess import self_play
 from ranvier.chess.formats.writer import encode_game
 from tests.chess import games as g
+from tests.cli.conftest import with_signal
 
 WORTH = {"P": 100, "N": 300, "B": 300, "R": 500, "Q": 900}
 
@@ -86,10 +86,10 @@ def test_a_book_and_the_results(generate):
     assert sorted((row[24] >> 7, row[30]) for row in records.tolist()) == [(0, 2), (1, 0)]
 
 
-@pytest.mark.parametrize(("fault", "status"), [("crash", 2), ("SIGINT", 130), ("SIGTERM", 143)])
+@pytest.mark.parametrize(
+    ("fault", "status"), [("crash", 2), with_signal("SIGINT", 130), with_signal("SIGTERM", 143)]
+)
 def test_a_stopped_generation_keeps_its_games(generate, fault, status):
-    if fault != "crash" and os.name != "posix":
-        pytest.skip("on Windows, a signal from another process kills at once")
     result = generate("part", 10**6, "--option", f"Fault={fault}", "--option", "Game=4")
     count = Path("part").stat().st_size // 32
     assert result.status == status and f"Wrote {count:,} positions" in result.stderr

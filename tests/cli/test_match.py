@@ -9,6 +9,7 @@ import pytest
 
 from ranvier.chess.uci import Engine
 from ranvier.cli import engine_options
+from tests.cli.conftest import with_signal
 
 # Few plies are left before the fifty-move rule ends these games.
 SHORT = [f"4k3/8/8/8/8/8/{rank}/4K3 w - - 94 60" for rank in ("R7", "1R6", "2R5")]
@@ -56,8 +57,8 @@ def test_the_sprt_stops_the_match(match):
         ("chatter", 2, "it hangs"),
         ("illegal", 2, "the illegal move 'a1a1' in 4k3/"),
         ("null", 2, "the illegal move '0000'"),
-        ("SIGINT", 130, ""),
-        ("SIGTERM", 143, ""),
+        with_signal("SIGINT", 130, ""),
+        with_signal("SIGTERM", 143, ""),
     ],
 )
 def test_a_failure_gives_the_results_so_far(match, monkeypatch, fault, status, message):
