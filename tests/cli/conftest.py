@@ -67,6 +67,8 @@ def _is_running(process):
 
 @pytest.fixture
 def stockfish():
+    if "WINEPREFIX" in os.environ:
+        pytest.skip("Wine cannot talk to the host's Stockfish")
     return (
         shutil.which("stockfish")
         or shutil.which("/usr/games/stockfish")

@@ -29,7 +29,7 @@ def test_an_imported_network_trains_on_from_its_loss(command, positions):
     [
         ("stockfish15", "did you mean 'stockfish-15'"),
         ("custom", "give its --recipe"),
-        ("ethereal", "No such file"),
+        ("ethereal", "missing.bin"),
     ],
 )
 def test_bad_usage(command, format, message):

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 from pathlib import Path
 
 import chess
@@ -95,9 +96,11 @@ def test_programs_that_are_no_engines(command, engine, monkeypatch):
         assert result.status == 2
         return result.stderr
 
-    assert "write ./engine" in refusal("engine")
-    assert "no `uciok` within 0.2 seconds" in refusal("cat")
-    assert "after `uci`" in refusal("true")
+    assert "there is no such program" in refusal("absent")
+    if os.name == "posix":
+        assert "write ./engine" in refusal("engine")
+        assert "no `uciok` within 0.2 seconds" in refusal("cat")
+        assert "after `uci`" in refusal("true")
     monkeypatch.setattr(engine_options, "find_spec", lambda name: None)
     assert "pip install chess" in refusal(engine)
 

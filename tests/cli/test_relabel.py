@@ -1,6 +1,7 @@
 """`data relabel`, `predict` from standard input, and `evaluate` of several models."""
 
 import io
+import os
 import json
 import sys
 from pathlib import Path
@@ -104,8 +105,10 @@ def test_predict_reads_standard_input(command, teacher, monkeypatch):
         return command("predict", "teacher", *paths)
 
     fens = "\n".join(entry.board.fen() for entry in ENTRIES[:50])
-    for paths in ([], ["-"], ["/dev/stdin"]):
-        scores = np.float32(predict(fens, *paths).stdout.split()[1:])
+    for paths in ([], ["-"], ["/dev/stdin" if os.name == "posix" else "-"]):
+        result = predict(fens, *paths)
+        assert result.status == 0, result.stderr
+        scores = np.float32(result.stdout.split()[1:])
         np.testing.assert_allclose(scores, teacher.predict("in")[:50], atol=1e-2)
     assert "error: standard input, line 51" in predict(f"{fens}\n8/8 w").stderr
     assert "standard input is empty" in predict("").stderr

@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 import shutil
 from pathlib import Path
 from xml.etree import ElementTree
@@ -21,6 +22,7 @@ from tests.chess.test_features import pieces_of
 from tests.export.networks import records_of, with_weights
 
 X = np.random.default_rng(0).normal(size=(300, 4))
+TAG = "b" if os.name == "nt" else "<b>"  # a file's name cannot hold one on Windows
 MARKUP = ["<script>alert(1)</script>", '"$x^2$" & _co', "猫 '><img src=x>"]
 
 
@@ -46,7 +48,7 @@ def table_with(body, corner):
 
 
 def test_runs_are_compared_and_names_stay_text(command):
-    name, classes = "<b>&amp; $x$", X[:, :3].argmax(axis=1)
+    name, classes = TAG + "&amp; $x$", X[:, :3].argmax(axis=1)
     model = trained("classifier", classes, name)
     trained("classifier", classes, "other", batch_size=7)
     body = page(command, name, "other", "other/", "--data", "data.npz")
@@ -75,15 +77,15 @@ def test_labels_stay_text(command):
 def test_a_table_with_markup_for_names(command):
     labels = np.take(MARKUP, X[:, :3].argmax(axis=1))
     frame = pd.DataFrame(X, columns=[*MARKUP, "plain"]).assign(**{"<i>kind": labels})
-    frame.to_csv("<u>.csv", index=False)
+    frame.to_csv(path := f"{TAG}.csv", index=False)
     changes = {"epochs": 3, "input.roles": {MARKUP[0]: "number"}}
-    model = ranvier.train("table-classifier", "<u>.csv", target="<i>kind", out="run", changes=changes)
-    body = page(command, "run", "--data", "<u>.csv")
+    model = ranvier.train("table-classifier", path, target="<i>kind", out="run", changes=changes)
+    body = page(command, "run", "--data", path)
     header, *matrix, _ = table_with(body, "True")
     assert sorted(header[1:-1]) == sorted(MARKUP)
     expected = confusion_matrix(labels, model.predict(frame), labels=header[1:-1])
     assert [list(map(int, row[1:-1])) for row in matrix] == expected.tolist()
-    assert not [each for each in body.iter() if each.tag in ("script", "i", "u")]
+    assert not [each for each in body.iter() if each.tag in ("script", "i", "b")]
 
 
 def test_rare_classes_are_pooled(command):

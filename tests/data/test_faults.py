@@ -121,7 +121,7 @@ def only_groups(path):
 FILES = {
     "only groups, such as train": only_groups,
     "line 1, index 2: the value is NaN": lambda path: path.write_text("1 2:nan\n"),
-    "No such file": lambda path: None,
+    "cannot be read: ": lambda path: None,
     "is a folder": lambda path: path.mkdir(),
     "is empty": lambda path: path.touch(),
     "not in any of the formats": lambda path: path.write_text("a,b\n1,2\n"),

@@ -1,6 +1,7 @@
 """Which files an export replaces."""
 
 import lzma
+import os
 import pickle
 import sqlite3
 import stat
@@ -137,6 +138,7 @@ def test_a_failed_check_leaves_the_earlier_export(tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
+@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's links and permissions")
 def test_a_link_and_the_permissions_stay(tmp_path):
     (link := tmp_path / "link").symlink_to(path := tmp_path / "net")
     exporter("bullet")(link)

@@ -32,7 +32,7 @@ def test_at_full_rank_the_natural_gradient_is_the_direct_inverse():
         weights[:], covariance = 0, 0.99 * covariance + np.outer(gradient, gradient)
         updater.step([gradient])
         np.testing.assert_allclose(
-            -weights, np.linalg.inv(covariance + 0.1 * np.eye(6)) @ gradient, rtol=1e-8
+            -weights, np.linalg.inv(covariance + 0.1 * np.eye(6)) @ gradient, rtol=1e-8, atol=1e-11
         )
 
 

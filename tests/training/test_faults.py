@@ -98,7 +98,7 @@ def test_a_run_whose_folder_was_deleted_leaves_the_next_one_alone(train, tmp_pat
 
 
 @pytest.mark.parametrize("role", ["data", "valid"])
-@pytest.mark.parametrize("fault", ["No such file", "has been rewritten", "has been truncated"])
+@pytest.mark.parametrize("fault", ["cannot be read", "has been rewritten", "has been truncated"])
 def test_data_that_fails_during_a_run(tmp_path, role, fault):
     paths = {name: tmp_path / f"{name}.npz" for name in ("data", "valid")}
     for path in paths.values():
@@ -109,7 +109,7 @@ def test_data_that_fails_during_a_run(tmp_path, role, fault):
 
     def spoil():
         np.savez(other := tmp_path / "other.npz", X=X + 1 if "rewritten" in fault else X[:9], y=Y)
-        path.unlink() if fault == "No such file" else other.replace(path)
+        path.unlink() if fault == "cannot be read" else other.replace(path)
 
     with pytest.raises(InputError, match=f"{path.name}.*{fault}"):
         train(callbacks=[AfterEpoch2(spoil)])

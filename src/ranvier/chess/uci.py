@@ -50,9 +50,14 @@ class Player:
     timeout: float  # seconds for an answer
 
     def __post_init__(self) -> None:
-        if shutil.which(self.program) is None:
+        self.find_program()
+
+    def find_program(self) -> str:
+        """Windows starts a program only by its whole name, such as `engine.bat` for `engine`."""
+        if (path := shutil.which(self.program)) is None:
             remedy = f"; write ./{self.program}" if shutil.which(f"./{self.program}") else ""
             raise InputError(f"{self.name}: there is no such program, or it is not executable{remedy}")
+        return path
 
 
 class Engine:
@@ -68,7 +73,7 @@ class Engine:
         try:
             # In a session of its own, an engine does not get the terminal's Ctrl-C.
             self._process = subprocess.Popen(
-                [player.program], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                [player.find_program()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
             )
         except OSError as error:
             raise EngineError(f"{player.name}: it cannot be started: {error.strerror}") from None
