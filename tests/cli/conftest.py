@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from ranvier.cli import dispatch
+from tests.platforms import UNDER_WINE, posix_only
 
 
 @dataclass
@@ -67,7 +68,7 @@ def _is_running(process):
 
 @pytest.fixture
 def stockfish():
-    if "WINEPREFIX" in os.environ:
+    if UNDER_WINE:
         pytest.skip("Wine cannot talk to the host's Stockfish")
     return (
         shutil.which("stockfish")
@@ -78,5 +79,4 @@ def stockfish():
 
 def with_signal(*values):
     """The parameters of a test in which the mock engine sends a signal to the command."""
-    reason = "on Windows, a signal from another process kills at once"
-    return pytest.param(*values, marks=pytest.mark.skipif(os.name != "posix", reason=reason))
+    return pytest.param(*values, marks=posix_only("on Windows, a signal from another process kills at once"))

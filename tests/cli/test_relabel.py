@@ -1,8 +1,8 @@
 """`data relabel`, `predict` from standard input, and `evaluate` of several models."""
 
 import io
-import os
 import json
+import os
 import sys
 from pathlib import Path
 

@@ -24,6 +24,7 @@ import ranvier
 from ranvier import MLPClassifier, MLPRegressor
 from ranvier.estimators.epochs import EpochRunner
 from ranvier.estimators.problem import Problem
+from tests.platforms import not_under_wine
 
 pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 
@@ -52,7 +53,7 @@ def test_importing_the_package_loads_neither_scikit_learn_nor_numba():
     python("import sys, ranvier; assert not {'sklearn', 'numba'} & set(sys.modules)")
 
 
-@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="joblib's worker processes hang under Wine 8")
+@not_under_wine("joblib's worker processes hang under Wine 8")
 def test_a_grid_search_over_a_pipeline_in_two_processes():
     frame, y = load_iris(return_X_y=True, as_frame=True)
     pipeline = make_pipeline(StandardScaler().set_output(transform="pandas"), classifier(max_iter=60))

@@ -1,7 +1,6 @@
 """Which files an export replaces."""
 
 import lzma
-import os
 import pickle
 import sqlite3
 import stat
@@ -20,6 +19,7 @@ from ranvier.export import stockfish
 from ranvier.export.checks import PROBE_POSITIONS
 from tests.export.networks import random_model, with_weights
 from tests.export.test_custom import LAYOUT
+from tests.platforms import posix_only
 
 WORDS = ("<unknown>", *(f"word{number}" for number in range(49)))
 # The recipe, its changes, the format and its settings.
@@ -138,7 +138,7 @@ def test_a_failed_check_leaves_the_earlier_export(tmp_path):
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (before, [path])
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs POSIX's links and permissions")
+@posix_only("needs POSIX's links and permissions")
 def test_a_link_and_the_permissions_stay(tmp_path):
     (link := tmp_path / "link").symlink_to(path := tmp_path / "net")
     exporter("bullet")(link)

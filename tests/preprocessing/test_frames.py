@@ -6,13 +6,16 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import ranvier
+from tests.platforms import needs_polars
 
 X = np.random.default_rng(0).normal(size=(200, 3))
 COLUMNS = dict(zip("abc", X.T, strict=True))
 FRAME, SHORT = pd.DataFrame(COLUMNS), {"epochs": 1}
 
 
-@pytest.fixture(params=["pandas.DataFrame", "polars.DataFrame", "pyarrow.table"])
+@pytest.fixture(
+    params=["pandas.DataFrame", pytest.param("polars.DataFrame", marks=needs_polars), "pyarrow.table"]
+)
 def make_frame(request):
     module, name = request.param.split(".")
     return getattr(pytest.importorskip(module), name)

@@ -20,6 +20,7 @@ from ranvier.plan.samples import SparseRows
 from ranvier.preprocessing.columns.hashing import hash_categories
 from ranvier.preprocessing.columns.numbers import read_number, read_numbers
 from ranvier.preprocessing.transform import transform_examples, transform_inputs
+from tests.platforms import UNDER_WINE, needs_polars
 from tests.tables import as_text, kinds, prepared, samples, saved, workbook
 
 ALL_ROWS = {"valid_fraction": 0}
@@ -52,7 +53,6 @@ def containers(table, folder):
     feather.write_feather(arrow, folder / "arrow.feather")
     frame.set_axis(np.arange(len(frame))[::-1] ** 2).to_parquet(folder / "pandas.parquet")
     frame.to_csv(folder / "pandas.csv", index=False)
-    pl.from_arrow(arrow).write_csv(folder / "polars.tsv", separator="\t")
     saved(folder / "rows.csv", as_text(rows))
     saved(folder / "rows.jsonl", "".join(json.dumps(row, default=str) + "\n" for row in rows))
     saved(folder / "rows.xlsx", workbook(Sheet=[list(table), *(list(row.values()) for row in rows)]))
@@ -62,7 +62,10 @@ def containers(table, folder):
         frame.convert_dtypes(dtype_backend="pyarrow"),
         frame.astype(object),
     ]
-    return [table, rows, arrow, pl.from_arrow(arrow), *frames, *sorted(folder.iterdir())]
+    if not UNDER_WINE:  # where Polars does not load
+        frames.append(pl.from_arrow(arrow))
+        frames[-1].write_csv(folder / "polars.tsv", separator="\t")
+    return [table, rows, arrow, *frames, *sorted(folder.iterdir())]
 
 
 @settings(max_examples=15)
@@ -147,6 +150,7 @@ def test_another_spelling_of_a_value(trained, given):
         )
 
 
+@needs_polars
 def test_a_declared_category_is_one(tmp_path):
     frame = pd.DataFrame(
         {"x": pd.Categorical(np.arange(60) % 30), "price": pd.Categorical(np.arange(60) % 25)}

@@ -74,7 +74,8 @@ def test_other_files_are_left_out_and_a_last_line_may_have_no_end(tmp_path, capl
     text = g.content("text", 2, 4)
     found = read(tmp_path / "data", tar(b"Read me.", text.strip(), b"", text))
     assert (
-        f"1 file(s) that are not in a chess format; the first is {tmp_path}/data, file data/0" in caplog.text
+        f"1 file(s) that are not in a chess format; the first is {tmp_path / 'data'}, file data/0"
+        in caplog.text
     )
     assert found == read(tmp_path / "data", text * 2)
 

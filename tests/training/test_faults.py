@@ -19,6 +19,7 @@ from ranvier.backends.engine import Learner
 from ranvier.data import Loader
 from ranvier.recipe import registry
 from ranvier.training import checkpointer
+from tests.platforms import deletes_open_files
 from tests.training.problems import DENSE, dense_classes, losses, model_bytes
 
 X, Y = dense_classes()
@@ -86,6 +87,7 @@ def test_a_read_only_folder_is_refused_before_the_data_is_opened(tmp_path, monke
         ranvier.train(DENSE, tmp_path / "missing", out=tmp_path if exists else tmp_path / "runs/new")
 
 
+@deletes_open_files
 def test_a_run_whose_folder_was_deleted_leaves_the_next_one_alone(train, tmp_path):
     def start_again():
         shutil.rmtree(tmp_path / "run")
@@ -97,7 +99,7 @@ def test_a_run_whose_folder_was_deleted_leaves_the_next_one_alone(train, tmp_pat
     assert_resumes_to_the_whole_run(train, tmp_path, [1])
 
 
-@pytest.mark.parametrize("role", ["data", "valid"])
+@pytest.mark.parametrize("role", [pytest.param("data", marks=deletes_open_files), "valid"])
 @pytest.mark.parametrize("fault", ["cannot be read", "has been rewritten", "has been truncated"])
 def test_data_that_fails_during_a_run(tmp_path, role, fault):
     paths = {name: tmp_path / f"{name}.npz" for name in ("data", "valid")}

@@ -152,7 +152,7 @@ class RunFolder:
                     raise InputError(
                         f"{error}, and there is no older checkpoint; use {overwrite} to start again"
                     ) from None
-                log.warning("%s; using the one before.", error)
+                log.warning("%s; using the one before.", str(error))  # a kept error keeps its file open
                 self._damaged.append(path)
         if self._files.model.exists():
             raise InputError(

@@ -147,23 +147,28 @@ class _StoredMatrix:
         return {"shape": self.shape, "dtype": self.dtype}
 
 
+def _read_parts(path: Path, lazily: bool) -> tuple[bytes, str | None, dict[str, Tensor]]:
+    """The file is unmapped on return. Windows could not replace it while an error held on to the mapping."""
+    with safetensors.safe_open(path, "numpy") as file:
+        if _KEY not in (metadata := file.metadata() or {}):
+            raise DamagedFileError(f"{path}: this safetensors file holds no Ranvier model, or is damaged")
+        tensors: dict[str, Tensor] = {}
+        for name in list(file.keys()):
+            stored = file.get_slice(name)
+            if (dtype := stored.get_dtype()) not in _TYPES:
+                raise DamagedFileError(f"{path}: the tensor {name} is of type {dtype}, so it is damaged")
+            stays = lazily and len(stored.get_shape()) == 2 and dtype in _FLOATS
+            tensors[name] = _StoredMatrix(path, name) if stays else file.get_tensor(name)
+    return metadata[_KEY].encode(), metadata.get(_CHECKSUM_KEY), tensors
+
+
 def read(path: Path, lazily: bool = False) -> tuple[Header, dict[str, Tensor]]:
     """Read a file's header and tensors. With `lazily`, matrices stay in the file until they are needed."""
     try:
         path.open("rb").close()  # safetensors would report every cause as a missing file
         if not lazily:
             check_room(path.stat().st_size, f"{path}: loading it takes {{}}", "split it among MPI ranks")
-        with safetensors.safe_open(path, "numpy") as file:
-            if _KEY not in (metadata := file.metadata() or {}):
-                raise DamagedFileError(f"{path}: this safetensors file holds no Ranvier model, or is damaged")
-            description, checksum = metadata[_KEY].encode(), metadata.get(_CHECKSUM_KEY)
-            tensors: dict[str, Tensor] = {}
-            for name in list(file.keys()):
-                stored = file.get_slice(name)
-                if (dtype := stored.get_dtype()) not in _TYPES:
-                    raise DamagedFileError(f"{path}: the tensor {name} is of type {dtype}, so it is damaged")
-                stays = lazily and len(stored.get_shape()) == 2 and dtype in _FLOATS
-                tensors[name] = _StoredMatrix(path, name) if stays else file.get_tensor(name)
+        description, checksum, tensors = _read_parts(path, lazily)
         if checksum is not None:
             check_checksum(path, checksum, compute_checksum(description, tensors))
         return decode_header(path, description, checksum is not None), unpack_tensors(tensors)
