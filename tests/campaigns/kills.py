@@ -26,7 +26,7 @@ OPTIMIZERS = [
     {"type": "sgd", "learning_rate": {"type": "plateau", "start": 0.01}, "momentum": 0.8},
     {"type": "rmsprop", "averaging": 0.3},
     {"type": "adam", "rectify": True, "lookahead": 0.5, "lookahead_every": 5},
-    {"type": "natural", "input_rank": 3, "delta_rank": 2, "refresh_every": 7},
+    {"type": "natural", "learning_rate": 0.01, "input_rank": 3, "delta_rank": 2, "refresh_every": 7},
     {"type": "sign-confidence", "learning_rate": 0.001},
 ]
 

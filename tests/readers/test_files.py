@@ -10,6 +10,7 @@ import duckdb
 import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose
+from pyarrow import parquet
 
 from ranvier.errors import InputError
 from ranvier.readers.datasets import read_table
@@ -322,3 +323,15 @@ def test_a_byte_that_is_not_text_is_placed_on_its_line(tmp_path, encoding, bad):
     (path := tmp_path / "words.csv").write_bytes(lines.encode(encoding) + bad + ",2\n".encode(encoding))
     with pytest.raises(InputError, match="line 5002: the text is not"):
         prepared(path, changes={"input.encoding": encoding})
+
+
+@pytest.mark.parametrize(
+    ("kind", "extreme"),
+    [(pa.date32(), 2**31 - 1), (pa.timestamp("us"), -(2**63) + 1), (pa.timestamp("ms", "UTC"), 2**50)],
+)
+def test_a_date_beyond_pythons_years_is_refused(kind, extreme, tmp_path):
+    table = pa.table({"day": pa.array([*range(40), None, extreme], kind), "price": range(42)})
+    parquet.write_table(table, tmp_path / "a.parquet", row_group_size=10)
+    for data in (table, tmp_path / "a.parquet"):
+        with pytest.raises(InputError, match="row 42: the date in the column 'day' is outside"):
+            prepared(data)

@@ -14,11 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ranvier.errors import InputError
 from ranvier.readers.spellings import Cell, spell_cell, to_utc
 
 Column: TypeAlias = Any
 
 TIMESTAMP = pa.timestamp("us")
+_FIRST_SECOND, _LAST_SECOND = np.array(["0001-01-01", "9999-12-31T23:59:59"], "M8[s]").astype(int).tolist()
 _EXACT_IN_A_FLOAT = 2**53
 _LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 _PLAIN_TYPES = (str, int, float, type(None))
@@ -66,6 +68,21 @@ def _spell_among_words(cell: Cell) -> str:
     """A number that was typed must not come to look like 1.875, which may be read as 1875."""
     text = spell_cell(cell)
     return f"{text}0" if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(text) else text
+
+
+def check_dates(origin: str, name: str, array: Any, earlier_rows: int) -> None:
+    """Python has only the years 1 to 9999. Databases write `infinity` as a date far beyond them."""
+    kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        seconds = (
+            array.cast(kind).cast(pa.timestamp("s", getattr(kind, "tz", None)), safe=False).cast(pa.int64())
+        )
+        outside = pc.or_(pc.less(seconds, _FIRST_SECOND), pc.greater(seconds, _LAST_SECOND))
+        if (row := pc.index(outside, True).as_py()) >= 0:
+            raise InputError(
+                f"{origin}, row {earlier_rows + row + 1}: the date in the column {name!r} is outside the "
+                "years 1 to 9999; correct it, or leave the cell empty"
+            )
 
 
 def from_arrow(array: Any) -> Column:

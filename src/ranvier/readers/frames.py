@@ -9,7 +9,7 @@ import pyarrow as pa
 from ranvier.data.preprocessor import Columns
 from ranvier.data.stored import error_context
 from ranvier.errors import InputError
-from ranvier.readers.columns import Column, from_arrow, from_values, to_cell
+from ranvier.readers.columns import Column, check_dates, from_arrow, from_values, to_cell
 from ranvier.readers.table import Part, count_block_rows
 from ranvier.readers.text_lists import Texts
 from ranvier.recipe.inputs import Role
@@ -37,7 +37,11 @@ def read_frame(data: Any, fitted: Columns | None, beside: Mapping[str, Any]) -> 
         if fitted and rows <= _FEW_ROWS:
             cells = [list(map(to_cell, _to_list(values))) for values in sequences]
             return Part(_NAME, "frame", names, [cells])
-        blocks = list(_cut(list(map(_to_arrow, sequences)), rows))
+        arrays = list(map(_to_arrow, sequences))
+        for name, array in zip(names, arrays, strict=True):
+            if not isinstance(array, list):
+                check_dates(_NAME, name, array, 0)
+        blocks = list(_cut(arrays, rows))
         declared: dict[int, Role] = {
             at: "category" for at, each in enumerate(sequences) if _is_categorical(each)
         }

@@ -15,7 +15,7 @@ import pyarrow as pa
 from ranvier.data.preprocessor import Columns
 from ranvier.data.stored import DataFile, error_context
 from ranvier.errors import InputError, spell_setting
-from ranvier.readers.columns import Column, from_arrow, from_values, to_cell
+from ranvier.readers.columns import Column, check_dates, from_arrow, from_values, to_cell
 from ranvier.readers.delimited import drop_headers, read_delimited
 from ranvier.readers.dialect import HEAD_ROWS, Dialect, Head, Row, find_dialect, find_named_header, split_head
 from ranvier.readers.spellings import is_number, spell_cell
@@ -249,8 +249,12 @@ def read_feather(file: DataFile, settings: TableInput, fitted: Columns | None) -
 def _describe_batches(file: DataFile, format: str, schema: Any, batches: Iterable[Any]) -> Part:
     def read_blocks() -> Iterator[list[Column]]:
         with error_context(file.name):
+            rows = 0
             for batch in batches:
                 batch.validate(full=True)
+                for name, array in zip(schema.names, batch.columns, strict=True):
+                    check_dates(file.name, name, array, rows)
+                rows += len(batch)
                 for start in range(0, len(batch), step := count_block_rows(len(schema))):
                     yield list(map(from_arrow, batch[start : start + step].columns))
 
