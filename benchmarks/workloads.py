@@ -168,10 +168,10 @@ class Result:
 
     @classmethod
     def of(cls, job: Job, epochs: Sequence[Epoch], of_children: bool = False) -> "Result":
+        """With the memory of this process, or of its children."""
         import resource  # which Windows lacks, where the tests import this module
 
         process = resource.RUSAGE_CHILDREN if of_children else resource.RUSAGE_SELF
-        """With the memory of this process, or of its children."""
         return cls(
             job, epochs, resource.getrusage(process).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         )

@@ -84,7 +84,8 @@ int main(int argc, char **argv) {
     FILE *file = argc == 2 ? fopen(argv[1], "rb") : NULL;
     /* Up to 63 bytes of filling follow the network. */
     if (!file || fread(&network, sizeof network, 1, file) != 1 || fread(line, 1, 64, file) == 64) {
-        fprintf(stderr, "usage: evaluate NETWORK, where NETWORK is a file of %zu bytes\n", sizeof network);
+        fprintf(stderr, "usage: evaluate NETWORK, where NETWORK is a file of %zu bytes; for another width, compile with -DUNITS=N\n",
+                sizeof network);
         return 2;
     }
     fclose(file);

@@ -97,7 +97,7 @@ def test_features_without_sound_cuda_source_are_refused(cuda):
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(
-        InputError, match=r"CuPy, which is not installed; run `pip install 'cupy-cuda13x\[ctk\]'`"
+        InputError, match=r"CuPy, which is not installed; run `pip install .cupy-cuda13x\[ctk\]'`"
     ):
         device.open_device()
 

@@ -5,7 +5,9 @@ import gzip
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -52,6 +54,49 @@ def test_a_file_that_is_in_use_does_not_end_a_run(refuse, positions, tmp_path, c
     assert train("held", resume=True) == expected
 
 
+def test_an_old_run_that_is_in_use_is_replaced_on_resuming(refuse, positions, tmp_path):
+    changes = {"epochs": 3, "layers.0.units": 8, "checkpoints.every_epochs": 1}
+    train = partial(ranvier.train, "chess768", positions, changes=changes, out=tmp_path)
+    train()
+    expected, replace = (tmp_path / "model.safetensors").read_bytes(), Path.replace
+
+    def spare_the_old_model(source, target):
+        if target == tmp_path / "model.safetensors":
+            raise PermissionError(errno.EACCES, "Access is denied", str(target))
+        return replace(source, target)
+
+    with (
+        mock.patch.object(Path, "replace", spare_the_old_model),
+        pytest.raises(ranvier.TrainingError, match="resume=True puts it in place"),
+    ):
+        train(overwrite=True)
+    train(resume=True)
+    assert (tmp_path / "model.safetensors").read_bytes() == expected
+
+
+def test_a_history_that_is_in_use_is_waited_for(positions, tmp_path, monkeypatch):
+    refusals, open_path = [PermissionError(errno.EACCES, "Access is denied")], Path.open
+
+    def open_unless_in_use(path, mode="r", *rest, **options):
+        if mode == "ab" and refusals:
+            raise refusals.pop()
+        return open_path(path, mode, *rest, **options)
+
+    monkeypatch.setattr(Path, "open", open_unless_in_use)
+    ranvier.train("chess768", positions, changes={"epochs": 2, "layers.0.units": 8}, out=tmp_path)
+    assert not refusals and len((tmp_path / "history.jsonl").read_bytes().splitlines()) == 2
+
+
+@pytest.mark.parametrize("first_rows", [0, 1])
+def test_a_small_first_piece_maps_no_more_than_the_room(monkeypatch, first_rows):
+    mapped, own_pages = [], rows.own_pages
+    monkeypatch.setattr(rows, "own_pages", lambda size: mapped.append(size) or own_pages(size))
+    pieces = [np.ones((first_rows, 10), np.float32), np.full((999, 10), 2, np.float32)]
+    joined = rows.concatenate_samples([Samples(rows.to_sparse(each)) for each in pieces], 2**20)
+    assert_array_equal(rows.to_dense(joined.inputs), np.vstack(pieces))
+    assert max(mapped) <= 2**20
+
+
 def test_a_model_that_is_open_can_be_replaced(positions, tmp_path):
     ranvier.train("chess768", positions, changes={"epochs": 1, "layers.0.units": 8}).save(
         path := tmp_path / "m"
@@ -70,7 +115,8 @@ def test_joined_rows_map_little_more_than_they_need(monkeypatch, share):
     piece = Samples(rows.to_sparse(dense), np.ones((100, 1), np.float32), np.ones(100, np.float32))
     size = 20 * rows._count_bytes(piece)
     assert_array_equal(
-        rows.to_dense(rows.concatenate_samples([piece] * 20, share * size).inputs), np.tile(dense, (20, 1))
+        rows.to_dense(rows.concatenate_samples([piece] * 20, int(share * size)).inputs),
+        np.tile(dense, (20, 1)),
     )
     assert sum(mapped) < (1.05 if share == 1 else 3) * size
 

@@ -54,7 +54,7 @@ class Player:
 
     def find_program(self) -> str:
         """Windows starts a program only by its whole name, such as `engine.bat` for `engine`."""
-        if (path := shutil.which(self.program)) is None:
+        if (path := shutil.which(self.program) or shutil.which(f"{self.program}.exe")) is None:
             remedy = f"; write ./{self.program}" if shutil.which(f"./{self.program}") else ""
             raise InputError(f"{self.name}: there is no such program, or it is not executable{remedy}")
         return path
@@ -71,9 +71,13 @@ class Engine:
         self._failure: EngineError | None = None
         self._killed = threading.Lock()
         try:
-            # In a session of its own, an engine does not get the terminal's Ctrl-C.
+            # In a session or a group of its own, an engine does not get the terminal's Ctrl-C.
             self._process = subprocess.Popen(
-                [player.find_program()], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+                [player.find_program()],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
             raise EngineError(f"{player.name}: it cannot be started: {error.strerror}") from None
@@ -119,11 +123,13 @@ class Engine:
     def kill(self) -> None:
         """Kill the process and its children, because the program may be a script that starts the engine."""
         if self._killed.acquire(blocking=False):  # only once, for its number may later be another's
-            with suppress(OSError, psutil.Error):
-                if sys.platform == "win32":
+            if sys.platform == "win32":
+                with suppress(psutil.Error):
                     for child in psutil.Process(self._process.pid).children(recursive=True):
                         with suppress(psutil.Error):
                             child.kill()
+            with suppress(OSError):
+                if sys.platform == "win32":
                     self._process.kill()
                 else:
                     os.killpg(self._process.pid, signal.SIGKILL)

@@ -2,6 +2,7 @@
 
 import math
 import mmap
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain, islice
@@ -27,7 +28,8 @@ def slice_rows(samples: Samples, start: int, stop: int) -> Samples:
 
 def own_pages(size: int) -> mmap.mmap:
     """Memory that is committed when written and released when freed. `malloc` keeps blocks up to 32 MB."""
-    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    # A forked child must not share it. Windows has no fork, and would count a private mapping twice.
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY)
     with suppress(AttributeError, OSError):  # rows are read at random, which huge pages make cheaper
         pages.madvise(mmap.MADV_HUGEPAGE)
     return pages
@@ -36,9 +38,9 @@ def own_pages(size: int) -> mmap.mmap:
 class _Growing:
     """An array that grows in place, so that joining does not hold both the pieces and the whole."""
 
-    def __init__(self, pieces: float) -> None:
-        """Reserves room for `pieces` times the first piece. Windows counts all of that room as used."""
-        self._pieces, self._size = pieces, 0
+    def __init__(self, pieces: float, room: int) -> None:
+        """Reserves `pieces` times the first piece, up to `room` bytes. Windows counts all that as used."""
+        self._pieces, self._room, self._size = pieces, room, 0
         self._bytes: bytearray | mmap.mmap = bytearray()
         self._empty: np.ndarray | None = None
 
@@ -46,7 +48,8 @@ class _Growing:
         if piece is not None:
             start, self._size = self._size, self._size + piece.nbytes
             if self._pieces and self._size > len(self._bytes):
-                larger = own_pages(math.ceil(self._size * (_GROWTH if start else max(self._pieces, 1))))
+                wanted = self._size * _GROWTH if start else min(self._size * self._pieces, self._room)
+                larger = own_pages(max(math.ceil(wanted), self._size))
                 larger[:start] = memoryview(self._bytes)[:start]
                 self._bytes = larger
             self._bytes[start : self._size] = piece.reshape(-1).view(np.uint8).data
@@ -72,7 +75,7 @@ def concatenate_samples(pieces: Iterable[Samples], room: int = 0) -> Samples:
     count = room / max(sum(map(_count_bytes, first)), 1)
     pieces = chain(iter(first), pieces)  # which lets go of the first when it has passed
     del first
-    inputs, starts, values, targets, weights = (_Growing(count) for _ in range(5))
+    inputs, starts, values, targets, weights = (_Growing(count, room) for _ in range(5))
     entries = valued_entries = features = 0
     for piece in pieces:
         targets.extend(piece.targets)

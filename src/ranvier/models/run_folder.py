@@ -1,5 +1,6 @@
 """A run's folder: its lock, its history, and its checkpoints."""
 
+import errno
 import logging
 import os
 import re
@@ -126,8 +127,8 @@ class RunFolder:
         if self._arriving.path.exists():
             for path in self._arriving.list_present():
                 (place := self.path / path.relative_to(self._arriving.path)).parent.mkdir(exist_ok=True)
-                retry_while_in_use(partial(shutil.move, path, place))  # `checkpoints` may be on another disk
-            shutil.rmtree(self._arriving.path)
+                retry_while_in_use(partial(_move, path, place))
+            retry_while_in_use(partial(shutil.rmtree, self._arriving.path))
 
     def _is_another_runs(self) -> bool:
         """Deleting a folder does not stop its run, which would then write into that of the next."""
@@ -179,9 +180,9 @@ class RunFolder:
         for path in (files.model, files.recipe, files.history):
             unfinished += self.path.glob(f".{path.name}.*.partial")
         for path in unfinished + self._damaged:
-            path.unlink(missing_ok=True)
+            retry_while_in_use(partial(path.unlink, missing_ok=True))
         if self._staged.path.exists():
-            shutil.rmtree(self._staged.path)
+            retry_while_in_use(partial(shutil.rmtree, self._staged.path))
         self._overwrite = self._overwrite and bool(set(files.list_present()) - {files.recipe, files.history})
         if self._overwrite:
             self._written = files = self._staged
@@ -192,9 +193,13 @@ class RunFolder:
             temporary.write_text(text.to_toml(recipe), encoding="utf-8")
 
     def record(self, epoch: Epoch) -> None:
+        def append() -> None:
+            with self._written.history.open("ab") as file:
+                file.write(msgspec.json.encode(epoch) + b"\n")
+
         self._check_still_ours()
-        with writing(self._written.history), self._written.history.open("ab") as file:
-            file.write(msgspec.json.encode(epoch) + b"\n")
+        with writing(self._written.history):
+            retry_while_in_use(append)
 
     def add(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint. The newest few are kept, and so is the one with the lowest validation loss."""
@@ -219,7 +224,13 @@ class RunFolder:
         path.parent.mkdir(exist_ok=True)
         tensor_file.write(path, tensor_file.Header.of(recipe, fitted), weights)
         if path == self._staged.model:
-            self._finish_replacing()
+            try:
+                self._finish_replacing()
+            except OSError as error:
+                raise TrainingError(
+                    f"cannot replace the old run in {self.path}: {error}. The new run is saved. After you "
+                    f"fix that, {spell_option('resume', True)} puts it in place and continues it."
+                ) from None
             self._written, self._overwrite = self._files, False
 
     def locate_export(self, epoch: int, suffix: str) -> tuple[Path, Path]:
@@ -230,6 +241,16 @@ class RunFolder:
     def find_last_checkpoint(self) -> Path | None:
         """This run's last checkpoint, never one from the run that it replaces."""
         return None if self._overwrite else max(self._files.list_checkpoints(), default=None)
+
+
+def _move(path: Path, place: Path) -> None:
+    """It is atomic, unless a folder such as `checkpoints` links to another disk."""
+    try:
+        path.replace(place)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        shutil.move(path, place)
 
 
 def _is_history(path: Path) -> bool:

@@ -80,8 +80,8 @@ def check_dates(origin: str, name: str, array: Any, earlier_rows: int) -> None:
         outside = pc.or_(pc.less(seconds, _FIRST_SECOND), pc.greater(seconds, _LAST_SECOND))
         if (row := pc.index(outside, True).as_py()) >= 0:
             raise InputError(
-                f"{origin}, row {earlier_rows + row + 1}: the date in the column {name!r} is outside the "
-                "years 1 to 9999; correct it, or leave the cell empty"
+                f"{origin}, data row {earlier_rows + row + 1}: the date in the column {name!r} is outside "
+                "the years 1 to 9999; correct it, or leave the cell empty"
             )
 
 

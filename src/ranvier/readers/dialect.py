@@ -121,7 +121,7 @@ def find_dialect(
     head = heads[0]
     if head.regularity < _LEAST_REGULARITY and not (expected or settings.separator or settings.skip_rows):
         raise InputError(
-            f"{name} has rows with different numbers of cells. Set the separator with "
+            f"{name}: no usual separator splits its rows into equal numbers of cells. Set one with "
             f"{spell_setting('input.separator', 'CHARACTER')}, or, for plain text, use "
             f"{spell_option('recipe', 'word-vectors')}"
         )

@@ -8,7 +8,7 @@ from ranvier.backends.cuda.launches import Buffer, Gemm
 from ranvier.errors import InputError, TrainingError
 
 # What the `cuda` extra holds. Without `ctk`, CuPy comes with neither the compiler nor cuBLAS.
-INSTALL_CUPY = "run `pip install 'cupy-cuda13x[ctk]'`"
+INSTALL_CUPY = 'run `pip install "cupy-cuda13x[ctk]"`'
 _DATA_TYPES = {"float": 0, "Bfloat16": 14}
 _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77
 _DEFAULT_ALGORITHM = -1

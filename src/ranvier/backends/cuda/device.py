@@ -14,7 +14,7 @@ from ranvier.errors import InputError, TrainingError, spell_option
 _STAGING_BYTES = 2**22
 _OUT_OF_MEMORY, _OLD_DRIVER = 2, 35
 _LEAST_CAPABILITY, _LEAST_CAPABILITY_OF_CUDA_13 = 60, 75
-_INSTALL_CUDA_12 = "run `pip install 'cupy-cuda12x[ctk]'` in a new environment"
+_INSTALL_CUDA_12 = 'run `pip install "cupy-cuda12x[ctk]"` in a new environment'
 
 # Device memory: it has an address, `ptr`, and is freed with its last reference.
 Memory = Any
