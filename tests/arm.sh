@@ -32,4 +32,4 @@ fi
 
 export PYTHONPATH=$PWD/src
 # The stand-in for a GPU is built with the host's compiler, so the emulated Python cannot load it.
-exec "$python" -m pytest --ignore tests/cuda "$@"
+exec "$python" -m pytest -p tests.time_limit --ignore tests/cuda "$@"
