@@ -20,6 +20,7 @@ NETWORKS = CASES | QUANTIZED | METHODS | COMBINED
 NETWORKS["self-adjusting-and-dense"] = around(*METHODS["self-adjusting"].layers[:1], Dense(units=20))
 # Every layer of these is too narrow to split, or has Python read its weights.
 WHOLE = {
+    "shared-without-buckets",
     "linear",
     "sparse-linear",
     "clamp",
