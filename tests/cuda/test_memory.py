@@ -97,7 +97,7 @@ def test_features_without_sound_cuda_source_are_refused(cuda):
 def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.raises(
-        InputError, match=r"CuPy, which is not installed; run `pip install .cupy-cuda13x\[ctk\]'`"
+        InputError, match=r'CuPy, which is not installed; run `pip install "cupy-cuda13x\[ctk\]"`'
     ):
         device.open_device()
 
@@ -106,7 +106,7 @@ def test_without_cupy_the_message_says_how_to_install_it(monkeypatch):
     ("status", "driver", "message"),
     [
         (35, 0, r"no NVIDIA GPU was found \(there is no NVIDIA driver\).*device='cpu'"),
-        (35, 12040, "supports CUDA 12.4.*update the driver, or .*cupy-cuda12x"),
+        (35, 12040, "supports CUDA 12.4.*update the driver, or.*cupy-cuda12x"),
         (100, 13000, r"no NVIDIA GPU was found \(no device is detected\).*CUDA_VISIBLE_DEVICES"),
     ],
 )
@@ -131,7 +131,7 @@ def test_cupy_without_its_compiler_is_refused_at_once(host_gpu):
 
 @pytest.mark.parametrize(
     ("major", "cuda", "message"),
-    [(6, 13, r"6\.1, which CUDA 13 no longer.*cupy-cuda12x"), (5, 12, r"needs 6\.0")],
+    [(6, 13, r"6\.1, which CUDA 13 no longer.*cupy-cuda12x"), (5, 12, r"needs at least 6\.0")],
 )
 def test_an_old_card_gets_its_remedy(host_gpu, major, cuda, message):
     host_gpu.cupy.cuda.nvrtc.getVersion = lambda: (cuda, 0)
