@@ -1,5 +1,5 @@
-"""Engines that run a plan.
+"""The backends, which run a plan on a device.
 
-Each folder is a device. It offers `open_executor(plan, hardware)` and, if it can be missing,
-`check_present(hardware)`.
+Each subpackage is one device. It provides `open_executor(plan, hardware)`. A device that may be missing from
+the machine also provides `check_present(hardware)`.
 """

@@ -1,4 +1,4 @@
-"""Training and prediction on any backend: the checks before the kernels, and the state kept on the host."""
+"""Training and prediction on any backend. Checks the arguments and keeps the host's part of the state."""
 
 import importlib
 import os
@@ -27,8 +27,8 @@ MAX_THREADS = 1024
 class Hardware:
     """Where a plan runs. Results depend on `device` and `partials`, and never on `threads`.
 
-    `partials` is the most parts that the CPU sums a batch's gradient in; a resumed run must keep it.
-    Processes on one machine that each have their own `place` take its GPUs in turn.
+    `partials` limits the number of partial sums that the CPU splits a batch's gradient into. A resumed run
+    must keep it. `place` is this process's index on its machine, and it uses GPU `place % gpu_count`.
     """
 
     device: str = "cpu"
@@ -66,7 +66,7 @@ class Predictor:
         self.set_weights(weights)
 
     def set_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Take a model's weights. A factorised table is folded."""
+        """Load a model's weights. The virtual rows of a factorised table are added to its feature rows."""
         weights = transform_weights(self.plan, weights)
         self._executor.write(_check_shapes(weights, {each.name: each.shape for each in self.plan.parameters}))
 
@@ -86,7 +86,7 @@ class Predictor:
 
 
 class Learner:
-    """Runs a training plan, starting from a model's `weights` or from those that `seed` gives."""
+    """Runs a training plan. Parameters that are not given in `weights` are initialised from `seed`."""
 
     def __init__(
         self, plan: Plan, seed: int, hardware: Hardware, weights: Mapping[str, np.ndarray] | None = None
@@ -111,11 +111,11 @@ class Learner:
     def train(
         self, samples: Samples, order: Order | np.ndarray, epochs_done: np.ndarray, total_epochs: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Take a step on each successive batch of the rows in `order`; the last may be short.
+        """Take a step on each successive batch of the rows in `order`. The last batch may be short.
 
-        `epochs_done` gives the schedules their time: the fractional epochs finished before each step.
-        Returns each step's sum of weighted losses, averaged over any members, and its sum of sample weights.
-        How a run is cut into calls does not change its result.
+        `epochs_done` holds the fractional number of epochs finished before each step, for the schedules.
+        Returns each step's sum of weighted losses (the mean over an ensemble's members), and each step's sum
+        of sample weights. Splitting the same steps over more calls does not change the result.
         """
         (order, weights), rows = (
             self._weigh_batches(samples, order),
@@ -125,7 +125,7 @@ class Learner:
         return self._take_steps(samples, order, settings), weights
 
     def _weigh_batches(self, samples: Samples, order: Order | np.ndarray) -> tuple[Order, np.ndarray]:
-        """The order with its checks, and each batch's sum of sample weights."""
+        """Check the arguments, and return the checked order and each batch's sum of sample weights."""
         _check_inputs(self.plan, samples)
         _check_targets(self.plan, samples)
         order, size = _check_order(order, len(samples)), self.plan.batch_size
@@ -135,12 +135,12 @@ class Learner:
         return order, np.add.reduceat(weights, np.arange(0, len(order), size))
 
     def _take_steps(self, samples: Samples, order: Order, settings: np.ndarray) -> np.ndarray:
-        # A threaded BLAS would spin on our cores, and its sums would depend on their number.
+        # BLAS threads would busy-wait on our cores, and BLAS sums would depend on the thread count.
         with _blas().limit(limits=1, user_api="blas") if self.plan.host_stages else nullcontext():
             return self._executor.train(samples, order, settings) / len(self.plan.losses)
 
     def switch_to(self, plan: Plan) -> None:
-        """Continue with other settings. The new plan must keep the same state."""
+        """Continue the run with another plan, whose state tensors must have the same names and shapes."""
         before, now = state_shapes(self.plan), state_shapes(plan)
         if differing := sorted(name for name in before | now if before.get(name) != now.get(name)):
             raise InputError(
@@ -155,7 +155,7 @@ class Learner:
         self.plan, self._executor = plan, executor
 
     def weights(self) -> Tensors:
-        """The model's tensors, with the decay that lazy rows have missed applied and factorisers unfolded."""
+        """Return the model's weights with pending lazy decay applied. Factorised tables stay unfolded."""
         names = [parameter.name for parameter in self.plan.model_parameters]
         names += [update.catch_up.seen for update in self.plan.updates if update.catch_up]
         names += [update.offset for update in self.plan.updates if update.offset]
@@ -173,9 +173,9 @@ class Learner:
         self._executor.write(_check_shapes(weights, shapes))
 
     def take_over_moments(self, plan: Plan, state: Mapping[str, np.ndarray]) -> bool:
-        """Before any step, take the moments that fit from the `state()` of another run, which ran `plan`.
+        """Copy the optimiser moments whose names and shapes match from another run, before the first step.
 
-        Returns whether there were any.
+        `plan` and `state` are the other run's plan and `state()`. Returns whether any moment was copied.
         """
         shapes = {name: each.parameter.shape for each in self.plan.updates for name in each.moments}
         moments = {
@@ -190,7 +190,7 @@ class Learner:
         return bool(moments)
 
     def state(self) -> Tensors:
-        """Everything that a checkpoint needs of the engine. It is the same for every device."""
+        """Return all the engine's state for a checkpoint. The format is the same on every device."""
         tensors = {name: self._executor.read(name) for name in state_shapes(self.plan)}
         return tensors | self.scheduler.state()
 
@@ -204,12 +204,12 @@ class Learner:
 
 
 def batch_rows(rows: int, batch_size: int) -> np.ndarray:
-    """The lengths of the batches that some rows make."""
+    """Return the size of each batch when `rows` rows are split into batches."""
     return np.diff(np.arange(0, rows, batch_size), append=rows)
 
 
 def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
-    """The tensors that an executor holds."""
+    """Return the shape of each tensor that an executor holds, by name."""
     tensors: list[Parameter | HostTensor] = [*plan.parameters, *plan.host_tensors]
     shapes = {tensor.name: tensor.shape for tensor in tensors}
     for update in plan.updates:
@@ -220,7 +220,7 @@ def state_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
 
 
 def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
-    """The model's tensors within a `Learner.state()` of the same training plan."""
+    """Extract the model's weights from a `Learner.state()` of the same training plan."""
     weights = _check_shapes(state, {parameter.name: parameter.shape for parameter in plan.model_parameters})
     for update in plan.updates:
         if (name := update.parameter.name) in weights:
@@ -228,7 +228,8 @@ def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
         if update.offset:
             column = 1 + update.moments.index(update.offset)
             weights[name] = weights[name] + _caught_up(state, update.offset, update, column)
-    weights |= clip_to_types(plan, weights)  # token passing adds up steps that each kept the limits
+    # With token passing, each worker's step respects the limits, but the sum of the steps may not.
+    weights |= clip_to_types(plan, weights)
     for parameter in plan.parameters:
         if parameter.transform and parameter.transform.limit:
             weights[parameter.name] = _fit_sum(parameter.name, parameter.transform, weights)
@@ -236,7 +237,7 @@ def weights_of(plan: Plan, state: Mapping[str, np.ndarray]) -> Tensors:
 
 
 def clip_to_types(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
-    """The trained tensors that exceed the limits of their grids, clipped."""
+    """Return clipped copies of only those trained tensors that exceed their quantisation limits."""
     clipped = {}
     for parameter in (update.parameter for update in plan.updates if update.parameter.name in weights):
         rows = np.atleast_2d(weights[parameter.name])
@@ -251,7 +252,10 @@ def _measure_reach(tensor: np.ndarray) -> float:
 
 
 def _fit_sum(name: str, transform: Transform, weights: Tensors) -> np.ndarray:
-    """Subtract from a tensor what the forward pass clips off its folded form, so a model needs no limits."""
+    """Adjust a stored tensor so that its folded form is within the transform's limit.
+
+    It subtracts the excess that the forward pass clips off, so a saved model needs no clipping.
+    """
     stored, limit = weights[name], transform.limit or 0
     others = transform.factorizer.virtual_of.shape[1] if transform.factorizer else 1
     if (
@@ -266,7 +270,7 @@ def _fit_sum(name: str, transform: Transform, weights: Tensors) -> np.ndarray:
 
 
 def _caught_up(state: Mapping[str, np.ndarray], name: str, update: Update, column: int) -> np.ndarray:
-    """An update's weights (column 0) or one of its moments, with the decay that lazy rows have missed."""
+    """Return the weights (`column` 0) or a moment of an update, with pending lazy decay applied."""
     tensor = _check_shapes(state, {name: update.parameter.shape})[name]
     if not update.catch_up:
         return tensor
@@ -285,7 +289,7 @@ def _caught_up(state: Mapping[str, np.ndarray], name: str, update: Update, colum
 
 
 def transform_weights(plan: Plan, weights: Mapping[str, np.ndarray]) -> Tensors:
-    """A model's weights as the plan takes them. Those that are transformed already stay as they are."""
+    """Transpose and transform a model's weights as the plan needs. Transformed ones do not change again."""
     result = dict(weights)
     for parameter in plan.parameters:
         if parameter.transpose_of and parameter.transpose_of in weights:
@@ -305,7 +309,7 @@ def _blas() -> ThreadpoolController:
 
 
 def _initial_weights(parameter: Parameter, seed: int) -> np.ndarray:
-    # Keyed by name, so that changing one layer leaves the start of the others as it was.
+    # Seeded by name, so that changing one layer does not change the initial weights of the others.
     bits = np.random.Philox(key=seed << 32 | zlib.crc32(parameter.name.encode()))
     weights = parameter.initial(np.random.Generator(bits), parameter.shape)
     weights[len(weights) - parameter.virtual_rows :] = 0
@@ -324,7 +328,10 @@ def _check_shapes(tensors: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[
 
 
 def _check_order(order: Order | np.ndarray, rows: int) -> Order:
-    """Rows that exist already are checked now, before anything changes, and others as they are computed."""
+    """Return an `Order` whose row numbers are checked to be below `rows`.
+
+    An array is checked now, before any state changes. An `Order` is checked as each slice is computed.
+    """
 
     def between(start: int, stop: int) -> np.ndarray:
         part = np.ascontiguousarray(order[start:stop], np.int64)
@@ -339,7 +346,7 @@ def _check_order(order: Order | np.ndarray, rows: int) -> Order:
 
 
 def _check_inputs(plan: Plan, samples: Samples) -> None:
-    """The last guard before the kernels. Users get better messages from the data layer, earlier."""
+    """Check the inputs' types and shapes for the kernels. The data layer gives users better errors first."""
     inputs, rows = samples.inputs, len(samples)
     if isinstance(plan.inputs, Value):
         _check_array("dense inputs", inputs, np.float32, (rows, plan.inputs.width))

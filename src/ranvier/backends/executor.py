@@ -1,4 +1,4 @@
-"""What a backend provides."""
+"""The `Executor` interface that every backend implements, and helpers that the backends share."""
 
 from collections.abc import Mapping
 from typing import Protocol
@@ -16,13 +16,13 @@ class Executor(Protocol):
     """Runs one plan. It trusts its arguments: `Learner` and `Predictor` check them."""
 
     def write(self, tensors: Mapping[str, np.ndarray]) -> None:
-        """Set some of the parameters, moments, host tensors and `seen` tables. All start at zero."""
+        """Set the named parameters, moments, host tensors or `seen` tensors. All of them start at zero."""
 
     def read(self, name: str) -> np.ndarray:
-        """A copy of one of those tensors, in plain layout."""
+        """Return a copy of a tensor in the plan's layout, however the backend stores it."""
 
     def sum_squares(self, name: str) -> float:
-        """The sum of the squares of one of those tensors, which must be a matrix."""
+        """Return the sum of the squares of a tensor, which must be a matrix."""
 
     def prefetch(self, samples: Samples) -> None:
         """Get ready for samples that will be trained on soon. May be called from a second thread."""
@@ -37,7 +37,7 @@ class Executor(Protocol):
         """The plan's outputs for every row."""
 
     def predict_unchecked(self, rows: np.ndarray) -> tuple[np.ndarray, bool]:
-        """The outputs for dense rows, and whether they and the rows are all finite.
+        """Return the outputs for dense rows, and whether all inputs and outputs are finite.
 
         Very large finite values may also be reported as non-finite.
         """
@@ -47,7 +47,10 @@ class Executor(Protocol):
 
 
 def read_indices(plan: Plan, samples: Samples) -> np.ndarray | None:
-    """The plan's index fields side by side, as int32. They are checked here, since kernels trust them."""
+    """Return the plan's index fields side by side as int32, or None if it has none.
+
+    The range of the indices is checked here, because kernels do not check bounds.
+    """
     arrays = {field: field.read(np.asarray(samples.inputs)) for field in plan.index_fields}
     for field, array in arrays.items():
         if array.view(np.uint32).max(initial=0) >= field.count:
@@ -56,7 +59,7 @@ def read_indices(plan: Plan, samples: Samples) -> np.ndarray | None:
 
 
 def most_entries(plan: Plan, samples: Samples, order: np.ndarray) -> int:
-    """The most features that any of these batches can hold, counting each view's."""
+    """Return an upper bound on the sparse entries in any one batch of `order`, over all views."""
     if isinstance(samples.inputs, SparseRows):
         lengths = samples.inputs.starts[order + 1] - samples.inputs.starts[order]
         return int(np.add.reduceat(lengths, np.arange(0, len(order), plan.batch_size)).max())

@@ -1,4 +1,4 @@
-"""Tracks a run's time, and computes the hyperparameters of each step."""
+"""Counts a run's steps and samples, and computes the hyperparameters of each step."""
 
 from collections.abc import Mapping
 
@@ -11,13 +11,16 @@ from ranvier.plan.operations import Plan, RunningLog
 class Scheduler:
     def __init__(self, plan: Plan) -> None:
         self.counts = {"steps": 0, "earlier_steps": 0, "samples": 0}
-        self.losses: tuple[float, ...] = ()  # of the finished epochs, which whoever counts those keeps
+        self.losses: tuple[float, ...] = ()  # one for each finished epoch; the training loop sets them
         self._logs = {each.name: 0.0 for each in plan.settings if isinstance(each, RunningLog)}
 
     def advance(
         self, plan: Plan, rows: np.ndarray, weights: np.ndarray, epochs_done: np.ndarray, total_epochs: float
     ) -> np.ndarray:
-        """Move past some steps, given each one's rows and their total weight, and return their settings."""
+        """Advance the counters by some steps, and return a table with one row of settings for each step.
+
+        `rows` and `weights` hold each step's number of samples and its sum of sample weights.
+        """
         steps, samples = self.counts["steps"] + 1.0 + np.arange(len(rows)), self.counts["samples"]
         clock = Clock(
             steps,
@@ -35,7 +38,7 @@ class Scheduler:
         ends = {}
         for column, setting in enumerate(plan.settings, FIRST_PLANNED_SETTING):
             if isinstance(setting, RunningLog):
-                # A factor of zero has no logarithm; this floor erases a float32 just as well.
+                # Zero has no logarithm, so use 1e-46, which also rounds to zero in float32.
                 logs = np.log(np.maximum(np.broadcast_to(setting.factor(clock), len(table)), 1e-46))
                 totals = np.cumsum(np.append(self._logs[setting.name], logs))
                 table[:, column] = totals[1:] if setting.includes_this_step else totals[:-1]

@@ -27,10 +27,10 @@ from ranvier.plan.samples import Order, Samples, SparseRows
 
 
 class ReferenceExecutor:
-    """Independent workers take their minibatches in turn here, as one worker would."""
+    """Runs a plan in NumPy. The minibatches of independent workers run in turn, as with one worker."""
 
     def __init__(self, plan: ops.Plan, borrowed: Mapping[str, np.ndarray] | None = None) -> None:
-        """Tensors that are `borrowed` are used in place."""
+        """The arrays in `borrowed` become the tensors of those names. They are not copied."""
         self._plan, self._operations = plan, list(ungroup(plan.operations, plan.parameters))
         self._tensors = {name: np.zeros(shape) for name, shape in state_shapes(plan).items()}
         self._tensors |= borrowed or {}
@@ -258,7 +258,7 @@ class _Batch:
         return np.asarray(self.values[piece.source][:, piece.start : piece.start + piece.width])
 
     def _find_columns(self, op: ops.Gather | ops.Scatter, narrow: Value, wide: Value) -> np.ndarray:
-        """The columns of `wide` that each row keeps."""
+        """Return, for each row, the columns of `wide` that the row's index selects."""
         units = narrow.width // op.out.views
         view, unit = np.divmod(np.arange(narrow.width), units)
         return np.asarray(view * (wide.width // op.out.views) + self.values[op.index] * units + unit)
@@ -267,6 +267,7 @@ class _Batch:
         return np.asarray(self.samples.targets)[self.rows].astype(np.float64)
 
     def _weigh(self, losses: np.ndarray, gradient: np.ndarray) -> np.ndarray:
+        """Add the weighted losses to the total, and return the gradient of their weighted mean."""
         weights = 1.0 if self.samples.weights is None else self.samples.weights[self.rows, np.newaxis]
         self.loss += float((losses * weights).sum())
         return np.asarray(gradient * weights * self.settings[LOSS_SCALE])
@@ -307,7 +308,7 @@ def _list_used_rows(views: list[sparse.csr_array]) -> np.ndarray:
 
 
 def noise(key: int, step: int, rows: int, columns: int) -> np.ndarray:
-    """The numbers of a `Noise` operation. They have 24 bits, so float32 holds them exactly."""
+    """Return the random numbers of a `Noise` operation. They have 24 bits, so float32 holds them exactly."""
     row_keys = _mix(_mix(np.array([(key + step) % 2**32], np.uint32)) ^ np.arange(rows, dtype=np.uint32))
     column_keys = np.arange(columns, dtype=np.uint32) * np.uint32(0x9E3779B9)
     return np.asarray((_mix(row_keys[:, np.newaxis] + column_keys) >> 8) / 2**24)
