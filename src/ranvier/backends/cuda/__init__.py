@@ -1,4 +1,4 @@
-"""Runs a plan on an NVIDIA GPU: our kernels through NVRTC, cuBLAS, and one captured graph for the step."""
+"""The NVIDIA GPU backend. It captures our kernels, compiled by NVRTC, and cuBLAS calls in CUDA graphs."""
 
 from dataclasses import replace
 

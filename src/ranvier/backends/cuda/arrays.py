@@ -1,4 +1,4 @@
-"""The place of an array in device memory."""
+"""A view of an array in device memory."""
 
 import math
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from ranvier.backends.cuda.device import Memory
 
 @dataclass(frozen=True)
 class DeviceArray:
-    """Contiguous. It can be reshaped and cut along its first axis, as NumPy's can, and keeps its `memory`."""
+    """A contiguous array that can be reshaped, or sliced along its first axis. It keeps `memory` alive."""
 
     memory: Memory
     shape: tuple[int, ...]

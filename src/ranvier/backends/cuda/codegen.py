@@ -36,7 +36,7 @@ from ranvier.plan.operands import (
     Value,
 )
 
-# A product with so few units is bound by reading its inputs, so it pays to fuse it with their formula.
+# With so few units, reading the inputs limits a matmul's speed, so it is fused with the inputs' formula.
 NARROW_UNITS = 16
 _WORKSPACE_FLOATS = 2**22
 _SQUARING_BLOCKS = 128
@@ -53,7 +53,10 @@ def state_buffers(plan: ops.Plan) -> dict[str, Buffer]:
 
 
 def find_transposed_tensors(plan: ops.Plan) -> set[str]:
-    """Narrow weights and their moments are stored as (units, inputs), so that neighbours read neighbours."""
+    """Return the names of the narrow layers' weights and moments, which are stored as (units, inputs).
+
+    In that layout, adjacent threads read adjacent addresses.
+    """
     narrow = {op.weights for op in plan.operations if isinstance(op, ops.Matmul) and _is_narrow(op.weights)}
     moments = {name for update in plan.updates if update.parameter in narrow for name in update.moments}
     return {parameter.name for parameter in narrow} | moments
@@ -64,7 +67,7 @@ def _is_narrow(weights: Parameter) -> bool:
 
 
 class CodeGenerator:
-    """The launches of one step, in a valid order. They end by moving the feed to the next batch."""
+    """Generates one step's launches, in a valid order. The last launch moves the feed to the next batch."""
 
     def __init__(self, plan: ops.Plan, state: Mapping[str, Buffer], entries: int) -> None:
         self._plan, self._state, self._entries = plan, state, entries
@@ -315,7 +318,10 @@ class CodeGenerator:
         return parameter in self._updates and bool(self._updates[parameter].catch_up)
 
     def _gradient_scope(self, name: str, parameter: Parameter, by_rows: bool = False) -> tuple[Scope, str]:
-        """A new kernel's code for a pack at `offset`, or at `row` and `column`, and the gradient there."""
+        """Start a kernel over a parameter, and return its scope and the expression for the gradient.
+
+        The code works on the pack at `offset` or, if `by_rows`, at `row` and `column`.
+        """
         self._values.finish_sums()
         count, units, terms = math.prod(parameter.shape), parameter.units, self._gradients[parameter]
         is_turned = parameter in self._handed_over and parameter.name in self._transposed
@@ -342,7 +348,7 @@ class CodeGenerator:
         return scope, reduce("add({}, {})".format, sums)
 
     def _plain_place(self, scope: Scope, parameter: Parameter) -> str:
-        """The offset of the current pack in a gradient that has the plain layout of a host stage."""
+        """Return the expression for the current pack's offset in a gradient laid out for a host stage."""
         if self._is_lazy(parameter):
             touched = self._sparse[parameter].touched(scope.kernel)
             return f"(Index){touched}.places[row] * {parameter.units} + column"
@@ -400,7 +406,7 @@ class CodeGenerator:
             raise InputError(
                 f"{stage.name} runs in NumPy, which a GPU cannot do; use {spell_option('device', 'cpu')}"
             )
-        self._values.finish_sums()  # their formulas may read what the stage is about to change
+        self._values.finish_sums()  # the pending sums may read tensors that the stage will change
         buffers: dict[Operand, Buffer] = {}
         for operand in stage.operands:
             if isinstance(operand, Value):
@@ -429,7 +435,7 @@ class CodeGenerator:
         self._walk_parameter(scope, parameter)
 
     def _walk_parameter(self, scope: Scope, parameter: Parameter) -> None:
-        """Visit a parameter's elements. In a lazy table, only the touched rows are visited."""
+        """Launch the scope's code over a whole parameter, or over only the touched rows of a lazy table."""
         kernel, size, count, units = scope.kernel, scope.size, math.prod(parameter.shape), parameter.units
         if self._is_lazy(parameter):
             kernel.blocks = blocks_for(self._sparse[parameter].most_touched * units // size)

@@ -7,7 +7,7 @@ from ctypes import byref, c_float, c_size_t, c_void_p
 from ranvier.backends.cuda.launches import Buffer, Gemm
 from ranvier.errors import InputError, TrainingError
 
-# What the `cuda` extra holds. Without `ctk`, CuPy comes with neither the compiler nor cuBLAS.
+# The same package as in the `cuda` extra. Without `[ctk]`, CuPy includes neither NVRTC nor cuBLAS.
 INSTALL_CUPY = 'run `pip install "cupy-cuda13x[ctk]"`'
 _DATA_TYPES = {"float": 0, "Bfloat16": 14}
 _COMPUTE_FLOAT32, _COMPUTE_TF32 = 68, 77
@@ -33,7 +33,7 @@ class Cublas:
     def multiply(self, product: Gemm, addresses: Mapping[Buffer, int], rows: int, stream: int) -> None:
         left, right, workspace = product.left, product.right, product.workspace
         (height, depth), width = left.shape(rows), right.shape(rows)[1]
-        # Setting the stream forgets the workspace, so it comes first.
+        # Setting the stream resets the workspace, so the stream must be set first.
         self._call("cublasSetStream_v2", self._handle, c_void_p(stream))
         self._call(
             "cublasSetWorkspace_v2", self._handle, c_void_p(addresses[workspace]), c_size_t(workspace.nbytes)

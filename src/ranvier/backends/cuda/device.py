@@ -1,4 +1,4 @@
-"""The GPU itself. Everything that needs CuPy or a driver is here and in `cublas`."""
+"""Access to the GPU. All code that needs CuPy or a driver is here and in `cublas`."""
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -63,12 +63,12 @@ def _first_line(error: Exception) -> str:
 
 
 def _first_error(log: str) -> str:
-    """A compiler's log may start with warnings, and its line numbers are those of the generated module."""
+    """Return a compiler log's first error, without its line number, which refers to generated code."""
     return log.partition("error: ")[2].partition("\n")[0] or log
 
 
 class Device:
-    """One executor's streams. Only `allocate` and `upload` may be called from a second thread."""
+    """One executor's GPU streams. A second thread may call only `allocate`, `upload` and `free_bytes`."""
 
     def __init__(self, cupy: Any, number: int) -> None:
         self._cupy, self._runtime, self._number = cupy, cupy.cuda.runtime, number
@@ -87,7 +87,7 @@ class Device:
             return bytes(self._runtime.getDeviceProperties(self._number)["name"])
 
     def pinned(self, nbytes: int) -> np.ndarray:
-        """Host memory that the GPU copies to and from at full speed."""
+        """Allocate page-locked host memory, which the GPU copies to and from at full speed."""
         with self._error_context():
             return np.frombuffer(self._cupy.cuda.alloc_pinned_memory(max(nbytes, 1)), np.uint8)[:nbytes]
 
@@ -109,7 +109,10 @@ class Device:
         return memory
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        """Copy through pinned memory on the thread's own stream. It waits for the copy, and for no kernel."""
+        """Copy an array to the device through pinned memory, on the calling thread's own stream.
+
+        It waits for the copy to finish, but does not wait for any kernel.
+        """
         own, data = self._uploads, np.ascontiguousarray(array).reshape(-1).view(np.uint8)
         with self._error_context():
             if not hasattr(own, "stream"):
@@ -117,7 +120,7 @@ class Device:
                 own.halves = [self.pinned(_STAGING_BYTES) for _ in range(2)]
             for number, start in enumerate(range(0, len(data), _STAGING_BYTES)):
                 part, staging = data[start : start + _STAGING_BYTES], own.halves[number % 2]
-                staging[: len(part)] = part  # while the other half travels
+                staging[: len(part)] = part  # overlaps with the transfer of the other half
                 own.stream.synchronize()
                 kind = self._runtime.memcpyHostToDevice
                 self._runtime.memcpyAsync(
@@ -126,14 +129,14 @@ class Device:
             own.stream.synchronize()
 
     def upload_in_turn(self, address: int, array: np.ndarray) -> None:
-        """Wait for everything launched, and copy a contiguous array from where it lies."""
+        """Copy a contiguous array directly to the device after all queued work, and wait for the copy."""
         with self._error_context():
             kind = self._runtime.memcpyHostToDevice
             self._runtime.memcpyAsync(address, array.ctypes.data, array.nbytes, kind, self._stream.ptr)
             self._stream.synchronize()
 
     def download(self, out: np.ndarray, address: int) -> None:
-        """Wait for everything launched, and fill a contiguous array."""
+        """Copy device memory into the contiguous array `out` after all queued work, and wait for the copy."""
         with self._error_context():
             kind = self._runtime.memcpyDeviceToHost
             self._runtime.memcpyAsync(out.ctypes.data, address, out.nbytes, kind, self._stream.ptr)
@@ -142,15 +145,17 @@ class Device:
     def load(
         self, source: str, launches: Sequence[Launch], addresses: Mapping[Buffer, int], batch_size: int
     ) -> Callable[[int], None]:
-        """Compile a step. The result queues it for a batch of some rows, and does not wait."""
+        """Compile the launches, and return a function that queues them for a batch of `rows` rows.
+
+        That function does not wait for the GPU.
+        """
         with self._error_context():
             module = self._cupy.RawModule(code=source, options=("--std=c++17",))
             starts = [self._starter(module, launch, addresses) for launch in launches]
             for launch, start in zip(launches, starts, strict=True):
                 if isinstance(launch, Gemm):
-                    start(
-                        batch_size, self._stream
-                    )  # cuBLAS sets itself up on first use, which no graph can hold
+                    # cuBLAS initialises itself on first use, which cannot happen during graph capture.
+                    start(batch_size, self._stream)
             graph = self._capture(starts, prerequisites(launches), batch_size)
 
         def step(rows: int) -> None:
@@ -164,7 +169,10 @@ class Device:
         return step
 
     def kernels(self, source: str) -> Callable[..., None]:
-        """Compile kernels whose arguments have 64 bits, except a last `int`. The result queues one."""
+        """Compile `source`, and return a function that queues one of its kernels by name.
+
+        Each kernel's last argument must be an `int`, and all its other arguments must have 64 bits.
+        """
         with self._error_context():
             module = self._cupy.RawModule(code=source, options=("--std=c++17",))
 
@@ -203,7 +211,10 @@ class Device:
     def _capture(
         self, starts: Sequence[Callable[[int, Any], None]], waits: list[list[int]], rows: int
     ) -> Any:
-        """Each launch is recorded on a stream of its own, so the graph has only the edges that it needs."""
+        """Capture the launches as a CUDA graph.
+
+        Each launch is recorded on its own stream, so the graph has only the dependencies in `waits`.
+        """
         streams = [self._new_stream() for _ in starts]
         ends: list[Any] = []
         self._stream.begin_capture()
@@ -223,7 +234,7 @@ class Device:
     @contextmanager
     def _error_context(self) -> Iterator[None]:
         try:
-            self._runtime.setDevice(self._number)  # the choice is each thread's own
+            self._runtime.setDevice(self._number)  # each thread has its own current device
             yield
         except self._cupy.cuda.compiler.CompileException as error:
             raise InputError(f"the CUDA source does not compile: {_first_error(str(error))}") from None

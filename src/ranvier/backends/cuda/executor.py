@@ -1,4 +1,4 @@
-"""Holds a plan's tensors in device memory, and queues its step for bursts of batches."""
+"""Holds a plan's tensors in device memory, and queues the plan's step for many batches at a time."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -20,13 +20,13 @@ from ranvier.plan.operands import GradientOf, HostTensor, Operand, Parameter, Ro
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Order, Samples, SparseRows, select_rows
 
-# The order of a burst travels in slices of about this many rows, each while the one before trains.
+# The row order is uploaded in slices of about this many rows, each while the previous slice trains.
 SLICE_ROWS = 2**17
 # Samples that do not fit the device are gathered on the host, this many rows at a time or one batch.
 GATHERED_ROWS = 2**12
 _INDEX_BYTES = 8
 
-# Queues a step, given its rows and its settings.
+# A function that queues one step, given the batch's number of rows and the step's settings.
 _Step = Callable[[int, np.ndarray], None]
 
 
@@ -41,7 +41,7 @@ class CudaExecutor:
         self._on_host = {tensor.name: np.zeros(tensor.shape) for tensor in plan.host_tensors}
         self._step: _Step | None = None
         self._lazy = {update.parameter for update in plan.updates if update.catch_up}
-        self._touched: dict[Parameter, np.ndarray] = {}  # in a step that has relisted them
+        self._touched: dict[Parameter, np.ndarray] = {}  # each table's rows from its last `Relisting`
         self._copies: dict[Buffer, np.ndarray] = {}
         self._generate(entries=plan.batch_size)
 
@@ -125,14 +125,17 @@ class CudaExecutor:
         return losses.astype(np.float64)
 
     def _slices(self, rows: int, rows_each: int) -> Iterable[tuple[slice, slice]]:
-        """Whole batches at a time: their rows and their steps."""
+        """Yield slices of rows and of their steps, in whole batches of about `rows_each` rows in total."""
         size = self._plan.batch_size
         steps = max(rows_each // size, 1)
         for first in range(0, -(-rows // size), steps):
             yield slice(first * size, (first + steps) * size), slice(first, first + steps)
 
     def _step_for(self, samples: Samples, order: Order | np.ndarray) -> _Step:
-        """The step is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
+        """Return the step function, rebuilt with larger buffers if a sparse batch needs them.
+
+        Rebuilding does not change any result.
+        """
         if isinstance(samples.inputs, SparseRows):
             entries = most_entries(self._plan, samples, order[:])
             if entries > self._entries:
@@ -142,7 +145,7 @@ class CudaExecutor:
         return self._step
 
     def _load(self) -> _Step:
-        """The launches between two host stages are one graph."""
+        """Compile the step and return its function. The launches between two pauses form one CUDA graph."""
         addresses = {buffer: memory.ptr for buffer, memory in self._memory.items()}
         launches, source, pauses = (
             self._code.launches,
@@ -250,7 +253,7 @@ class CudaExecutor:
                 raise TrainingError("a record was decoded to a feature that is out of range")
 
     def _room(self, purpose: str, nbytes: int) -> int:
-        """The address of memory that is kept from burst to burst, because allocating stalls the device."""
+        """Return the address of scratch memory. It is reused, because allocating stalls the device."""
         if self._scratch.get(purpose, (None, 0))[1] < nbytes:
             self._scratch[purpose] = self._device.allocate(2 * nbytes), 2 * nbytes
         return int(self._scratch[purpose][0].ptr)

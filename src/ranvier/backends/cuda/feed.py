@@ -1,4 +1,4 @@
-"""Samples in device memory, and the record that tells a step where they are."""
+"""Copies samples to device memory, and builds the `Feed` struct that tells the kernels where they are."""
 
 import threading
 from weakref import WeakKeyDictionary
@@ -10,13 +10,13 @@ from ranvier.backends.executor import read_indices
 from ranvier.plan.operations import Plan
 from ranvier.plan.samples import Samples, SparseRows
 
-# A streamed run holds two windows at once, and validation needs room too.
+# A streamed run holds two shuffle buffers at once, and validation needs memory too.
 _SHARE_OF_FREE_MEMORY = 0.6
 FEED_WORDS, SETTINGS_WORD = 11, 8
 
 
 def list_arrays(plan: Plan, samples: Samples) -> list[np.ndarray | None]:
-    """In the order of `Feed`'s fields in `kernels/feed.cuh`."""
+    """Return the samples' arrays in the order of the fields of `Feed` in `kernels/feed.cuh`."""
     rows = samples.inputs
     inputs = [rows.indices, rows.starts, rows.values] if isinstance(rows, SparseRows) else [rows, None, None]
     return [*inputs, read_indices(plan, samples), samples.targets, samples.weights]
@@ -30,7 +30,7 @@ class DeviceSamples:
         self._fields.append(0 if targets is None else targets.shape[1])
 
     def feed(self, order: int, settings: int = 0, exact_settings: int = 0, losses: int = 0) -> np.ndarray:
-        """A `Feed`, given the addresses of its other parts."""
+        """Return a `Feed` struct for these samples as 64-bit words. The arguments are device addresses."""
         return np.array([*self._fields, order, settings, exact_settings, losses], np.uint64)
 
     def _copy(self, device: Device, array: np.ndarray) -> int:
@@ -40,7 +40,7 @@ class DeviceSamples:
 
 
 class Residents:
-    """Keeps a copy of samples on the device for as long as the host keeps them, if they fit."""
+    """Caches a device copy of each `Samples` object that fits, until the host object is freed."""
 
     def __init__(self, plan: Plan, device: Device) -> None:
         self._plan, self._device = plan, device
@@ -48,7 +48,7 @@ class Residents:
         self._uploading = threading.Lock()
 
     def copy_of(self, samples: Samples) -> DeviceSamples | None:
-        # Training on one window must not wait for the upload of the next.
+        # Check before locking, so that training on one buffer does not wait for the next one's upload.
         if samples not in self._copies:
             with self._uploading:
                 if samples not in self._copies:

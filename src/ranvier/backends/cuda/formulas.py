@@ -1,6 +1,7 @@
-"""Turns values and rules into CUDA expressions. This is all the fusion there is.
+"""Turns values and rules into CUDA expressions. This is the backend's only form of kernel fusion.
 
-A value need not be in memory: its formula says how a thread computes a pack of it from values that are.
+A value need not be stored. Its formula generates the code that computes one pack (1 or 4 adjacent floats) of
+it from stored values, inside the kernel that reads it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,7 @@ Formula = Callable[["Scope"], str]
 
 
 class Scope:
-    """Straight-line code for packs of `size` floats at the `row` and `column` that a kernel is visiting."""
+    """Collects the code that computes packs of `size` floats at a kernel's current `row` and `column`."""
 
     def __init__(self, kernel: Kernel, size: int, formulas: Mapping[Value, Formula], feed: Buffer) -> None:
         self.kernel, self.size = kernel, size
@@ -47,13 +48,13 @@ class Scope:
         self.add(f"store({self.kernel.writes(buffer)} + {offset}, {pack});")
 
     def constant(self, number: float) -> str:
-        # As bits, because CUDA has no spelling for infinity without its headers.
+        # Written as a bit pattern, because CUDA has no literal for infinity without its headers.
         with np.errstate(over="ignore"):
             bits = np.float32(number).view(np.uint32)
         return f"splat<{self.size}>(__uint_as_float({bits:#x}u /* {number:g} */))"
 
     def apply(self, rule: Rule, arrays: Sequence[str], settings: Sequence[int]) -> list[str]:
-        """The names of a rule's results."""
+        """Generate the code of a rule, and return the names of the variables that hold its results."""
         names: list[str] = []
         for step in rule.trace.steps:
             if step.kind == "array":
@@ -68,11 +69,11 @@ class Scope:
         return [names[result] for result in rule.trace.results]
 
     def function(self, parameters: str, result: str = "") -> str:
-        """The code so far as a lambda."""
+        """Return the collected statements as the source of a C++ lambda."""
         lines = [*self._lines, f"return {result};"]
         return f"[&]({parameters}) {{\n" + "".join(f"    {line}\n" for line in lines) + "}"
 
 
 def cell(value: Value) -> str:
-    """The offset of the visited pack within a stored value."""
+    """Return the expression for the current pack's offset in a stored value."""
     return f"row * {value.width} + column"

@@ -1,4 +1,4 @@
-"""What a step asks of the GPU, described without one: buffers, kernels, matrix products and their order."""
+"""Describes a step's buffers, kernels and matrix products, and their dependencies. It needs no GPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from ranvier.plan.operands import LOSS_SCALE, STEP
 WARP = 32
 THREADS = 256
 TILE_THREADS = 1024
-# Enough blocks to fill the largest GPUs. It is not read from the device, so the order of sums is not either.
+# Enough blocks to fill the largest GPUs. It is fixed, so that the order of sums does not depend on the GPU.
 MANY_BLOCKS = 1024
 
 _HEADERS = ("pack", "feed", "dense", "losses", "features", "tables")
@@ -53,6 +53,7 @@ class Kernel:
     written: set[Buffer] = field(default_factory=set)
 
     def reads(self, buffer: Buffer | None) -> str:
+        """Make the buffer a parameter of the kernel, and return its name in the source."""
         if buffer is None:
             return "nullptr"
         if buffer not in self.buffers:
@@ -79,7 +80,7 @@ class Kernel:
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """A row-major matrix of `columns`, as stored. Without `rows` it has the batch's."""
+    """A row-major matrix. `rows` and `columns` are as stored, and `rows=None` means the batch's rows."""
 
     buffer: Buffer
     columns: int
@@ -114,7 +115,7 @@ Launch = Kernel | Gemm
 
 
 def prerequisites(launches: Sequence[Launch]) -> list[list[int]]:
-    """For each launch, the fewest earlier ones that it must wait for. All else may run at the same time."""
+    """Return, for each launch, the earlier launches that it must wait for directly. Others may overlap it."""
     direct: list[list[int]] = []
     ancestors: list[set[int]] = []
     for position, launch in enumerate(launches):
@@ -132,7 +133,7 @@ def prerequisites(launches: Sequence[Launch]) -> list[list[int]]:
 
 
 def module_source(launches: Sequence[Launch], definitions: str) -> str:
-    """CUDA C++ that needs no include path. `definitions` is code that the kernels call."""
+    """Return the launches' CUDA C++, with headers inlined. `definitions` is code that the kernels call."""
     constants = {"THREADS": THREADS, "TILE_THREADS": TILE_THREADS, "STEP": STEP, "LOSS_SCALE": LOSS_SCALE}
     folder = resources.files(__package__) / "kernels"
     return "\n".join(
@@ -162,7 +163,7 @@ def pack_size(width: int) -> int:
 
 
 def lanes_for(items: int, most: int = WARP) -> int:
-    """The number of threads, a power of two, that share this many items."""
+    """Return how many threads share `items` items: that number rounded up to a power of two, up to `most`."""
     return min(1 << (items - 1).bit_length(), most)
 
 

@@ -1,4 +1,4 @@
-"""Where a step returns to Python, between two of its graphs."""
+"""The points where a step returns to Python, between two of its CUDA graphs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ranvier.plan.operations import HostStage, LoadFeatures
 
 @dataclass(frozen=True)
 class StagePause:
-    """A host stage that comes after so many launches, and where its operands lie."""
+    """A pause that runs a host stage after the first `after` launches. `buffers` hold its operands."""
 
     after: int
     stage: HostStage
@@ -25,7 +25,10 @@ class StagePause:
 
 @dataclass(frozen=True)
 class Relisting:
-    """Puts the touched `rows` in order, with the features that `widen` adds and their virtual rows."""
+    """A pause in which the host sorts the list of touched `rows`.
+
+    It also adds the features that `loading.widen` returns, and their virtual rows.
+    """
 
     after: int
     count: Buffer

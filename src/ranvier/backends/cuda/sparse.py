@@ -1,4 +1,7 @@
-"""The launches of a sparse input and its tables. `kernels/features.cuh` and `tables.cuh` hold the method."""
+"""Generates the launches for a sparse input and the weight tables that it indexes.
+
+`kernels/features.cuh` and `kernels/tables.cuh` explain the algorithm and its terms.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,7 +26,7 @@ from ranvier.errors import InputError
 from ranvier.plan.operands import Parameter
 from ranvier.plan.operations import LazyDecay, LoadFeatures
 
-# The floats across a tile, and the lines of a chunk: the fastest on an H100.
+# The tile widths, in floats, and the lines in a chunk. These values were the fastest on an H100.
 FORWARD_TILE, BACKWARD_TILE = 128, 64
 CHUNK_LINES = 1024
 LEAST_PIECE, MOST_PIECE = 32, 128
@@ -45,10 +48,10 @@ class SparseInput:
         relists: bool,
         are_candidates: bool = False,
     ) -> None:
-        """`tables` are those that need to know the touched rows. A batch has at most `entries`.
+        """Add the launches that list a batch's entries, of which there are at most `entries`.
 
-        If it `relists`, the host puts the touched rows in order, and may add some.
-        Features that `are_candidates` get their values later in the step, from `set_values`.
+        `tables` are the tables that need the list of touched rows. With `relists`, the host sorts that list
+        and may add rows. With `are_candidates`, the entries get their values later, from `set_values`.
         """
         features = loading.out
         self._values, self._features, self._dropout = values, features, loading.dropout
@@ -115,7 +118,10 @@ class SparseInput:
     def catch_up(
         self, table: Parameter, tensors: Sequence[Buffer], seen: Buffer, clocks: LazyDecay
     ) -> Buffer:
-        """Gives each row's factor of the moment that the clocks show."""
+        """Add the launch that applies pending lazy decay to the touched rows.
+
+        Returns a buffer with each row's decay factor for the moment `clocks.shown`, if there is one.
+        """
         kernel = Kernel("catch_up", self._blocks_for_touched(WARP))
         shown = Buffer("float", table.rows if clocks.shown else 1)
         kernel.call(
@@ -149,7 +155,7 @@ class SparseInput:
         self._values.launch(kernel)
 
     def sum_pieces(self, table: Parameter, out_grads: Buffer) -> Buffer:
-        """The sums that `gradient` reads."""
+        """Add the launch that sums each piece's output gradients, and return the sums for `gradient`."""
         sums = Buffer("float", self._pieces.count * table.units)
         size, lanes, tiles = _choose_tiling(table, BACKWARD_TILE)
         shares = blocks_for(_LEAST_TILE_BLOCKS, tiles * self._chunks)
@@ -173,7 +179,7 @@ class SparseInput:
 
     @cached_property
     def _members(self) -> tuple[Buffer, Buffer]:
-        """For each virtual row, where its features start in a list of them; and that list."""
+        """The features that use each virtual row, in CSR form: the start offsets and the features."""
         virtual = self._virtual_of.ravel()
         starts = np.append(0, np.cumsum(np.bincount(virtual)))
         return _constants(starts), _constants(np.argsort(virtual, kind="stable") // self._virtual_of.shape[1])
@@ -215,7 +221,7 @@ class SparseInput:
         self._values.launch(kernel)
 
     def _generate_decoding(self, loading: LoadFeatures, kernel: Kernel) -> str:
-        """Statements that write the `indices` of a `row`, and return the number of entries."""
+        """Return C++ statements that write the `indices` of a `row` and return its number of entries."""
         if loading.indices:
             given, views = kernel.reads(self._values.stored(loading.indices)), loading.indices.width
             return f"for (int i = 0; i < {views}; i++) indices[i] = {given}[row * {views} + i]; return 1;"
@@ -295,7 +301,7 @@ def _constants(numbers: np.ndarray) -> Buffer:
 
 
 def _choose_tiling(table: Parameter, floats: int) -> tuple[int, int, int]:
-    """The floats of a pack, the threads across a tile, and the tiles across the table."""
+    """Return the pack size, the threads across a tile, and the number of tiles across the table."""
     size = pack_size(table.units)
     lanes = lanes_for(table.units // size, min(floats // size, WARP))
     return size, lanes, blocks_for(table.units, lanes * size)

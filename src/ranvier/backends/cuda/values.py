@@ -16,7 +16,7 @@ from ranvier.backends.cuda.launches import (
 )
 from ranvier.plan.operands import Value
 
-# More strips would only lengthen the update's serial sum over them.
+# Each strip of rows gives one partial sum. The update adds them serially, so more would only slow it.
 _MOST_SUMMED_STRIPS = 128
 _LEAST_SUMMED_ROWS = 2
 
@@ -38,7 +38,7 @@ class Values:
         self._waiting: dict[int, list[_ColumnSums]] = {}
 
     def launch(self, kernel: Kernel) -> None:
-        """Queue a finished kernel. Whatever it made others store is queued already."""
+        """Append a finished kernel. The launches that store its inputs have already been appended."""
         kernel.name += f"_{len(self.launches)}"
         self.launches.append(kernel)
 
@@ -49,14 +49,14 @@ class Values:
         self._formulas[value] = formula
 
     def allocate(self, value: Value, ctype: str = "float") -> Buffer:
-        """Memory for a value. The caller's launch fills it."""
+        """Return a new buffer for a value. The caller must add the launch that fills it."""
         buffer = self._stored[value, ctype] = Buffer(ctype, self.batch_size * value.width)
         if ctype == "float":
             self.define(value, lambda scope: scope.load(buffer, cell(value)))
         return buffer
 
     def stored(self, value: Value, ctype: str = "float") -> Buffer:
-        """The value in memory, for a reader that cannot use a formula."""
+        """Return a buffer that holds the value, and add a launch to fill it if there is none yet."""
         if (value, ctype) not in self._stored:
 
             def store(scope: Scope) -> None:
@@ -67,9 +67,9 @@ class Values:
         return self._stored[value, ctype]
 
     def column_sums(self, value: Value, factors: Value | None = None) -> Buffer:
-        """Parts that add up to the value's column sums or, given factors, to `factors.T @ value`.
+        """Return a buffer of partial sums of the value's columns or, given factors, of `factors.T @ value`.
 
-        The work waits for the next pass over a value of this width, or for `finish_sums`.
+        The work is fused into the next pass over a value of this width, or launched by `finish_sums`.
         """
         count, buffer = (factors.width, self.stored(factors)) if factors else (1, None)
         parts = Buffer("float", self._strips(value.width, summing=True) * count * value.width)
