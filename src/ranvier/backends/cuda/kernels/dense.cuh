@@ -1,7 +1,8 @@
-// Passes over a batch's values. The callbacks are generated from the plan.
+// Loops over a batch's dense values. Their callbacks are generated from the plan.
 
-// Calls visit(row, column, sums) for every pack of a value. A block takes LANES packs of columns and one of
-// STRIPS interleaved strips of rows, and ends with finish(strip, column, sums) for its SUMS column sums.
+// Calls visit(row, column, sums) for every pack of a value. The rows are split into STRIPS interleaved
+// strips. A block handles LANES packs of columns in one strip, and then calls finish(strip, column, sums)
+// with its SUMS column sums.
 template <int N, int WIDTH, int LANES, int STRIPS, int SUMS, class Visit, class Finish>
 INLINE void walk_columns(int rows, Visit visit, Finish finish) {
     const int ROW_LANES = THREADS / LANES, TILES = (WIDTH / N + LANES - 1) / LANES;
@@ -17,7 +18,8 @@ INLINE void walk_columns(int rows, Visit visit, Finish finish) {
     if (column < WIDTH && threadIdx.x < LANES) finish(strip, column, sums);
 }
 
-// inputs @ weights + bias, for weights stored as (a few UNITS, WIDTH). LANES threads share ROWS rows.
+// Computes inputs @ weights + bias for a layer with few units, whose weights are stored as (UNITS, WIDTH).
+// Each group of LANES threads handles ROWS rows.
 template <int N, int WIDTH, int UNITS, int LANES, int ROWS, class Inputs>
 INLINE void narrow_matmul(float* out, const float* weights, const float* bias, int rows, Inputs inputs) {
     Index first = thread_number() / LANES * ROWS;
@@ -43,7 +45,8 @@ INLINE void narrow_matmul(float* out, const float* weights, const float* bias, i
     }
 }
 
-// One pack of out_grads @ weights.T in that layout, given one row and the weights from the column on.
+// Returns one pack of out_grads @ weights.T, for weights stored as (UNITS, WIDTH). `out_grads` points to one
+// row, and `weights` to the pack's first column.
 template <int N, int WIDTH, int UNITS>
 INLINE Pack<N> narrow_input_gradient(const float* out_grads, const float* weights) {
     Pack<N> sum = splat<N>(0);
@@ -52,7 +55,7 @@ INLINE Pack<N> narrow_input_gradient(const float* out_grads, const float* weight
     return sum;
 }
 
-// LANES threads share a row.
+// Sums each row. LANES threads share a row.
 template <int N, int WIDTH, int LANES, class Inputs>
 INLINE void row_sums(float* out, int rows, Inputs inputs) {
     Index row = thread_number() / LANES;
@@ -65,12 +68,12 @@ INLINE void row_sums(float* out, int rows, Inputs inputs) {
     if (row < rows && threadIdx.x % LANES == 0) out[row] = sum;
 }
 
-// Keeps a bucket's run of OUT columns from each view of a row, which has IN.
+// Selects the bucket's OUT columns from each view of a row. A view has IN columns.
 template <int N, int IN, int OUT> INLINE Pack<N> gather(const float* row, int bucket, int column) {
     return each<N>([&](int i) { return row[(column + i) / OUT * IN + bucket * OUT + (column + i) % OUT]; });
 }
 
-// Puts each view of a row, IN columns, in a bucket's run among OUT columns of zeros.
+// The gradient of `gather`: widens each view from IN to OUT columns, with zeros outside the bucket's columns.
 template <int N, int IN, int OUT> INLINE Pack<N> scatter(const float* row, int bucket, int column) {
     return each<N>([&](int i) {
         int view = (column + i) / OUT, within = (column + i) % OUT;
@@ -83,7 +86,7 @@ template <int N, class Visit> INLINE void walk_tensor(Index size, Visit visit) {
     for (Index offset = thread_number() * N; offset < size; offset += thread_count() * N) visit(offset);
 }
 
-// Each block's share of the sum of the squares of element(offset).
+// Sums the squares of element(offset). Each block writes its partial sum to `sums`.
 template <int N, class Element> INLINE void add_squares(float* sums, Index size, Element element) {
     Pack<1> sum = splat<1>(0);
     walk_tensor<N>(size, [&](Index offset) {
@@ -94,14 +97,14 @@ template <int N, class Element> INLINE void add_squares(float* sums, Index size,
     if (threadIdx.x == 0) sums[blockIdx.x] = sum.at[0];
 }
 
-// Runs as one block.
+// Writes the sum of `terms` to `total`, or adds it if `goes_on`. It must be launched as one block.
 INLINE void add_up(float* total, const float* terms, int count, bool goes_on = false) {
     int own = (count - (int)threadIdx.x + THREADS - 1) / THREADS;
     float sum = sum_over_block<1>(sum_parts<1>(terms + threadIdx.x, own, THREADS)).at[0];
     if (threadIdx.x == 0) *total = goes_on ? *total + sum : sum;
 }
 
-// Shortens each unit's weights to the limit. A block takes LANES units, and rows lie ROW_STRIDE apart.
+// Scales down each unit's weights whose L2 norm exceeds `limit`. A block handles LANES units.
 template <int ROWS, int UNITS, int ROW_STRIDE, int UNIT_STRIDE, int LANES>
 INLINE void limit_norms(float* weights, float limit) {
     __shared__ float factors[LANES];

@@ -1,6 +1,9 @@
-// A batch's sparse input, listed by line (one view of one row) and, for the gradient, by feature.
+// Lists a batch's sparse entries by line for the forward pass, and by feature for the gradient.
 //
-// Atomic operations decide where a list lies, but never the order within it, so every sum is repeatable.
+// A line is one view of one row, and a chunk is CHUNK_LINES consecutive lines. A segment holds one feature's
+// entries from one chunk. A piece is the part of a feature's list that one group of threads sums.
+//
+// Atomic operations decide where a list is stored, but never its final order, so every sum is deterministic.
 
 struct alignas(8) Span {
     unsigned start, stop;
@@ -24,13 +27,14 @@ struct alignas(8) ValuedEntry {
 struct Touched {
     const unsigned *count, *rows, *places;
 
-    // Places are never cleared, so one counts only if the list points back at its row.
+    // `places` is never cleared, so a row's place is valid only if `rows` has that row at that place.
     INLINE bool has(unsigned row) const {
         return places[row] < *count && rows[places[row]] == row;
     }
 };
 
-// Atomic operations on one cache line take turns, so a common feature's counts lie far apart.
+// Returns the index of a feature's counter for a chunk. Atomic operations on one cache line run serially, so
+// the counters of one feature are kept far apart.
 template <int FEATURES> INLINE Index count_place(unsigned feature, unsigned chunk) {
     return (Index)chunk * FEATURES + feature;
 }
@@ -54,7 +58,7 @@ template <int FEATURES, int FACTORIZED, int VIRTUAL_EACH, int CHUNKS, int CHUNK_
     }
 };
 
-// For a list of touched rows that the host has rewritten.
+// Rebuilds `places` after the host has rewritten the list of touched rows.
 INLINE void place_rows(unsigned* places, const unsigned* rows, const unsigned* count) {
     for (Index place = thread_number(); place < *count; place += thread_count()) places[rows[place]] = place;
 }
@@ -63,7 +67,8 @@ struct NoCensus {
     INLINE void operator()(unsigned, unsigned) const {}
 };
 
-// A block's first threads decode a row each, and then all its threads write the entries out.
+// Lists the binary features of each row. A block's first threads decode one row each, and then all its
+// threads write the entries. Too many entries or a feature out of range sets `fault`.
 template <int FEATURES, int VIEWS, int MOST, int BLOCK_ROWS, class Decode, class Count>
 INLINE void expand_rows(
     BinaryEntry* entries, Span* lines, unsigned* fault, int rows, Decode decode, Count count
@@ -90,7 +95,7 @@ INLINE void expand_rows(
     }
 }
 
-// A warp copies a row, and multiplies each value by factor(row, place).
+// Copies the batch's sparse rows, with each value multiplied by factor(row, place). A warp handles one row.
 template <class Count, class Factor>
 INLINE void copy_sparse_rows(
     ValuedEntry* entries, Span* lines, unsigned* used, const Feed* feed, int rows, Count count, Factor factor
@@ -108,7 +113,7 @@ INLINE void copy_sparse_rows(
     }
 }
 
-// Each row lists WIDTH candidates. Their values come later, from `set_amounts`.
+// Lists the WIDTH candidate features of each row. `set_amounts` fills in their values later.
 template <int WIDTH, class Count>
 INLINE void list_candidates(ValuedEntry* entries, Span* lines, const float* indices, int rows, Count count) {
     for (Index at = thread_number(); at < (Index)rows * WIDTH; at += thread_count()) {
@@ -123,12 +128,14 @@ INLINE void set_amounts(ValuedEntry* entries, const float* amounts, Index count)
     for (Index at = thread_number(); at < count; at += thread_count()) entries[at].scale = amounts[at];
 }
 
-enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // the places in `tallies`
+enum { LISTED_ENTRIES, LISTED_PIECES, QUEUE_LENGTHS };  // indices into `tallies`
 
-// Gives each touched feature its list, with a segment for each chunk, and cuts the list into pieces: the work
-// of one group of threads. A run is whole segments, as few as make LEAST_PIECE entries, so a common feature's
-// run reads one chunk's lines. It is cut evenly into pieces of at most MOST_PIECE, which join the queue of a
-// chunk that it reads. A warp takes a feature, and a lane the run that ends with its chunk.
+// Reserves each touched feature's list, with one segment for each chunk, and cuts the list into pieces.
+//
+// Consecutive segments are joined into a run until it has LEAST_PIECE entries, so a frequent feature's run
+// reads the lines of only one chunk. Each run is cut evenly into pieces of at most MOST_PIECE entries, which
+// are added to the queue of one of the run's chunks. A warp handles one feature, and lane i handles the run
+// that ends with chunk i.
 template <int FEATURES, int CHUNKS, int LEAST_PIECE, int MOST_PIECE>
 INLINE void plan_pieces(
     unsigned* segments, Span* pieces, Span* pieces_of, unsigned* queues, unsigned* tallies, unsigned* claimed,
@@ -173,7 +180,8 @@ INLINE void plan_pieces(
     }
 }
 
-// Puts each entry somewhere in its segment, which counts the census back down to zero. A warp takes a line.
+// Copies each entry into its segment, in any order. This also brings `counts` back to zero for the next step.
+// A warp handles one line.
 template <int FEATURES, int CHUNKS, int CHUNK_LINES, class Entry>
 INLINE void fill_segments(
     Entry* unsorted, unsigned* segment_of, unsigned* counts, const unsigned* segments, const Entry* entries,
@@ -192,7 +200,8 @@ INLINE void fill_segments(
     }
 }
 
-// Sorts each segment by counting the entries that go before each one. Neighbours read the same words.
+// Sorts each segment: an entry's position is the number of entries that precede it. Adjacent threads read the
+// same addresses.
 template <class Entry>
 INLINE void sort_segments(
     Entry* sorted, const Entry* unsorted, const unsigned* segment_of, const unsigned* segments,

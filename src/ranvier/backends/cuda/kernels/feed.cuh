@@ -1,4 +1,4 @@
-// Where a step finds its samples and settings. It lies in device memory, so one graph serves every step.
+// Feed points to a step's samples and settings. It is in device memory, so one graph serves every step.
 
 struct Feed {
     const void* inputs;  // dense rows or records, or the indices of sparse rows
@@ -37,14 +37,14 @@ template <int N> INLINE Pack<N> noise(const Feed* feed, unsigned key, Index row,
     });
 }
 
-// Where the samples have one target for WIDTH columns, it is a class number.
+// Loads a pack of targets. A single target for several columns is a class number, and is made one-hot.
 template <int N, int WIDTH> INLINE Pack<N> targets(const Feed* feed, Index row, int column) {
     const float* own = feed->targets + feed->sample(row) * feed->target_columns;
     bool is_class = feed->target_columns < WIDTH;
     return each<N>([&](int i) { return is_class ? own[0] == column + i : own[column + i]; });
 }
 
-// An index below COUNT, as a hash of the key and a row of WIDTH indices.
+// Returns a random index below COUNT, computed as a hash of the key and a row of WIDTH indices.
 template <int WIDTH, int COUNT, int SKEW, int HALVINGS>
 INLINE float sample_index(const float* indices, unsigned key) {
     unsigned bits = mix(key);

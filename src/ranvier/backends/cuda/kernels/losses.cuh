@@ -4,7 +4,7 @@ struct LossAndDerivative {
     float loss, derivative;
 };
 
-// rule(row, column, targets) reads that output's targets, which lie WIDTH apart.
+// Computes an element-wise loss. `rule` gets a pointer to one output's targets, which are WIDTH floats apart.
 template <int WIDTH, int LANES, class Rule>
 INLINE void rule_loss(float* gradient, float* row_losses, const Feed* feed, int rows, Rule rule) {
     Index row = thread_number() / LANES;

@@ -24,7 +24,7 @@ template <int N> INLINE Pack<N> splat(float value) { return each<N>([&](int) { r
 template <int N> INLINE Pack<N> load(const float* from) { return *(const Pack<N>*)from; }
 template <int N> INLINE void store(float* to, Pack<N> pack) { *(Pack<N>*)to = pack; }
 
-// Rounds to the nearest, and ties to even.
+// Stores a pack as bfloat16, rounded to nearest with ties to even.
 template <int N> INLINE void store(Bfloat16* to, Pack<N> pack) {
     Several<Bfloat16, N> rounded;
     UNROLL for (int i = 0; i < N; i++) {
@@ -58,7 +58,7 @@ BINARY(add, a + b)
 BINARY(subtract, a - b)
 BINARY(multiply, a * b)
 BINARY(divide, a / b)
-// Unlike fminf and fmaxf these pass a NaN on, so that a run that has diverged is seen to have.
+// Unlike fminf and fmaxf, these propagate NaN, so that a diverged run is detected.
 BINARY(minimum, a < b || a != a ? a : b)
 BINARY(maximum, a > b || a != a ? a : b)
 BINARY(less, a < b)
@@ -89,7 +89,7 @@ const unsigned WHOLE_WARP = 0xFFFFFFFF;
 INLINE Index thread_number() { return (Index)blockIdx.x * blockDim.x + threadIdx.x; }
 INLINE Index thread_count() { return (Index)gridDim.x * blockDim.x; }
 
-// Sums over each run of LANES threads, taking every STRIDE-th. The whole warp must call it.
+// Sums over every STRIDE-th thread in each group of LANES adjacent threads. The whole warp must call it.
 template <int LANES, int STRIDE = 1> INLINE float sum_over_lanes(float value) {
     UNROLL for (int gap = STRIDE; gap < LANES; gap *= 2) value += __shfl_xor_sync(WHOLE_WARP, value, gap);
     return value;

@@ -1,9 +1,11 @@
-// The sparse layer. Both directions sum listed rows of a matrix: the table, or the output gradients.
+// The sparse layer. Its forward pass sums listed rows of the table, and its backward pass sums listed rows of
+// the output gradients.
 //
-// LANES threads cover a tile of columns, and a large block stays on one tile, so the rows that it reads again
-// and again stay in its multiprocessor's L1 cache.
+// A tile is the columns that LANES threads cover. A large block works on only one tile, so the rows that it
+// reads repeatedly stay in its multiprocessor's L1 cache.
 
-// Left alone, the compiler adds up an address's parts again for every row: four instructions for one.
+// Makes the compiler keep an address in a register. Otherwise it recomputes the address for every row, which
+// takes four instructions instead of one.
 INLINE const float* computed_once(const float* address) {
 #ifdef __CUDA_ARCH__
     asm("" : "+l"(address));
@@ -12,7 +14,7 @@ INLINE const float* computed_once(const float* address) {
     return address;
 }
 
-// A thread's share of a tile is one pack of each row.
+// One thread's part of a tile, which is one pack of each row.
 template <int N, int UNITS, int LANES> struct Tile {
     static const int GROUPS = TILE_THREADS / LANES;
     int column;
@@ -20,7 +22,8 @@ template <int N, int UNITS, int LANES> struct Tile {
     INLINE Tile(int number) : column((number * LANES + threadIdx.x % LANES) * N) {}
     INLINE int group() const { return threadIdx.x / LANES; }
 
-    // Stores `bias` plus the listed rows. It reads entries four at a time, up to READ_AHEAD past the span.
+    // Stores `bias` plus the weighted sum of the listed rows. It reads entries four at a time, so the list
+    // needs READ_AHEAD entries of padding (see sparse.py).
     template <class Entry>
     INLINE void sum_rows(
         float* out, const float* matrix, const float* bias, const Entry* entries, Span span
@@ -53,7 +56,7 @@ INLINE void sparse_matmul(
         tile.sum_rows(out + (Index)line * UNITS, table, bias, entries, lines[line]);
 }
 
-// A thread takes the dot product of a row of the inputs with one of its WIDTH candidates.
+// Computes the dot product of each input row with the table rows of its WIDTH candidates, one per thread.
 template <int UNITS, int WIDTH>
 INLINE void dot_rows(float* out, const float* inputs, const float* table, const ValuedEntry* entries, int rows) {
     for (Index at = thread_number(); at < (Index)rows * WIDTH; at += thread_count()) {
@@ -64,7 +67,7 @@ INLINE void dot_rows(float* out, const float* inputs, const float* table, const 
     }
 }
 
-// Sums the output gradients of each piece. SHARES blocks share the queue of a chunk, for each tile.
+// Sums the output gradients of each piece. For each tile, SHARES blocks divide a chunk's queue between them.
 template <int N, int UNITS, int LANES, int CHUNKS, int SHARES, class Entry>
 INLINE void sum_pieces(
     float* sums, const float* out_grads, const Entry* sorted, const Span* pieces, const unsigned* queues,
@@ -79,7 +82,8 @@ INLINE void sum_pieces(
     }
 }
 
-// A table's gradient, from the sums of its pieces. A virtual row's is the sum of its members'.
+// Computes a table's gradient from the sums of its pieces. A virtual row's gradient is the sum of the
+// gradients of its members, which are the features that use it.
 template <int N, int UNITS, int FEATURES> struct TableGradient {
     const float* sums;
     const Span* pieces_of;
@@ -108,9 +112,10 @@ template <int N, int UNITS, int ROWS, class Visit> INLINE void walk_touched(Touc
     });
 }
 
-// Gives each touched row the decay that it has missed, in each of its TENSORS. A warp takes a row.
-// The factor of the tensor SHOWN, if that is not the first, is kept for the update.
-// In a row that missed a zero of the tensor RELEASED, the first tensor gets `share` of it.
+// Applies pending lazy decay to each touched row of the weights (tensor 0) and their moments. A warp handles
+// one row. If SHOWN is not 0, that tensor's decay factor is saved in `shown` for the update. If RELEASED is
+// not 0 and a row missed a step in which that tensor's factor was zero, `share` times that tensor is first
+// added to the weights. See `LazyDecay` in plan/operations.py.
 template <int N, int UNITS, int ROWS, int TENSORS, int SHOWN, int RELEASED>
 INLINE void catch_up(
     float* const (&tensors)[TENSORS], double* seen, const int (&before)[TENSORS], const int (&after)[TENSORS],
@@ -140,8 +145,8 @@ INLINE void catch_up(
     }
 }
 
-// Adds any virtual rows to each touched feature's row and rounds the sum, so that the forward pass reads one
-// row an entry. Only the first FACTORIZED features have virtual rows.
+// Adds the virtual rows to each touched feature's row and rounds the sum, so that the forward pass reads only
+// one row for each entry. Only the first FACTORIZED features have virtual rows.
 template <int N, int UNITS, int FEATURES, int FACTORIZED, int VIRTUAL_EACH, class Round>
 INLINE void transform_rows(
     float* used, const float* table, const unsigned* virtual_rows, Touched touched, Round round
