@@ -1,4 +1,4 @@
-"""Kernels for a table of which each row of the batch lists equally many rows, its candidates."""
+"""Kernels for a sampled layer: each row of the batch lists the same number of table rows, its candidates."""
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def dot_rows(work: Work, out: Matrix, inputs: Matrix, table: Matrix, indices: Sp
 
 
 def copy_amounts(work: Work, values: Span, source: Matrix) -> int:
-    """The columns of `source` become the values of each row's entries."""
+    """Copy each row of `source` to the values of that row's sparse entries."""
     amounts = items(values, np.float32)
     for tile in range((source.width + TILE - 1) // TILE):
         given = block(source, work, tile)

@@ -1,4 +1,4 @@
-"""Matrix products. The tiled layout is already the packed form that they want, so nothing is copied.
+"""Matrix products. The tiled layout is already the packed form that they need, so nothing is copied.
 
 Where the left operand is largely zeros, as after a ReLU, the steps that would add nothing are skipped. The
 other steps keep their order, so the result is the same either way.
@@ -42,14 +42,14 @@ from ranvier.backends.cpu.kernels.simd import (
 )
 from ranvier.system.jit import inlined
 
-PANEL = 4096  # floats of the right operand that stay in L1 while a block's rows go by
+PANEL = 4096  # floats of the right operand that stay in L1 for all the rows of a block
 DEPTH = PANEL // TILE
-UNITS = 4  # of a narrow layer at once, each with a register for each of ROWS rows
+UNITS = 4  # units of a narrow layer computed at once, each with a register for each of ROWS rows
 DOTS = ROWS * UNITS
-PAIR = 2  # rows that skip together: the fewest that keep every multiplier busy
-MASK_ROWS = 64  # a bit for each in one word
+PAIR = 2  # rows that skip zeros together: the fewest that keep every multiplier busy
+MASK_ROWS = 64  # the rows that fit in one 64-bit mask
 ADD = -1  # see `_add_columns`
-BUSY = 0.85  # with a larger share of steps to take, picking them out costs more than it saves
+BUSY = 0.85  # above this share of nonzero steps, skipping the others costs more than it saves
 
 
 def multiply(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: Matrix) -> int:
@@ -115,7 +115,7 @@ def _along_rows(sums: Any, inputs: Any, at: int, tile_stride: int, panel: Any, d
 def _along_nonzeros(
     sums: Any, rows: int, inputs: Any, at: int, tile_stride: int, panel: Any, depth: int
 ) -> Any:
-    """For one or two rows. The inputs' padding is zeros, so a last tile needs no care."""
+    """Add inputs @ panel for one or two rows, skipping zeros. Zero padding makes a partial tile safe."""
     for k in range(0, depth, TILE):
         lanes = nonzero_lanes(load(inputs, at)) | nonzero_lanes(load(inputs, at + (rows - 1) * TILE))
         while lanes:
@@ -143,10 +143,13 @@ def multiply_narrow(work: Work, out: Matrix, left: Matrix, right: Matrix, bias: 
 def _add_dots(
     work: Work, out: Matrix, left: Matrix, right: Matrix, first: int, no_dots: Any, zeros: Any
 ) -> None:
-    """For as many rows from `first` on as `zeros` has. `no_dots` has UNITS registers of zeros for each."""
+    """Add the dot products for as many rows as `zeros` has, starting at offset `first`.
+
+    `no_dots` holds UNITS registers of zeros for each of those rows.
+    """
     result, inputs, weights = block(out, work, 0), block(left, work, 0), whole(right, work, 0)
     tiles, grouped_units = (left.width + TILE - 1) // TILE, out.width // UNITS * UNITS
-    # Inputs held for the whole batch come from memory, so each group of units fetches some later rows.
+    # Inputs held for the whole batch come from memory, so each group of units prefetches later rows.
     upcoming, unfetched = first + 2 * ROWS * TILE, ROWS if left.row_stride else 0
     for unit in range(0, grouped_units, UNITS):
         dots, share = no_dots, min(unfetched, (DOTS + grouped_units - 1) // grouped_units)
@@ -167,7 +170,7 @@ def _add_dots(
 
 
 def finish_narrow(work: Work, out: Matrix, sums: Matrix, bias: Matrix) -> int:
-    """out = bias + the sums of the lanes of `sums`, which has a register for each unit and is left zero."""
+    """out = bias + the sum of the lanes of each unit's register in `sums`. Reset `sums` to zero."""
     result, end = block(out, work, 0), (work.stop - work.start) * TILE
     for unit in range(out.width):
         own = block(sums, work, unit * LANES // TILE)[unit * LANES % TILE :]
@@ -191,7 +194,7 @@ def add_block_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix
 
 
 def batch_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix) -> int:
-    """The current block of gradient = left.T @ right, over the whole batch. Blocks start on a tile."""
+    """Compute one block of gradient = left.T @ right, over the whole batch. Blocks start on a tile."""
     out, out_grads = block(gradient, work, work.tile), whole(right, work, work.tile)
     for row in range(0, work.batch_rows, MASK_ROWS):
         rows = min(MASK_ROWS, work.batch_rows - row)
@@ -206,9 +209,10 @@ def batch_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix) ->
 def _add_columns(
     work: Work, out: Any, right: Matrix, inputs: Any, out_grads: Any, rows: int, columns: int, fresh_row: int
 ) -> None:
-    """Row k of `out` gets the sum of inputs[row, k] * out_grads[row].
+    """Add the sum over rows of inputs[row, k] * out_grads[row] to row k of `out`.
 
-    `fresh_row` is ADD, or else `out` starts from zero at that row of a parameter that is updated next.
+    Unless `fresh_row` is ADD, `out` is overwritten, and the parameter's rows from `fresh_row` on are
+    prefetched for the update that follows.
     """
     grouped, adding, narrow = columns // ROWS * ROWS, fresh_row == ADD, half_used(right, work.tile)
     skipping, nonzero_rows = not narrow and 2 * columns >= TILE, on_stack(TILE, np.uint64)

@@ -1,8 +1,8 @@
 """Matrix products of operands rounded to bf16, with float32 sums.
 
-The dot instruction takes two steps of a sum at once, from pairs of bf16 numbers that each fill a float's
-place. Values come as rounded copies, whose rows take PAIRS floats. Weights are rounded a panel at a time on
-their way into L1, which costs a few rows' work, so no second copy of them has to be kept up to date.
+The dot instruction adds two products at once, from pairs of bf16 numbers packed into 32 bits. Values arrive
+as rounded copies, whose rows take PAIRS floats. Weights are rounded a panel at a time as they are loaded into
+L1. That costs as much as a few rows, and no second copy of them has to be kept up to date.
 """
 
 from typing import Any
@@ -39,13 +39,13 @@ from ranvier.backends.cpu.kernels.simd import (
 )
 from ranvier.system.jit import inlined
 
-PAIRS = TILE // 2  # in a row of a tile
+PAIRS = TILE // 2  # bf16 pairs in a row of a tile
 DEPTH = 2 * TILE  # steps of a sum in one panel
 PANEL, STRIP = DEPTH * PAIRS, LANES * TILE
 
 
 def round_values(work: Work, by_columns: Matrix, by_rows: Matrix, source: Matrix) -> int:
-    """Write the copies with pairs of neighbouring columns and of neighbouring rows. One may be left out."""
+    """Write two bf16 copies, which pair adjacent columns and adjacent rows. Either may be left out."""
     values, rows = block(source, work, work.tile), work.stop - work.start
     columns_out, rows_out = block(by_columns, work, work.tile), block(by_rows, work, work.tile)
     for row in range(0, rows, 2):
@@ -134,7 +134,7 @@ def add_block_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix
 
 
 def batch_gradient(work: Work, gradient: Matrix, left: Matrix, right: Matrix) -> int:
-    """The current block of gradient = left.T @ right, over the whole batch. Blocks start on a tile."""
+    """Compute one block of gradient = left.T @ right, over the whole batch. Blocks start on a tile."""
     out, out_grads = block(gradient, work, work.tile), whole(right, work, work.tile)
     for k in range(work.start, work.stop, TILE):
         inputs, columns = whole(left, work, k // TILE), min(TILE, work.stop - k)
@@ -167,9 +167,9 @@ def _add_columns(
     fresh_row: int,
     upcoming: Any,
 ) -> None:
-    """Row k of `out` gets the sum of inputs[:, k] * out_grads, in whole groups of ROWS rows.
+    """Add the sum of inputs[:, k] * out_grads to row k of `out`, in whole groups of ROWS rows.
 
-    `fresh_row` is ADD, or else `out` starts from zero at that row of a parameter that is updated next.
+    `fresh_row` has the same meaning as in `dense._add_columns`.
     """
     adding, narrow = fresh_row == ADD, half_used(right, work.tile)
     for k in range(0, columns, ROWS):

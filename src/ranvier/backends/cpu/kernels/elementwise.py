@@ -1,4 +1,4 @@
-"""Kernels that move values about or treat each on its own."""
+"""Kernels that copy values or work on them element by element."""
 
 import numpy as np
 
@@ -35,7 +35,7 @@ BLOCK, WHOLE, OWN_PART = range(3)
 
 
 def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span, non_finite: Span) -> int:
-    """Gather the block's rows of dense inputs, in all tiles at once. Set the flag unless all are finite."""
+    """Gather and scale the block's dense inputs, in all tiles. Set `non_finite` on a NaN or infinity."""
     source, samples = items(inputs, np.float32), items(order, np.int64)[work.first :]
     result, factor = block(out, work, 0), items(scale, np.float32)[0]
     full_tiles, zeros = out.width // TILE, splat(0.0)
@@ -61,7 +61,7 @@ def load_inputs(work: Work, out: Matrix, inputs: Span, order: Span, scale: Span,
 
 
 def load_targets(work: Work, out: Matrix, targets: Span, order: Span, target_columns: Span) -> int:
-    """Where the samples have one target for several columns, it is a class number."""
+    """Gather the block's targets. One target for several columns is a class number, and is made one-hot."""
     source, samples = items(targets, np.float32), items(order, np.int64)[work.first :]
     result, columns = block(out, work, work.tile), items(target_columns, np.int64)[0]
     for row in range(work.start, work.stop):
@@ -74,7 +74,7 @@ def load_targets(work: Work, out: Matrix, targets: Span, order: Span, target_col
 
 
 def store_outputs(work: Work, outputs: Span, source: Matrix, places: Span, non_finite: Span) -> int:
-    """Copy a tile into plain rows. Set `non_finite` unless all are finite."""
+    """Copy a tile to a row-major array. Set `non_finite` on a NaN or infinity."""
     result, values, zeros = items(outputs, np.float32), block(source, work, work.tile), splat(0.0)
     for row in range(work.stop - work.start):
         zeros = fma(load(values, row * TILE), splat(0.0), zeros)
@@ -155,7 +155,7 @@ def fill_noise(work: Work, out: Matrix, key: int, first_row: int, places: Span) 
 
 @inlined
 def row_key(work: Work, key: int, first_row: int, row: int) -> np.uint32:
-    """`first_row` is a column of the settings, or negative for none."""
+    """Hash the key, the step and the row. Unless negative, `first_row` is the setting with a row offset."""
     first = np.int64(setting(work, first_row)) if first_row >= 0 else 0
     return mix(np.uint32(mix(np.uint32(key + np.int64(setting(work, STEP)))) ^ (first + row)))
 
@@ -182,7 +182,7 @@ def clear(work: Work, out: Matrix) -> int:
 def copy_columns(
     work: Work, out: Matrix, out_start: int, source: Matrix, source_start: int, width: int
 ) -> int:
-    """Copy `width` columns from one start to the other, as far as they fall in this tile of `out`."""
+    """Copy `width` columns from `source_start` to `out_start`, but only those in this tile of `out`."""
     result, rows = block(out, work, work.tile), work.stop - work.start
     column, end = max(out_start, work.tile * TILE), min(out_start + width, (work.tile + 1) * TILE)
     while column < end:
@@ -201,7 +201,7 @@ def copy_columns(
 
 
 def transpose_rows(work: Work, out: Matrix, source: Matrix, columns: int) -> int:
-    """Each row of `source` is a matrix of so many columns."""
+    """Read each row of `source` as a matrix with `columns` columns, and write its transpose."""
     result, end = block(out, work, work.tile), (work.stop - work.start) * TILE
     for at in range(0, end if lanes_used(out, work.tile) < TILE else 0, TILE):
         store(result, at, splat(0.0))
@@ -227,7 +227,7 @@ def drain_gradient(work: Work, out: Matrix, gradient: Matrix) -> int:
 
 
 def fill_factors(work: Work, out: Matrix, rows: Span, columns: Span, touched: Span) -> int:
-    """out[slot] = rows[touched[slot]] * columns, which fill whole tiles. `touched` may be left out."""
+    """out[slot] = rows[touched[slot]] * columns. `columns` fills whole tiles. `touched` may be left out."""
     result, by_row, row_of = block(out, work, work.tile), items(rows, np.float32), items(touched, np.uint32)
     by_column = load(items(columns, np.float32), work.tile * TILE)
     for slot in range(work.start, work.stop):

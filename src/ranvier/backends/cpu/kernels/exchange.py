@@ -1,6 +1,6 @@
-"""Kernels that hand matrices to Python, and take them back, as plain arrays.
+"""Kernels that copy tiled matrices to and from plain arrays, for Python code.
 
-Each run of `group_width` columns starts on a tile. With `places`, a row lies where it stood before sorting.
+Each group of `group_width` columns starts on a tile. With `places`, the plain rows are in unsorted order.
 """
 
 import numpy as np
@@ -20,8 +20,8 @@ from ranvier.backends.cpu.kernels.frames import (
 from ranvier.backends.cpu.kernels.simd import TILE, load, splat, store
 from ranvier.system.jit import inlined
 
-ALWAYS = -1  # in place of the column of a setting that says when
-AHEAD = 6  # rows. A tile's lie too far apart in a plain array for the processor to see them coming
+ALWAYS = -1  # a value of `when`, which is otherwise the column of the setting that enables the call
+AHEAD = 6  # rows to prefetch ahead; in a plain array they are too far apart for the hardware prefetcher
 
 
 def store_plain(
@@ -68,7 +68,7 @@ def load_plain(
 
 @inlined
 def _locate_tile(tile: int, group_width: int) -> tuple[int, int]:
-    """Its first column in the plain array, and how many it has."""
+    """Return the tile's first column in the plain array, and its number of columns."""
     group, within = divmod(tile, (group_width + TILE - 1) // TILE)
     return group * group_width + within * TILE, min(TILE, group_width - within * TILE)
 

@@ -1,8 +1,8 @@
 """Builds a batch's lists of features, and renumbers the table rows that it touches as slots from 0.
 
-Row r's entries are `indices[bounds[2r] : bounds[2r + 1]]`, with its views interleaved. Touched rows are
-marked in bytes, and so is each group of 64 that holds one, so that finding them costs nearly in
-proportion to their number even in a huge table.
+Row r's entries are `indices[bounds[2r] : bounds[2r + 1]]`, with its views interleaved. One byte marks
+each touched row, and another each group of 64 rows that holds one. The time to find them is therefore nearly
+proportional to their number, even in a huge table.
 """
 
 from typing import Any
@@ -26,13 +26,16 @@ from ranvier.backends.cpu.kernels.simd import LINE, prefetch
 from ranvier.system.jit import inlined
 
 FAN = 8  # the marks in one 64-bit word
-AHEAD, ROWS_AHEAD = 32, 8  # records, and sparse rows
+AHEAD, ROWS_AHEAD = 32, 8  # prefetch distances, in records and in sparse rows
 
 
 def decode_records(
     work: Work, bounds: Span, indices: Span, records: Span, order: Span, decoder: int, shape: Span
 ) -> int:
-    """`shape` is (record bytes, views, most entries a view, features). A feature out of range fails."""
+    """Decode the block's records into lists of features. Fail if a feature is out of range.
+
+    `shape` is (bytes per record, views, most entries per view, features).
+    """
     sizes = items(shape, np.int64)
     record_bytes, views, room, features = sizes[0], sizes[1], sizes[1] * sizes[2], sizes[3]
     data, samples = items(records, np.uint8), items(order, np.int64)[work.first :]
@@ -52,7 +55,7 @@ def decode_records(
 
 
 def list_indices(work: Work, bounds: Span, indices: Span, source: Matrix) -> int:
-    """Each column of `source` is an entry."""
+    """Build the lists from a matrix of indices, with one entry for each column of `source`."""
     limits, entries, given = items(bounds, np.int64), items(indices, np.uint32), block(source, work, 0)
     for row in range(work.start, work.stop):
         limits[2 * row], limits[2 * row + 1] = row * source.width, (row + 1) * source.width
@@ -62,7 +65,7 @@ def list_indices(work: Work, bounds: Span, indices: Span, source: Matrix) -> int
 
 
 def place_rows(work: Work, bounds: Span, row_starts: Span, order: Span) -> int:
-    """Give each sparse row of the batch its place in the lists."""
+    """Compute where each sparse row of the batch starts and ends in the lists."""
     limits, starts = items(bounds, np.int64), items(row_starts, np.int64)
     samples, end = items(order, np.int64)[work.first :], 0
     for row in range(work.batch_rows):
@@ -113,7 +116,7 @@ def drop_entries(work: Work, values: Span, bounds: Span, key: int, first_row: in
 
 @inlined
 def _block_entries(work: Work, bounds: Span) -> range:
-    """The entries of a block lie together, provided that the lists were made in the same blocks."""
+    """Return the block's entries. They are contiguous only if the lists were made in the same blocks."""
     limits = items(bounds, np.int64)
     return range(np.uint64(limits[2 * work.start]), np.uint64(limits[2 * work.stop - 1]))
 
@@ -196,7 +199,7 @@ def renumber(work: Work, bounds: Span, indices: Span, slots: Span) -> int:
 def measure_missed(
     work: Work, missed: Span, seen: Span, touched: Span, before: Span, after: Span, exp: int
 ) -> int:
-    """missed[tensor, slot] = exp(clock - seen) for the block's slots, which then count as seen."""
+    """Compute the missed decay, missed[tensor, slot] = exp(clock - seen), and bring `seen` up to date."""
     factors, last, rows = items(missed, np.float32), items(seen, np.float64), items(touched, np.uint32)
     logs, addresses = machine.on_stack(MAX_BLOCK_ROWS, np.float32), machine.on_stack(2, np.int64)
     addresses[0] = addresses[1] = machine.address_of(logs, 0)
@@ -206,7 +209,7 @@ def measure_missed(
         then = setting(work, items(after, np.int64)[tensor])
         for i in range(count):
             at = np.uint64(rows[np.uint64(work.start + i)] * tensors + tensor)
-            # Clocks only fall, but an independent worker may have been here with a later step.
+            # Clocks only fall, but an independent worker may have updated this row in a later step.
             logs[i], last[at] = min(now - last[at], 0.0), min(then, last[at])
         machine.call(exp, (count, machine.address_of(addresses, 0), 0, 0))
         own = factors[tensor * (missed.size // tensors) + work.start :]

@@ -27,7 +27,7 @@ _INT64 = ir.IntType(64)
 
 
 class Work:
-    """What to do now: rows `start` to `stop` of one tile, as part `part` of the step's batch."""
+    """A kernel's current task: rows `start` to `stop` of one tile, in part `part` of the step's batch."""
 
     start: int
     stop: int
@@ -41,8 +41,8 @@ class Work:
     settings: int  # the address of this step's row of the settings table
     streams: int  # the address of a list of `Stream`
     stream_count: int
-    group: int  # in a call that is made for each run of rows with one index: that index
-    run_offset: int  # and the floats from the block's first row to the run's
+    group: int  # in a grouped call, the index that the current run of rows shares
+    run_offset: int  # in a grouped call, the floats from the block's first row to the run's
 
 
 class Matrix:
@@ -73,7 +73,7 @@ class Span:
 
 
 class Stream:
-    """Where the current tile starts, in a buffer that is too big to stay cached. Strides are the buffer's."""
+    """The start of a tile to prefetch, in a buffer too big to stay cached. Strides are the buffer's."""
 
     address: int
     lanes: int
@@ -97,7 +97,7 @@ def kernel_address(kernel: Callable[..., int]) -> int:
     return int(native(kernel, numba.int64(*arguments)).address)
 
 
-# These return arrays, which a helper compiled without reference counting cannot, so they are intrinsics.
+# These are intrinsics because a helper compiled without reference counting cannot return an array.
 
 
 def _fields(builder: Any, record: type, address: Any) -> Any:
@@ -119,7 +119,7 @@ def items(typing: Any, span: Any, dtype: Any) -> Any:
 
 
 def _tile_getter(work_field: str | None, matrix_field: str | None) -> Any:
-    """A function from (matrix, work, tile) to the tile's floats, skipping the product of the two fields."""
+    """Make a function from (matrix, work, tile) to the tile's floats, offset by the two fields' product."""
 
     @intrinsic
     def tile_of(typing: Any, matrix: Any, work: Any, tile: Any) -> Any:
@@ -150,13 +150,13 @@ own_part = _tile_getter("part", "part_stride")  # this part's copy of a gradient
 
 @inlined
 def given_place(work: Work, places: Span, row: int) -> int:
-    """Where a row stood in its batch before that was sorted. Without `places`, it was not."""
+    """Return a row's position in its batch before sorting. Without `places`, the batch was not sorted."""
     return items(places, np.int64)[work.first + row] - work.first if places.size else row
 
 
 @inlined
 def cell_at(matrix: Matrix, row: int, column: int) -> np.uint64:
-    """Where a cell lies, counted from the block's first tile."""
+    """Return the offset of an element from the start of the block's first tile."""
     return np.uint64(column // TILE * matrix.tile_stride + row * TILE + column % TILE)
 
 
@@ -178,7 +178,7 @@ def prefetch_row(array: Any, at: int | np.int64) -> None:
 
 @inlined
 def prefetch_streams(work: Work, row: int) -> None:
-    """A kernel that leaves memory idle calls this for the rows that its neighbours will need next."""
+    """Prefetch a row of each `Stream`. Kernels with memory bandwidth to spare do this for nearby calls."""
     streams = array_at(work.streams, work.stream_count, STREAM)
     for i in range(len(streams)):
         skipped = work.worker * streams[i].worker_stride - work.sweep_start * streams[i].sweep_stride

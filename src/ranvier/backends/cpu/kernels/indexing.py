@@ -33,7 +33,10 @@ def load_index(work: Work, out: Matrix, indices: Span, order: Span, first_column
 def sample(
     work: Work, out: Matrix, indices: Matrix, count: int, key: int, skew: int, halvings: int, by_step: int
 ) -> int:
-    """Without `indices`, all rows are the same."""
+    """Draw hashed random indices below `count`, as the plan's `Sample` operation defines them.
+
+    Without `indices`, every row gets the same draws.
+    """
     result, given = block(out, work, work.tile), block(indices, work, 0)
     start = key + (np.int64(setting(work, STEP)) if by_step else 0)
     for row in range(work.stop - work.start):
@@ -85,7 +88,7 @@ def scatter(work: Work, out: Matrix, source: Matrix, runs: Span, views: int) -> 
 def _copy_run(
     work: Work, out: Matrix, out_start: int, source: Matrix, source_start: int, width: int, at: int
 ) -> None:
-    """Copy one row's columns from one start to the other, as far as they fall in this tile of `out`."""
+    """Copy `width` columns of the row at offset `at`, but only those that fall in this tile of `out`."""
     result = block(out, work, work.tile)
     column, end = max(out_start, work.tile * TILE), min(out_start + width, (work.tile + 1) * TILE)
     while column < end:

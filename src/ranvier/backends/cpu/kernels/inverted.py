@@ -1,7 +1,7 @@
 """A table's gradient from inverted lists, which say for each feature which of a block's rows have it.
 
 Adding each row's gradient to its features reads and writes L2 for every entry. With inverted lists, an entry
-only reads, mostly from L1, and each feature of the block is written once. The lists serve all tiles.
+costs one read, mostly from L1, and each feature of the block is written once. All tiles share the lists.
 
 A *line* is one view of one row. Blocks must start on multiples of their full length.
 """
@@ -25,19 +25,20 @@ from ranvier.backends.cpu.kernels.machine import address_of, after, on_stack, re
 from ranvier.backends.cpu.kernels.simd import TILE, add_to, load, splat
 from ranvier.system.jit import inlined
 
-LENGTHS = 64  # longer lists are not put in order
+LENGTHS = 64  # lists are sorted by length only below this length
 FEATURES_AHEAD = 8
-VIEW_BIT = 15  # a line is its row's place in a block, and this bit in the second view
+VIEW_BIT = 15  # a line is stored as its row's offset in the block, with this bit set for the second view
 
 
 def invert_lists(
     work: Work, heads: Span, lines: Span, tallies: Span, bounds: Span, indices: Span, room: int, slots: int
 ) -> int:
-    """For two views. Each row has `room` entries in the lists, which is more than it can need.
+    """Build the block's inverted lists, for features with two views.
 
-    `heads` gets the number of the block's features, and then each one's slot and the end of its list, in
-    `lines`. Lists of one length lie together, so that the processor predicts their ends.
-    `tallies` has a zero for each slot and each part, and is left so.
+    Each row has `room` entries in the lists, which is more than it can need. `heads` gets the number of the
+    block's features, and then each feature's slot and the end of its list in `lines`. Lists of equal length
+    are adjacent, so that branch prediction finds their ends. `tallies` is scratch space for each slot and
+    part, and is zero before and after.
     """
     limits, entries = items(bounds, np.uint64), items(indices, np.uint32)
     own, listed = (

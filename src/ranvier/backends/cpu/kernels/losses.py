@@ -1,4 +1,4 @@
-"""Losses. Outputs are often far narrower than a tile, so they are packed together before a rule sees them."""
+"""Loss kernels. Outputs are often much narrower than a tile, so rows are packed together for a rule."""
 
 import math
 from typing import Any
@@ -77,7 +77,7 @@ def rule_loss(
             machine.call(rule, arguments)
             for row in range(rows):
                 weight = _weight(weights, own[row])
-                if lanes == 1:  # the padding is zero already, and would be three more cache lines
+                if lanes == 1:  # the padding is zero already; writing it would touch three more cache lines
                     result[np.uint64(row * TILE)] = packed[np.uint64(PLANE + row)] * np.float32(
                         weight * scale
                     )
@@ -102,7 +102,10 @@ def softmax_loss(
     losses: Span,
     parts: int,
 ) -> int:
-    """As `rule_loss`. `exponential` is the compiled rule for exp(x)."""
+    """Add the block's softmax cross-entropy to losses[step, part], and write the gradient of all tiles.
+
+    `exponential` is the address of the compiled rule for exp(x).
+    """
     samples, wanted = items(order, np.int64)[work.first + work.start :], items(targets, np.float32)
     columns, rows = items(target_columns, np.int64)[0], work.stop - work.start
     tiles, values, result = (out.width + TILE - 1) // TILE, block(outputs, work, 0), block(out, work, 0)

@@ -63,7 +63,7 @@ def address_of(typing: Any, array: Any, at: Any) -> Any:
 
 @intrinsic
 def call(typing: Any, address: Any, arguments: Any) -> Any:
-    """Call the C function at an address with a tuple of 64-bit integers. It may take fewer than it gets."""
+    """Call the C function at an address with a tuple of 64-bit integers. It may ignore the last ones."""
 
     def generate(context: Any, builder: Any, signature: Any, given: Any) -> Any:
         values = cgutils.unpack_tuple(builder, given[1])
@@ -105,7 +105,7 @@ def call_llvm(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
 
 @intrinsic
 def pause(typing: Any) -> Any:
-    """Tell the core that this is a waiting loop."""
+    """Tell the core that this is a spin-wait loop."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if _ARCHITECTURE == "x86_64":
@@ -167,9 +167,9 @@ def count_bits(typing: Any, bits: Any) -> Any:
 
 @intrinsic
 def rest_of(typing: Any, array: Any, at: Any) -> Any:
-    """`array[at:]`, with its address hidden from LLVM, which would add it up again in every instruction.
+    """Return `array[at:]`, with its address hidden from LLVM so that it is computed only once.
 
-    On Intel's cores, an instruction whose address has two registers costs two.
+    LLVM would otherwise use base + index in every instruction, which costs two micro-ops on Intel's cores.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:

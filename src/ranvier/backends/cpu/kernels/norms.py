@@ -1,4 +1,4 @@
-"""Sums of squares."""
+"""Kernels for sums of squares and for max-norm constraints."""
 
 import math
 
@@ -30,7 +30,7 @@ def add_squares(work: Work, sums: Matrix, source: Matrix) -> int:
 
 
 def drain_into_setting(work: Work, column: int, all_sums: Span) -> int:
-    """Add up what `add_squares` gave in a fixed order, and leave it zero for the next step."""
+    """Add up the sums from `add_squares` in a fixed order, store the total in a setting, and zero them."""
     matrices, total = items(all_sums, MATRIX), 0.0
     for i in range(len(matrices)):
         for tile in range((matrices[i].width + TILE - 1) // TILE):
@@ -43,7 +43,7 @@ def drain_into_setting(work: Work, column: int, all_sums: Span) -> int:
 
 
 def limit_columns(work: Work, weights: Matrix, rows: int, limit_column: int) -> int:
-    """Shorten each column of the tile to the limit."""
+    """Scale down each column of the tile whose L2 norm exceeds the limit."""
     values, limit, total = whole(weights, work, work.tile), setting(work, limit_column), splat(0.0)
     for at in range(0, rows * TILE, TILE):
         total = fma(load(values, at), load(values, at), total)
@@ -58,7 +58,10 @@ def limit_columns(work: Work, weights: Matrix, rows: int, limit_column: int) -> 
 
 
 def limit_rows(work: Work, weights: Matrix, limit_column: int) -> int:
-    """The same for the block's rows, in all tiles, which are the units of a narrow layer."""
+    """Scale down each row whose L2 norm, over all tiles, exceeds the limit.
+
+    This is for a narrow layer, whose weights are stored transposed, with a row for each unit.
+    """
     values, limit = block(weights, work, 0), setting(work, limit_column)
     end = (weights.width + TILE - 1) // TILE * weights.tile_stride
     for first in range(0, (work.stop - work.start) * TILE, TILE):

@@ -21,8 +21,8 @@ from ranvier.backends.cpu.kernels.machine import call_llvm
 CPU_NAME: str = config.CPU_NAME or binding.get_host_cpu_name()
 CPU_FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
-# LANES floats fill a register, a tile is TILE floats wide, and a product keeps ROWS of them in registers.
-# Tiles are as wide as will do, because a sparse layer reads its lists once for each.
+# LANES floats fill a register, a tile is TILE floats wide, and a matmul keeps ROWS tile rows in registers.
+# Tiles are as wide as the registers allow, because a sparse layer reads its lists once for each.
 if "+avx512f" in CPU_FEATURES.split(","):
     LANES, TILE, ROWS = 16, 64, 4  # 16 of 32 registers
 elif "+avx" in CPU_FEATURES.split(","):
@@ -49,7 +49,7 @@ class _BlockModel(models.PrimitiveModel):
 
 
 def split(builder: Any, block: Any, shape: Block | None = None) -> list[Any]:
-    """A block's vectors, fitted to `shape`. Lanes that it lacks are zero."""
+    """Return a block's vectors, repeated or cut to fit `shape`. Missing lanes are zero."""
     vectors = [builder.extract_value(block, i) for i in range(block.type.count)]
     lanes = block.type.element.count
     if shape and shape.lanes != lanes:
@@ -227,12 +227,12 @@ def _dot_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
 
 # `block[i] + array[at + i * stride] * vector` for each row `i`: one step of a matrix product.
 add_outer = _define_outer(lambda builder, *operands: call_math(builder, "fmuladd", *operands))
-# Two steps at once, where each float's place holds a pair of bf16 numbers.
+# Two such steps at once, where each 32-bit lane holds a pair of bf16 numbers.
 add_outer_pairs = _define_outer(_dot_pairs)
 
 
 def _round_to_bf16(builder: Any, low: Any, high: Any) -> Any:
-    """Two registers as one. Ties go to even, a NaN stays one, and a denormal number becomes zero."""
+    """Round two registers to one of bf16. Ties go to even, NaN stays NaN, and denormals become zero."""
     halves, words = ir.VectorType(_INT16, 2 * LANES), ir.VectorType(_INT32, 2 * LANES)
     if HAS_BF16:
         return call_llvm(builder, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", halves, high, low)
@@ -260,7 +260,8 @@ def _define_pairing(across: bool) -> Any:
     return pair
 
 
-# Two vectors as one of bf16 pairs. A pair is the same lane of both, or neighbouring lanes of one.
+# These round two vectors to one vector of bf16 pairs. `pair_rows` pairs the same lane of both vectors, and
+# `pair_columns` pairs adjacent lanes of each.
 pair_rows, pair_columns = _define_pairing(across=True), _define_pairing(across=False)
 
 
@@ -334,7 +335,7 @@ def keep_lanes(typing: Any, vector: Any, count: Any, filler: Any) -> Any:
 
 @intrinsic
 def nonzero_lanes(typing: Any, block: Any) -> Any:
-    """A bit for each lane, set where some row has a bit set."""
+    """Return a mask with a bit for each lane, set if any row's bits in that lane are not all zero."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         merged = reduce(builder.or_, (builder.bitcast(row, _WORDS) for row in split(builder, arguments[0])))

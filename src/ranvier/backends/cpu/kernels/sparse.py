@@ -33,7 +33,7 @@ from ranvier.system.jit import inlined
 
 ROWS_AHEAD = 16
 MOST_SHARES, FOUND_WORDS = 64, 1024
-ENTRIES_AHEAD = 32  # the list of indices has this many to spare
+ENTRIES_AHEAD = 32  # the prefetch distance; the list of indices has this many spare entries at its end
 
 
 def sum_rows(
@@ -66,7 +66,7 @@ def _sum_rows(
 
 
 def sum_row_pairs(work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span) -> int:
-    """Two views of binary features at once, which halves the mispredicted ends of lists."""
+    """Sum the table rows of two views of binary features. One loop for both halves the mispredicted exits."""
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
     if half_used(table, work.tile):
         _sum_row_pairs(work, out, table, first_half(start), bounds, indices)
@@ -103,7 +103,7 @@ def find_pairs(bounds: Span, row: int) -> tuple[np.uint64, np.uint64]:
 
 @inlined
 def _places(pair: np.uint64) -> tuple[np.int64, np.int64]:
-    """Loads are what these loops run out of, so both views' indices come in one little-endian word."""
+    """Unpack both views' row offsets from one little-endian word. These loops are limited by their loads."""
     return np.int64(np.uint32(pair)) * TILE, np.int64(pair >> np.uint64(32)) * TILE
 
 
@@ -145,12 +145,12 @@ def _scatter_rows(
 
 @inlined
 def is_far(table: Matrix) -> bool:
-    """Whether its rows are worth prefetching, which they are not if a tile stays in L2."""
+    """Whether the table's rows are worth prefetching. They are not if one tile fits in L2."""
     return table.tile_stride > CACHED_FLOATS
 
 
 def scatter_row_pairs(work: Work, gradient: Matrix, out_grads: Matrix, bounds: Span, indices: Span) -> int:
-    """Two views of binary features at once."""
+    """gradient[index] += out_grad, for two views of binary features at once."""
     if half_used(gradient, work.tile):
         _scatter_row_pairs(work, gradient, out_grads, first_half(splat(0.0)), bounds, indices)
     else:
@@ -183,7 +183,7 @@ def _scatter_row_pairs(
 def sum_views(
     work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span, views: int
 ) -> int:
-    """Any number of views of binary features, such as the places of a window."""
+    """Sum the table rows for any number of views of binary features, such as the positions in a window."""
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
     limits, entries, rows = items(bounds, np.int64), items(indices, np.uint32), whole(table, work, work.tile)
     for view in range(views):
@@ -219,14 +219,14 @@ def scatter_share(
     views: int,
     shares: int,
 ) -> int:
-    """The whole batch, for the slots of share `work.start`. So threads need no copies of a tile."""
+    """Add the whole batch's gradient to the slots of share `work.start`, so threads need no copies."""
     limits, entries, amounts = items(bounds, np.int64), items(indices, np.uint32), items(values, np.float32)
     rows, found = whole(gradient, work, work.tile), on_stack(FOUND_WORDS, np.int64)
     for view in range(views):
         given, count = whole(out_grads, work, work.tile + view * ((gradient.width + TILE - 1) // TILE)), 0
         for row in range(work.batch_rows):
             for entry in range(limits[2 * row] + view, limits[2 * row + 1], views):
-                # Listed without a branch, which no processor could predict.
+                # This share's entries are collected without a branch, because it would be unpredictable.
                 found[np.uint64(count)], found[np.uint64(count + 1)] = entry, row
                 count += 2 * ((entries[np.uint64(entry)] % MOST_SHARES) * shares // MOST_SHARES == work.start)
                 if count == FOUND_WORDS:

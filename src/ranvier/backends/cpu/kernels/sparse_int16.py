@@ -1,8 +1,9 @@
-"""A rounded table as int16, which halves what the forward pass reads and changes none of its sums.
+"""Stores a rounded table as int16, which halves what the forward pass reads and changes none of its sums.
 
-A word holds a column of a tile's second half in its high bits, and one of the first half, plus `_BIAS`, in
-its low bits. A sum of whole words less the sum of their high halves leaves that of the low ones, so a word
-takes one shift and two additions, and no sum can overflow as it would in int16.
+Each 32-bit word holds two columns: one from the tile's second half in the high bits, and one from the first
+half, plus `_BIAS`, in the low bits. The kernel sums the whole words and their high halves, and recovers the
+low sums by subtraction. So a word costs one shift and two additions, and no sum overflows as it would in
+int16.
 """
 
 from typing import Any
@@ -75,7 +76,7 @@ def store_int16(typing: Any, array: Any, at: Any, vector: Any) -> Any:
 
 @intrinsic
 def _add_words(typing: Any, sums: Any, array: Any) -> Any:
-    """`sums` holds integers: those of the whole words, and then those of their high halves."""
+    """Add a table row to `sums`, which holds the integer sums of whole words, then of high halves."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         words = builder.load(
@@ -93,7 +94,7 @@ def _add_words(typing: Any, sums: Any, array: Any) -> Any:
 
 @intrinsic
 def _finish_sums(typing: Any, sums: Any, count: Any) -> Any:
-    """The columns of so many rows, as floats."""
+    """Convert the integer sums of `count` table rows to one float for each column."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         words, high = (builder.bitcast(half, _WORDS) for half in _halves(builder, arguments[0]))
@@ -109,7 +110,7 @@ def _finish_sums(typing: Any, sums: Any, count: Any) -> Any:
 def sum_row_pairs(
     work: Work, out: Matrix, table: Matrix, bias: Matrix, bounds: Span, indices: Span, unit: Span
 ) -> int:
-    """As `sparse.sum_row_pairs`. A 1 in the table stands for `unit`."""
+    """Sum the int16 table rows of two views, like `sparse.sum_row_pairs`, and multiply the sums by `unit`."""
     start = load(whole(bias, work, work.tile), 0) if bias.size else splat(0.0)
     pairs, rows = array_at(indices.address, indices.size // 2, np.uint64), whole(table, work, work.tile)
     own, other = block(out, work, work.tile), block(out, work, work.tile + (table.width + TILE - 1) // TILE)

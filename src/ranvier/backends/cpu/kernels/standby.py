@@ -1,7 +1,7 @@
-"""Single steps that follow each other closely. Between them, helpers wait here instead of falling asleep.
+"""Runs single prediction steps in quick succession. Between steps, helper threads spin instead of sleeping.
 
-The steps are numbered on, so no counter is ever reset. A helper that comes late finds every task of its step
-claimed, and does nothing.
+Step numbers keep increasing, so no counter is ever reset. A helper that comes late finds every task of its
+step claimed, and does nothing.
 """
 
 import numpy as np
@@ -54,7 +54,10 @@ def _point(address: int, array: np.ndarray) -> None:
 
 @inlined
 def _take_part(c: np.ndarray, step: int, rows: int) -> bool:
-    """`c` is the address of `team.take_part` and its arguments, among which is this thread's own `Burst`."""
+    """Work on one step, and return whether it succeeded.
+
+    `c` holds the address of `team.take_part` and then its arguments, which include this thread's own `Burst`.
+    """
     burst = machine.array_at(c[2], 1, BURST)[0]
     burst.earlier_steps, burst.samples = step, rows
     return machine.call(c[0], (c[1], c[2], c[3], c[4], c[5], c[6], c[7], c[8], c[9])) == DONE

@@ -1,7 +1,7 @@
 """The loop that every thread runs: claim a task of the current stage, run it, and wait for the stage's end.
 
 A stage ends when its tasks are done, not when all threads arrive, so a thread that has lost its core
-holds the others up only while it holds a task.
+delays the others only while it holds a task.
 """
 
 import numpy as np
@@ -17,11 +17,11 @@ SPINS_BEFORE_YIELDING = 200
 
 
 class Loop:
-    """Goes through one part of some rows, a sweep at a time, taking the same turns on each."""
+    """A loop over one part of the rows, a sweep at a time. It runs the same `Turn`s on each sweep."""
 
     extent: int  # the address of the number of rows, or 0 for the batch's
     part: int
-    since: int  # the part begins and ends after so many of `shares` equal shares of the rows
+    since: int  # the part covers the rows from the fraction `since / shares` to `until / shares`
     until: int
     shares: int
     alignment: int
@@ -32,7 +32,7 @@ class Loop:
 
 
 class Turn:
-    """Goes through a sweep a block at a time, making the same calls on each."""
+    """A loop over one sweep, a block at a time. It makes the same kernel calls on each block."""
 
     first_call: int
     end_call: int
@@ -41,7 +41,7 @@ class Turn:
 
 
 class Burst:
-    """Some steps, as one call from Python."""
+    """A run of steps that is made in one call from Python."""
 
     steps: int
     samples: int
@@ -50,8 +50,8 @@ class Burst:
     settings_row_bytes: int
     workers: int
     yield_function: int
-    tickets: int  # the address of a count of the steps begun, if other teams take some of them
-    earlier_steps: int  # those that the counters have counted already
+    tickets: int  # the address of a shared step counter if other programs take some steps, or else 0
+    earlier_steps: int  # the steps of earlier calls, which the counters still include
 
 
 LOOP, TURN, WORK = dtype_of(Loop), dtype_of(Turn), dtype_of(Work)
@@ -69,7 +69,7 @@ def take_part(
     counters: Span,
     at: int,
 ) -> int:
-    """Work until the burst is over. `own` lies at the address `at`.
+    """Claim and run tasks until all the steps are done. `at` is the address of `own`.
 
     The lists of ends start with 0: stage `s` has the tasks from `stage_ends[s]` to `stage_ends[s + 1]`.
     """
@@ -86,8 +86,8 @@ def take_part(
         for stage in range(len(stages) - 1):
             count = stages[stage + 1] - stages[stage]
             due += count
-            # A thread takes the same tasks each step, whose data is in its cache, and then helps others
-            # from the far end of theirs.
+            # A thread takes the same tasks each step, whose data is in its cache, and then steals other
+            # threads' tasks, starting from the end of their ranges.
             first, end = count * own.worker // burst.workers, count * (own.worker + 1) // burst.workers
             for turn in range(count):
                 place = first + turn if first + turn < end else (end - 1 - turn + count) % count
@@ -153,7 +153,7 @@ def _run(work: Work, at: int, loop: Loop, turns: np.ndarray, calls: np.ndarray) 
 
 @inlined
 def _call(work: Work, at: int, c: np.ndarray) -> bool:
-    """Once for the block, or for each of its runs of rows with one index, as `indexing.find_runs` gave."""
+    """Call a kernel once for the block or, if it is grouped, once for each run from `indexing.find_runs`."""
     work.tile, arguments = c[1], (at, c[3], c[4], c[5], c[6], c[7], c[8], c[9], c[10], c[11], c[12], c[13])
     if not c[2]:
         return machine.call(c[0], arguments) == DONE

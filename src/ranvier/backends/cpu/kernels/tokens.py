@@ -1,4 +1,4 @@
-"""The kernels of token passing. A lock beside the token lets a worker that has finished write out of turn."""
+"""Kernels for token passing. A lock guards the weights, so a finished worker can write out of turn."""
 
 import numpy as np
 
@@ -14,7 +14,7 @@ TURNS, WORKERS, LOCKS_ASKED, LOCKS_RETURNED = range(TOKEN_WORDS)
 def hold_back(
     work: Work, pending: Matrix, change: Matrix, weights: Matrix, marks: Span, touched: Span, missed: Span
 ) -> int:
-    """Add a step to `pending`, with the decay that a lazy row had missed, and mark its rows."""
+    """Add an update to `pending`, with the decay that a lazily updated row missed, and mark its rows."""
     sums, given = whole(pending, work, work.tile), block(change, work, work.tile)
     row_of, factors = items(touched, np.uint32), items(missed, np.float32)
     for slot in range(work.start, work.stop):
@@ -28,10 +28,13 @@ def hold_back(
 
 
 def start_writing(work: Work, writing: Span, token: Span, worker: int, in_turn: int) -> int:
-    """`writing` is (whether this worker writes now, the steps that it has held back)."""
+    """Decide whether this worker writes the weights now and, if so, take the lock.
+
+    `writing` is (whether it writes now, the number of steps that it has held back).
+    """
     shared, own = items(token, np.int64), items(writing, np.int64)
     own[1] += 1
-    # The token's holder may have lost its core, and steps that nobody sees add up to a leap.
+    # The token's holder may have lost its core, and updates held back too long add up to one large jump.
     is_overdue = own[1] > MOST_ROUNDS_HELD * shared[WORKERS]
     own[0] = not in_turn or is_overdue or machine.atomic_read(shared, TURNS) % shared[WORKERS] == worker
     if own[0]:

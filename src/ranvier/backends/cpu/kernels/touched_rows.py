@@ -1,7 +1,7 @@
-"""Copies the rows of a table that a batch touches, and updates them where they lie.
+"""Copies the rows of a table that a batch touches, and updates them in place.
 
-`touched` has the row in each slot, and `missed` each tensor's decay for each slot, unless it is left out.
-A factorised feature has `each` virtual rows in the list `virtual`, and `slots` leads from a row to its slot.
+`touched` maps a slot to its row, and `slots` a row to its slot. `missed`, if given, has each tensor's missed
+decay for each slot. A factorised feature has `each` virtual rows in the list `virtual`.
 """
 
 from typing import Any
@@ -33,7 +33,10 @@ MOST_ADDRESSES = 2 * MAX_RULE_ARRAYS
 def release_rows(
     work: Work, table: Matrix, moment: Matrix, touched: Span, missed: Span, start: int, share: Span
 ) -> int:
-    """table += share * moment, in rows that missed a zero. The moment's factors begin at `start`."""
+    """table += share * moment, in rows that missed a step in which the moment's decay factor was zero.
+
+    The moment's factors begin at `missed[start]`. See `LazyDecay`.
+    """
     rows, held = whole(table, work, work.tile), whole(moment, work, work.tile)
     row_of, factors = items(touched, np.uint32), items(missed, np.float32)
     for slot in range(work.start, work.stop):
@@ -54,7 +57,10 @@ def fetch_rows(
     each: int,
     scale: Span,
 ) -> int:
-    """out[slot] = the slot's row and its virtual rows, caught up. With a `scale`, times that as int16."""
+    """out[slot] = the slot's row plus its virtual rows, each times its missed decay.
+
+    With a `scale`, the result is multiplied by it and stored as int16.
+    """
     result, rows = block(out, work, work.tile), whole(table, work, work.tile)
     row_of, slot_of, shared_rows = (
         items(touched, np.uint32),
@@ -86,7 +92,7 @@ def _get_factor(missed: Span, slot: int) -> Any:
 
 @inlined
 def _virtual_places(virtual: Span, row: int, each: int) -> range:
-    """The list ends with the last feature that has virtual rows."""
+    """Return a row's range in `virtual`. It is empty after the last feature that has virtual rows."""
     return range(row * each, min((row + 1) * each, virtual.size))
 
 
@@ -100,7 +106,10 @@ def sum_virtual_rows(
     counts: Span,
     shares: int,
 ) -> int:
-    """Add each feature's row to its virtual rows. The work's rows are `shares` of the gradient's parts."""
+    """Add each feature's gradient to its virtual rows.
+
+    The gradient's parts are divided into `shares`, and `work.start` and `work.stop` count those shares.
+    """
     rows, row_of = whole(gradient, work, work.tile), items(touched, np.uint32)
     slot_of, shared_rows = items(slots, np.uint32), items(virtual, np.uint32)
     for part in range(work.start * gradient.parts // shares, work.stop * gradient.parts // shares):
@@ -122,9 +131,10 @@ def update_rows(
     missed: Span,
     tensors: int,
 ) -> int:
-    """Run a compiled update, whose arrays are these arguments in turn, with `missed` as `tensors` arrays.
+    """Run a compiled update rule on the block's touched rows.
 
-    The first compact matrix is the gradient. Its other parts are first moved into its first.
+    The rule's arrays are `touched`, `compact`, `stored`, `limits`, and `missed` split into `tensors` arrays.
+    The first compact matrix is the gradient. Its other parts are first added to part 0 and reset to zero.
     """
     addresses, count = on_stack(MOST_ADDRESSES, np.int64), 1
     addresses[0] = touched.address + 4 * work.start
