@@ -1,4 +1,4 @@
-"""The CPU backend: a plan becomes kernel calls, the calls become stages, and threads work through them."""
+"""The CPU backend. It turns a plan into kernel calls, groups them into stages, and runs them on threads."""
 
 from ranvier.backends.cpu.executor import CpuExecutor
 from ranvier.backends.cpu.members import MembersExecutor

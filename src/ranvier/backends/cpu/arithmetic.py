@@ -1,4 +1,4 @@
-"""The primitives of rules as LLVM's vector instructions."""
+"""Translates the primitive operations of rules to LLVM vector instructions."""
 
 import math
 from typing import Any
@@ -12,7 +12,7 @@ _COMPARISONS = {"less": "<", "less_equal": "<=", "greater": ">", "greater_equal"
 
 
 class Arithmetic:
-    """A NaN in the first operand comes through each primitive."""
+    """Emits the IR for each primitive. Each one propagates a NaN in its first operand."""
 
     def __init__(self, builder: Any, width: int) -> None:
         self.ir = builder
@@ -84,13 +84,16 @@ class Arithmetic:
         return self.where(self.apply("less_equal", x, self.floats(0)), at_most_zero, result)
 
     def log1p(self, x: Any) -> Any:
-        # The second term restores what rounding 1 + x lost.
+        # The second term corrects the rounding error of 1 + x.
         rounded = self.ir.fadd(x, self.floats(1))
         lost = self.ir.fsub(x, self.ir.fsub(rounded, self.floats(1)))
         return self.ir.fadd(self.log(rounded), self.ir.fdiv(lost, self.maximum(rounded, self.floats(1e-30))))
 
     def _exp_parts(self, x: Any) -> tuple[Any, Any]:
-        """(2**n, exp(r) - 1) where x = n log(2) + r. Below -87.7 the power is 0, above 88.4 infinite."""
+        """Return (2**n, exp(r) - 1), where x = n log(2) + r.
+
+        The power is 0 for x below -87.7, and infinite for x above 88.4.
+        """
         x = self.minimum(self.maximum(x, self.floats(-88)), self.floats(88.5))
         # Adding 1.5 * 2**23 rounds to a whole number, which lands in the low bits with the exponent's bias.
         shift = self.floats(1.5 * 2**23 + 127)

@@ -1,4 +1,4 @@
-"""Kernel calls, with what the scheduler needs to know of them: the rows they cover and what they touch."""
+"""Kernel calls, and what the scheduler needs to know: the rows they cover and the memory they access."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,7 +32,7 @@ def integers(*numbers: int) -> Array:
 
 @dataclass(eq=False)
 class Extent:
-    """A run of at most `limit` rows: the batch's, a parameter's, or those that the batch touches."""
+    """A range of at most `limit` rows: of the batch, of a parameter, or the table rows that a batch uses."""
 
     limit: int
     block_rows: int
@@ -57,8 +57,8 @@ class Buffer:
     extent: Extent
     width: int
     storage: np.ndarray | None = None  # (tiles, rows, TILE)
-    group_step: tuple[int, int] = (0, 0)  # the tiles and the rows from one group's weights to the next's
-    row_floats: int = TILE  # the room that a row of a tile takes, which is half as much in bf16
+    group_step: tuple[int, int] = (0, 0)  # the distance between groups of weights, as (tiles, rows)
+    row_floats: int = TILE  # the size of one row of a tile; half as much in bf16 or int16
 
     @property
     def tiles(self) -> int:
@@ -67,7 +67,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Use:
-    """How a call touches its argument. `own_tile` means only the call's tile, in each view."""
+    """How a call accesses an argument. With `own_tile`, it accesses only its own tile of each view."""
 
     target: Buffer | Array
     writes: bool
@@ -110,7 +110,8 @@ class Split(Enum):
     COLUMNS = auto()
 
 
-# A bare array is one that no kernel writes. A list is passed as a `Span` of matrices. None is left out.
+# An `Array` without a `Use` is one that no kernel writes. A list is passed as a `Span` of matrices.
+# None is an omitted argument.
 Argument = Use | Array | int | list[Use] | None
 
 
@@ -120,12 +121,12 @@ class Call:
     arguments: list[Argument]
     extent: Extent
     tiles: int = 1
-    split: Split | None = None  # None follows its neighbours, or else splits by rows
-    runs: Array | None = None  # it is made for each run of rows with one index, on that group's weights
+    split: Split | None = None  # None takes the split of its chain, which is by rows by default
+    runs: Array | None = None  # if set, it is called per run of equal indices, with that group's weights
     in_place: bool = False  # its result may overwrite an argument that nothing needs afterwards
-    also: Sequence[Use] = ()  # what it touches by other ways than its arguments
-    gathers: Sequence[Sequence[tuple[Buffer, int]]] = ()  # for each tile, the others' tiles that it reads
-    sweeps: bool = False  # it reads a tile of a table again for each block, so should stay on that tile
+    also: Sequence[Use] = ()  # what it accesses other than through its arguments
+    gathers: Sequence[Sequence[tuple[Buffer, int]]] = ()  # per tile, the concatenated tiles that it reads
+    sweeps: bool = False  # every block reads the same tile of a table, so it should stay on that tile
     runs_python: bool = False
     uses: list[Use] = field(init=False)
 

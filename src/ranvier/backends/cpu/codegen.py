@@ -240,7 +240,7 @@ class CodeGenerator:
     def _on_host(
         self, operand: Operand, read: bool, when: int
     ) -> tuple[Buffer | Array, Callable[[int], np.ndarray]]:
-        """What a host stage touches through the operand, and its array for a batch of some rows."""
+        """Return the memory behind a host stage's operand, and a function from batch size to its array."""
         match operand:
             case Value():
                 plain, value = self._plain_values.get(operand), self._values[operand]

@@ -1,4 +1,4 @@
-"""Token passing: a worker's steps wait in buffers of its own until it may write the weights."""
+"""Token passing: a worker collects its updates in private buffers until it may write the weights."""
 
 import numpy as np
 
@@ -41,7 +41,10 @@ class Delay:
         return Call(tokens.hold_back, arguments, change.extent, change.tiles, Split.COLUMNS)
 
     def flush(self, in_turn: bool) -> list[Call]:
-        """Add what was held back to the weights: if `in_turn`, only when this worker has the token."""
+        """Return calls that add pending updates to the weights. With `in_turn`, they need the token.
+
+        A worker whose updates are overdue also writes without it: see `tokens.start_writing`.
+        """
         once, writing = Extent.fixed(1, 1), Array(np.zeros(2, np.int64))
         state: list[Argument] = [writes_all(writing), self._token, self._worker]
         everything = [writes_all(pending) for _, pending, _ in self._held]

@@ -1,4 +1,4 @@
-"""Holds a plan's tensors in tiled layout, and runs its program on bursts of batches."""
+"""Holds a plan's tensors in tiled layout, and runs its program for several batches at a time."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +29,7 @@ WORTH_WAKING = 2**21
 
 
 def _make_tensors(plan: Plan) -> dict[str, TiledTensor]:
-    """Weights are laid out for the matmul that reads them, and moments as their parameter."""
+    """Allocate the tensors. Weights get the layout their matmul needs, and moments that of their weights."""
     layouts: dict[Parameter | None, tuple[bool, int]] = {}
     for op in plan.operations:
         if isinstance(op, Matmul):
@@ -76,7 +76,7 @@ class CpuExecutor:
         return sum_squares(self._tensors[name].storage)  # the padding is zero
 
     def prefetch(self, samples: Samples) -> None:
-        """The samples are used where they lie, and their index fields are read once."""
+        """Read the samples' index fields once. The samples themselves are used in place."""
         if samples not in self._indices:
             self._indices[samples] = read_indices(self._plan, samples)
 
@@ -143,7 +143,7 @@ class CpuExecutor:
             raise error or TrainingError("a CPU kernel failed: a feature or an index was out of range")
 
     def _program_for(self, entries: int) -> Program | IndependentWorkers:
-        """The program is rebuilt when a batch of sparse rows outgrows it. That changes no result."""
+        """Return the program, rebuilt if a batch has more sparse entries than fit. That changes no result."""
         if self._program is None or entries > self._entries:
             self._close_program()
             self._entries = entries + entries // 2 + 1

@@ -1,4 +1,4 @@
-"""The samples of the current burst, as the arrays that kernels read and write."""
+"""The samples for the current run of steps, as the arrays that kernels read and write."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ class Feed:
     def __init__(self, non_finite: np.ndarray) -> None:
         self.order, self.inputs, self.row_starts, self.row_values = Array(), Array(), Array(), Array()
         self.indices, self.targets, self.weights = Array(), Array(), Array()
-        self.places = Array()  # of sorted rows in the order that was given
+        self.places = Array()  # for each sorted row, its position before sorting
         self.target_columns = Array(np.zeros(1, np.int64))
         self.non_finite = Array(non_finite)  # one byte, set by a dense input or an output that is not finite
         self.results = Array()  # the losses of each step and part, or the outputs of a prediction

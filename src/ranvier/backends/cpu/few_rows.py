@@ -14,13 +14,13 @@ from ranvier.system.forks import renew_after_fork
 
 # A program is made for each of these sizes, since very few rows are best split by columns.
 ROW_LIMITS = 8, 256
-_ROWS_A_READING = 16  # multiplying so many rows takes about as long as fetching the weights
-# Waking a helper pays for calls that follow each other within this time, or that take half as long.
+_ROWS_A_READING = 16  # multiplying this many rows takes about as long as fetching the weights
+# Helper threads are worth waking if calls are less than this far apart, or last more than half this long.
 _WAKING_SECONDS = 1e-3
 
 
 class FewRows:
-    """For up to one batch of the plan, with a program of its own."""
+    """Predicts up to one batch of the plan, with a program of its own."""
 
     def __init__(self, plan: Plan, threads: int, feed: Feed, program: Program) -> None:
         self._feed, self._program, self._width = feed, program, plan.outputs.width
@@ -29,7 +29,7 @@ class FewRows:
         self._state[standby.INPUTS] = feed.inputs.span.ctypes.data
         self._state[standby.OUTPUTS] = feed.results.span.ctypes.data
         self._state[standby.NON_FINITE] = feed.non_finite.span[0]
-        # Another thread is worth its barriers from about the work of weights that fill one core's L2.
+        # Each thread adds waiting at barriers, so it needs the work of about one L2 cache full of weights.
         work = sum(each.rows * each.units for each in plan.parameters) * max(
             plan.batch_size // _ROWS_A_READING, 1
         )
@@ -41,7 +41,7 @@ class FewRows:
             self._renew()
 
     def predict(self, rows: np.ndarray) -> tuple[np.ndarray, bool]:
-        """The outputs, and whether they and the rows are finite."""
+        """Return the outputs, and whether all inputs and outputs are finite."""
         outputs = np.empty((len(rows), self._width), np.float32)
         if not self._helpers:
             return outputs, standby.lead(outputs, rows, self._state, self._call)

@@ -1,6 +1,6 @@
-"""Element-wise work on a batch's values. Neighbours become one loop, which stores only what is needed.
+"""Fuses adjacent element-wise operations on a batch into one loop, which stores only the needed results.
 
-Every pass over a value costs its trip from L2 and back, which is more than its arithmetic.
+Each pass over a value loads it from L2 and stores it again, which costs more than the arithmetic.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,11 +17,11 @@ from ranvier.backends.cpu.memory import aligned_zeros
 from ranvier.backends.cpu.rules import Access, Place, formula_address
 from ranvier.plan.rules import Number, Rule
 
-# With more, sums that run down the rows would no longer stay in registers.
+# With more units, the column sums would no longer fit in registers.
 MOST_UNITS = 8
 _MOST_FUSED = 8
 
-# A value that exists only as tiles of others: for each of its tiles, a buffer and a tile of it, or zeros.
+# A concatenation that is not copied. Each of its tiles is a (buffer, tile) pair, or None for zeros.
 Concatenated = tuple[tuple[Buffer, int] | None, ...]
 
 
@@ -42,7 +42,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Formula:
-    """A rule over `width` columns. A column sum may be as wide as one of `views`, and then sums them all."""
+    """A rule applied to `width` columns. A column sum as wide as one view adds up all the `views`."""
 
     rule: Rule
     inputs: Sequence[Operand]
@@ -65,12 +65,12 @@ def column_sums(sums: Buffer, inputs: Operand, width: int, views: int) -> Formul
 
 
 def row_sums(sums: Buffer, inputs: Operand, width: int) -> Formula:
-    """`sums` has one register, which `dense.finish_narrow` adds up."""
+    """Sum each row into one SIMD register of `sums`. `dense.finish_narrow` then adds up its lanes."""
     return Formula(_IDENTITY, [inputs], [Operand(sums, Access.ROW_SUMS)], width)
 
 
 def narrow_matmul(sums: Buffer, inputs: Operand, weights: Buffer) -> Formula:
-    """`sums` has a register for each unit, which `dense.finish_narrow` adds up."""
+    """Multiply by a narrow layer's weights. `dense.finish_narrow` adds up each unit's register in `sums`."""
     units = sums.width // LANES
     factors, results = _each(weights, Access.COLUMNS, units), _each(sums, Access.ROW_SUMS, units)
     return Formula(_times_each(units), [inputs, *factors], results, weights.width)
@@ -102,7 +102,7 @@ def _times_each(units: int) -> Rule:
 
 
 def fuse(work: Sequence[Call | Formula], batch: Extent, settings: Use) -> list[Call]:
-    """The calls, with one for each run of formulas. `settings` is their use of the step's settings."""
+    """Turn consecutive formulas into fused calls. `settings` is how they access the step's settings."""
     calls: list[Call] = []
     needed: set[Buffer | Array] = set()
     run: list[Formula] = []
@@ -146,7 +146,7 @@ def _can_precede(formula: Formula, run: list[Formula]) -> bool:
 
 
 def _merge(run: list[Formula], needed: set[Buffer | Array]) -> Formula:
-    """One formula for all. Its first input marks the columns that are not padding."""
+    """Merge the formulas into one. Its rule's first argument is 1 in real columns and 0 in padding."""
     made = [each for formula in run for each in formula.outputs]
     inputs = list(dict.fromkeys(each for formula in run for each in formula.inputs if each not in made))
     outputs = [each for each in made if each.access is not Access.CELLS or each.source in needed]
@@ -225,7 +225,7 @@ def _uses(formula: Formula) -> Iterator[Use]:
 
 
 def _locate(operand: Operand, tile: int) -> tuple[Buffer, int, int]:
-    """The buffer and its tile that a tile of the formula uses, and the floats to skip there."""
+    """Return the operand's buffer, tile and offset in floats for one tile of the formula."""
     source, unit = operand.source, operand.unit
     if not isinstance(source, Buffer):
         return *(source[tile] or (_zeros(), 0)), 0
@@ -238,6 +238,6 @@ def _locate(operand: Operand, tile: int) -> tuple[Buffer, int, int]:
 
 @cache
 def _zeros() -> Buffer:
-    """One block, which stands for every block."""
+    """Return one block of zeros, which is reused for every block of rows."""
     storage = aligned_zeros(MAX_BLOCK_ROWS * TILE).reshape(1, MAX_BLOCK_ROWS, TILE)
     return Buffer(Extent.fixed(MAX_BLOCK_ROWS, MAX_BLOCK_ROWS), TILE, storage)

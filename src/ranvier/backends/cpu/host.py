@@ -1,4 +1,4 @@
-"""Python that runs within a step. The thread that claims its task calls back into the interpreter."""
+"""Runs Python code within a step. The thread that claims the task calls back into the interpreter."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -14,11 +14,12 @@ _CALLBACK = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
 
 class Host:
     def __init__(self) -> None:
-        self.settings = np.empty((0, 0))  # the burst's
+        self.settings = np.empty((0, 0))  # a row for each step of the current run of steps
         self.error: BaseException | None = None
         self._turn = Array()  # every callback writes it, which keeps them in order
         self._callbacks: list[object] = []
-        # Apart, because ctypes keeps a callback in a cycle, and these hold the executor's memory.
+        # Kept apart from the callbacks: ctypes holds those in a reference cycle, and these functions
+        # would keep the executor's memory alive.
         self._functions: list[Callable[[np.ndarray, int], None]] = []
 
     def forget_calls(self) -> None:
@@ -28,7 +29,7 @@ class Host:
     def call(
         self, function: Callable[[np.ndarray, int], None], uses: Sequence[Use], when: int = ALWAYS
     ) -> Call:
-        """`function` gets the step's settings and the batch's number of rows."""
+        """Return a call that runs `function` with the step's settings and the batch's number of rows."""
         number = len(self._functions)
         self._functions.append(function)
 
@@ -36,7 +37,7 @@ class Host:
             try:
                 step = address and (address - self.settings.ctypes.data) // self.settings.strides[0]
                 self._functions[number](self.settings[step], batch_rows)
-            except BaseException as error:  # it cannot pass through compiled code
+            except BaseException as error:  # an exception cannot pass through compiled code
                 self.error = error
                 return 0
             return DONE

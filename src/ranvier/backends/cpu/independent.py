@@ -13,7 +13,10 @@ from ranvier.system.forks import ThreadPool
 
 
 class IndependentWorkers:
-    """A free worker takes the burst's next minibatch, so none is left over however their speeds differ."""
+    """Runs whole steps on independent threads.
+
+    Any idle worker takes the next minibatch, so none is left over even if the workers' speeds differ.
+    """
 
     def __init__(
         self, sharing: Sharing, batch_size: int, calls: Callable[[Delay | None], list[Call]]
@@ -30,7 +33,7 @@ class IndependentWorkers:
         self._pool = ThreadPool(sharing.workers)
 
     def run(self, samples: int, settings: np.ndarray, workers: int) -> bool:
-        """As `Program.run`, but the recipe has said how many workers there are."""
+        """Run the steps like `Program.run`. `workers` is ignored, because the recipe sets their number."""
         tickets = np.zeros(1, np.int64)
 
         def work(program: Program) -> bool:
@@ -41,7 +44,7 @@ class IndependentWorkers:
         try:
             done = all(each.result() for each in running)
         finally:
-            futures.wait(running)  # they hold the addresses of the caller's arrays
+            futures.wait(running)  # the threads hold the addresses of the caller's arrays
         return done and (not self._final_wait or all(map(self._flush, self._programs)))
 
     def close(self) -> None:

@@ -1,6 +1,6 @@
-"""The calls for dense layers and their gradients, chosen by shape.
+"""Chooses the kernel calls for dense layers and their gradients, by shape.
 
-A grouped matmul takes the calls of one group's shape. They are made for each run of rows with one index.
+A grouped matmul uses the calls for the shape of one group, once for each run of rows with the same index.
 """
 
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from ranvier.backends.cpu.values import LARGE_LAYER, LONG_BLOCK_ROWS, Values
 from ranvier.plan import operations as ops
 from ranvier.plan.operands import Parameter
 
-# With fewer rows than this to a thread, reading a large layer's weights costs more than using them.
+# With fewer rows per thread than this, reading a large layer's weights costs more than using them.
 FEW_ROWS = 24
 # Intel's bf16 dot instruction is slower than its float32 arithmetic. Only AMD's processors have SSE4a.
 BF16_IS_FASTER = HAS_BF16 and "+sse4a" in CPU_FEATURES.split(",")
@@ -30,7 +30,7 @@ def is_narrow(op: ops.Matmul) -> bool:
 
 
 def choose_rounded(plan: ops.Plan) -> set[Parameter]:
-    """The weights whose three products take bf16 operands. A prediction's plan is always float32."""
+    """Return the weights whose forward and backward matmuls use bf16. Prediction always uses float32."""
     if plan.precision != "bf16" or not BF16_IS_FASTER:
         return set()
     matmuls = [op for op in plan.operations if isinstance(op, ops.Matmul)]
@@ -55,7 +55,7 @@ class Matmuls:
             arguments = [writes(out), reads_all(inputs), reads(weights), bias]
             values.call(kernel, arguments, out.tiles, self._choose_split(op.weights, out), runs)
         elif values.has_tables_by_rows and out.width <= formulas.MOST_UNITS and inputs.tiles > 1:
-            # Tile by tile, it joins the loop that makes its inputs, which then need not be stored.
+            # As a formula, it is fused with the loop that computes its inputs, so they need not be stored.
             sums = Buffer(values.batch, out.width * LANES)
             values.add(formulas.narrow_matmul(sums, values.cells(op.inputs), weights), runs)
             values.call(dense.finish_narrow, [writes(out), writes_all(sums), bias], runs=runs)
@@ -126,7 +126,7 @@ class Matmuls:
         return self._values.worth_summing(weights.rows * weights.units, weights.rows + weights.units)
 
     def _choose_split(self, weights: Parameter, out: Buffer) -> Split | None:
-        """By columns where a thread would take longer to fetch all the weights than all the rows."""
+        """Split by columns if a thread would take longer to fetch all the weights than all the rows."""
         values, size = self._values, weights.rows * weights.units
         own_rows = values.batch.limit / values.partials
         # Weights that are updated by columns lie in the cache of the thread that owns them.

@@ -13,7 +13,7 @@ from ranvier.system.forks import ThreadPool
 
 
 class MembersExecutor:
-    """For training only. An ensemble predicts with one plan, whose threads divide the rows."""
+    """Trains an ensemble. It cannot predict: prediction uses one plan, whose threads divide the rows."""
 
     def __init__(self, plans: Sequence[Plan], threads: int, partials: int) -> None:
         shares = [max(each // len(plans), 1) for each in (threads, partials)]
@@ -49,7 +49,7 @@ class MembersExecutor:
             with np.errstate(all="ignore"):  # a diverged run shows in its loss
                 return np.asarray(sum(each.result() for each in running))
         finally:
-            futures.wait(running)  # they hold the addresses of the caller's arrays
+            futures.wait(running)  # the threads hold the addresses of the caller's arrays
 
     def predict(self, samples: Samples) -> np.ndarray:
         raise TypeError("a training plan does not predict")

@@ -1,4 +1,4 @@
-"""Tensors in tiled layout, and the placing of a schedule's buffers."""
+"""Tensors in tiled layout, and the allocation of memory for a schedule's buffers."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ def round_up(count: int, unit: int) -> int:
 
 
 def aligned_zeros(floats: int) -> np.ndarray:
-    """NumPy asks for huge pages from 4 MB, so anything that would strain the TLB is given that much."""
+    """Allocate aligned float32 zeros.
+
+    NumPy asks for huge pages from 4 MB up, so an array big enough to strain the TLB gets at least that much.
+    """
     large = floats >= HUGE_PAGE_FLOATS // 4
     alignment = HUGE_PAGE_FLOATS if large else TILE
     memory = np.zeros(round_up(floats, alignment) + alignment, np.float32)
@@ -33,9 +36,10 @@ def _pad_rows(rows: int, unit: int) -> int:
 
 
 class TiledTensor:
-    """A parameter or a moment. A narrow layer's is `transposed`, so that its vectors run along the inputs.
+    """A parameter or an optimiser's moment, stored in column tiles.
 
-    Each of its `groups` of units is laid out as a layer of its own would be.
+    A narrow layer's tensor is `transposed`, so that SIMD vectors run along the inputs. Each of the `groups`
+    of units is laid out like a separate layer.
     """
 
     def __init__(self, shape: tuple[int, ...], transposed: bool = False, groups: int = 1) -> None:
@@ -60,7 +64,10 @@ class TiledTensor:
         return tensor
 
     def find_offsets_in(self, shared: "TiledTensor") -> tuple[np.ndarray, np.ndarray]:
-        """Where a narrower tensor that repeats along the units has each of our stored rows and columns."""
+        """Return offsets into `shared`, a narrower tensor that repeats along the units.
+
+        There is one offset for each stored row and one for each stored column. Their sum locates an element.
+        """
         group, place = np.divmod(np.arange(len(self.storage) * TILE), round_up(self.group_width, TILE))
         rows, columns = np.arange(self.rows), group * self.group_width + place
         inputs, units = (columns, rows) if self.transposed else (rows, columns)
@@ -135,7 +142,7 @@ class Placement:
             )
 
     def streams(self, turns: list[tuple[Call, int]]) -> np.ndarray:
-        """Where the tiles start that these calls go through row by row, of buffers too big to stay cached."""
+        """List the tiles to prefetch: those that the calls visit row by row, in buffers too big to cache."""
         streams = set()
         for call, turn in turns:
             for buffer, tile in _tiles_visited(call, turn):
@@ -185,7 +192,7 @@ def _shape(buffer: Buffer, visits: list[_Visit], workers: int, partials: int) ->
 
 
 def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[Buffer]:
-    """The buffers that the call which first writes a buffer may overwrite with it."""
+    """Return the arguments whose memory a new buffer may reuse. `birth` is the first write to it."""
 
     def in_flight(visit: _Visit) -> bool:
         return visit.job is birth.job if birth.job.by_columns else visit.chain is birth.chain
@@ -197,7 +204,7 @@ def _spent_arguments(birth: _Visit, visits: dict[Buffer, list[_Visit]]) -> list[
         if birth.call.in_place
         and visits[buffer][-1].call is birth.call
         and all(visit.use.own_tile for visit in visits[buffer] if in_flight(visit))
-        # No barrier parts the jobs of a stage, so another may still be reading.
+        # There is no barrier between the jobs of a stage, so another job may still be reading.
         and all(visit.job is birth.job for visit in visits[buffer] if visit.stage == birth.stage)
     ]
 

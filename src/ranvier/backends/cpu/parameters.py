@@ -1,4 +1,4 @@
-"""The calls that take a parameter from the terms of its gradient to its update."""
+"""The calls that add up the terms of a parameter's gradient and then update the parameter."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -50,7 +50,7 @@ class Calls(list[Call | Formula]):
         given: list[Buffer],
         results: list[Buffer],
     ) -> None:
-        """A rule over a parameter's tensors."""
+        """Append a call that applies a rule to a parameter's tensors."""
         operands = rule_operands(given, results)
         arguments: list[Argument] = [rule_address(rule.trace), operands, len(given), integers(*settings)]
         first, in_place = results[0], len(results) == 1
@@ -70,14 +70,14 @@ class Calls(list[Call | Formula]):
 
 @dataclass(frozen=True)
 class _Parts:
-    """A term that each part of the batch sums as its rows go by."""
+    """A gradient term that is accumulated block by block, with one sum for each part of the batch."""
 
     sums: Buffer
 
 
 @dataclass(frozen=True)
 class _Factored:
-    """A term that is made as `left.T @ right` just before it is needed."""
+    """A gradient term that is computed as `left.T @ right` just before it is needed."""
 
     kernel: Callable[..., int]
     left: Buffer
@@ -108,7 +108,10 @@ class ParameterCalls:
     def compact_copy(
         self, lists: FeatureLists, seen: Mapping[str, np.ndarray], int16_scale: float | None
     ) -> None:
-        """The touched rows, caught up and folded, are `used`. The gradient and update cover only those."""
+        """Copy the table rows that the batch touches to `used`, with missed decay and virtual rows applied.
+
+        The gradient and the update then cover only those rows.
+        """
         catch_up = self._update.catch_up if self._update else None
         self.lists, self._touched = lists, TouchedRows(lists, self._parameter, catch_up)
         compact = Buffer(
@@ -165,11 +168,11 @@ class ParameterCalls:
         )
 
     def rows(self) -> np.ndarray:
-        """Those that the gradient covers, during a step."""
+        """Return the rows that the gradient covers. Valid only during a step."""
         return self.lists.rows_in(self._touched.slots) if self._touched else np.arange(self._parameter.rows)
 
     def send_gradient(self) -> None:
-        """Move it to `plain_gradient`, where it stays until it is needed."""
+        """Move the gradient to `plain_gradient`, where it stays until it is needed."""
         if self._terms != [self.plain_gradient]:
             gradient = self.gradient()
             self._by_columns(
@@ -184,7 +187,7 @@ class ParameterCalls:
 
     def step(self) -> None:
         assert self._update
-        # A table's update takes the sums where they lie, which saves a pass over them.
+        # A table's update reads the partial sums in place, which saves a pass over them.
         clears = bool(self._touched) and len(self._terms) == 1 and isinstance(self._terms[0], _Parts)
         gradient = self._finish_sums(cast(_Parts, self._terms[0])) if clears else self.gradient()
         factors = [self._factors(self._update.factors)] if self._update.factors else []
@@ -218,7 +221,7 @@ class ParameterCalls:
 
     @property
     def _layout(self) -> tuple[Argument, ...]:
-        """For `exchange`: the plain strides of the stored rows and columns, and a group's width."""
+        """The layout arguments of the `exchange` kernels: row stride, column stride, group width, places."""
         strides = (1, self._parameter.units) if self.tensor.transposed else (self._parameter.units, 1)
         return *strides, self.tensor.group_width, None
 
@@ -258,7 +261,7 @@ class ParameterCalls:
 
 
 def _as_change(update: Rule) -> Rule:
-    """An update's rule that gives what to add to the weights, in place of the new weights."""
+    """Wrap an update rule so that it returns the change in the weights instead of the new weights."""
 
     def change(gradient: Number, weights: Number, *others: Number) -> tuple[Number, ...]:
         new, *moments = update.function(gradient, weights, *others)

@@ -1,4 +1,4 @@
-"""A schedule as the flat tables that `kernels.team` walks, and the threads that walk them."""
+"""Encodes a schedule as flat arrays for `kernels.team`, and runs it on a pool of threads."""
 
 import ctypes
 import struct
@@ -32,7 +32,7 @@ _Turn = list[tuple[Call, int]]  # each call with its tile
 class _Loop(NamedTuple):
     extent: Extent
     part: int
-    bounds: Sequence[int]  # of all parts, in equal shares of the rows
+    bounds: Sequence[int]  # the boundaries of all parts, counted in equal shares of the rows
     turns: list[_Turn]
 
 
@@ -40,7 +40,7 @@ class Program:
     def __init__(self, calls: Sequence[Call], batch_size: int, threads: int, partials: int) -> None:
         self.stages = schedule(calls, partials)
         self._placement = Placement(self.stages, threads, partials)
-        self._kept: list[np.ndarray] = []  # the tables hold only addresses
+        self._kept: list[np.ndarray] = []  # keeps arrays alive, since the tables hold only addresses
         self._encoded = {call: self._encode(call) for call in calls}
         self._lines: list[tuple[int, ...]] = []
         self._turns: list[tuple[int, ...]] = []
@@ -55,7 +55,7 @@ class Program:
         work = np.array(loops, team.LOOP), np.array(self._turns, team.TURN), np.array(self._lines, np.int64)
         self._tables = [Array(each) for each in (*ends, *work, self._counters)]
         self._batch_size, self._burst = batch_size, np.zeros(_BURST.size // 8, np.int64)
-        self._works = np.zeros((threads, team.SPACING), team.WORK)[:, 0]  # spaced, for each is written often
+        self._works = np.zeros((threads, team.SPACING), team.WORK)[:, 0]  # padded against false sharing
         self._works["worker"] = np.arange(threads)
         shared = [self._burst.ctypes.data, *(table.span.ctypes.data for table in self._tables)]
         places = [self._works[worker:].ctypes.data for worker in range(threads)]
@@ -68,7 +68,7 @@ class Program:
     ) -> bool:
         """Take one step for each row of `settings`, over `samples` samples in all. False if a call failed.
 
-        Programs on one thread each can share out the steps by counting them in the same `tickets`.
+        Programs on one thread each can divide the steps among them by sharing the counter `tickets`.
         """
         rows = (settings.ctypes.data, settings.strides[0]) if settings.size else (0, 0)
         counter = 0 if tickets is None else tickets.ctypes.data
@@ -90,7 +90,7 @@ class Program:
         return outcome == DONE
 
     def describe_single_steps(self, workers: int) -> list[np.ndarray]:
-        """For `kernels.standby`, in place of `run`: each worker's call of one step that has no settings."""
+        """Return, for each worker, the call that `kernels.standby` makes to run one step with no settings."""
         calls = []
         for arguments in self._arguments[:workers]:
             self._kept.append(burst := np.zeros(2 * team.SPACING, np.int64))
@@ -142,9 +142,10 @@ class Program:
 
 
 def _stage_tasks(stage: list[Job], partials: int) -> list[list[_Loop]]:
-    """Ordered so that each thread's stretch of the list holds an equal share of every job.
+    """List a stage's tasks so that each thread's range of the list has an equal share of every job.
 
-    Python keeps its place before or after the rest, which may then run beside what it starts or waits for.
+    A Python job goes first if it opens the stage, and otherwise last. The other jobs can then overlap with
+    the work that it starts or waits for.
     """
     placed = []
     for job in stage:

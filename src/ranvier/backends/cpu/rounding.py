@@ -8,7 +8,7 @@ from ranvier.plan.operands import Parameter, Value
 
 
 class RoundedValues:
-    """A product wants pairs along the axis that it sums over, so a value may have two copies."""
+    """Makes the bf16 copies. A matmul needs pairs along the axis that it sums, so a value may have two."""
 
     def __init__(self, values: Values, weights: set[Parameter]) -> None:
         self.weights, self._values = weights, values

@@ -1,7 +1,7 @@
 """Computes which rows are in the next batches, on several threads if that is faster.
 
-A batch may be sorted, so that neighbours use the same weights. That changes only the order of sums: dropout,
-host stages and predictions see each row at the place that it was given.
+A batch may be sorted, so that adjacent rows use the same weights. That changes only the order of sums:
+dropout, host stages and predictions see each row at its original position.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ from ranvier.system.jit import compiled
 
 LEAST_SORTED_ROWS = 1024
 LEAST_ROWS_A_THREAD = 2**16
-# The mean run of rows with one index. Longer runs would undo more of the sorting by table.
+# The mean length of a run of rows with the same index. Longer runs would undo more of the sort by table.
 RUN_ROWS = 256
 
 
@@ -32,7 +32,7 @@ class Ordering:
     def rows(
         self, samples: Samples, indices: np.ndarray | None, order: Order | np.ndarray
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """The rows as they will be run and, if they are sorted, the place of each in `order`."""
+        """Return the rows in the order they will run and, if sorted, each one's position in `order`."""
         shares = max(min(self._threads, len(order) // LEAST_ROWS_A_THREAD), 1)
         places = np.empty(len(order), np.int64) if self._grouping_bytes or self._fields else None
         if shares == 1 and places is None:
@@ -56,7 +56,7 @@ class Ordering:
         self._pool.shutdown()
 
     def _sort(self, samples: Samples, indices: np.ndarray | None, rows: np.ndarray) -> np.ndarray:
-        """By the part of a large table that a record uses, and then by the indices of grouped matmuls."""
+        """Return positions sorted by the region of a large table that a record uses, then by group index."""
         places, size = np.arange(len(rows)), self._plan.batch_size
         if self._grouping_bytes:
             records = np.asarray(samples.inputs).take(rows, axis=0)
@@ -71,7 +71,7 @@ class Ordering:
 
 
 def _find_grouping_bytes(plan: ops.Plan) -> tuple[int, int] | None:
-    """None if sorting by these bytes would not save time."""
+    """Return the two bytes of a record to sort by, or None if sorting would not save time."""
     features = plan.features and plan.features.feature_set
     if not features or features.features * TILE <= CACHED_FLOATS or plan.batch_size < LEAST_SORTED_ROWS:
         return None

@@ -1,9 +1,9 @@
-"""Compiles a traced rule to a SIMD loop. It goes straight to LLVM and takes milliseconds, so needs no cache.
+"""Compiles a traced rule to a SIMD loop. It uses LLVM directly and takes milliseconds, so needs no cache.
 
 The function is `rule(count, float** arrays, double* settings, int64* setting_columns)`. The arrays are the
 arguments and then the results, and may be the same. `count` may be rounded up to a whole tile. A formula's
-loop finds its operands at `Place`s, and also takes the number of the tile's columns that are not padding.
-A loop over some rows of a table finds their list in the first array.
+loop finds its operands at `Place`s, and also takes the number of the tile's columns that are not padding. A
+loop over selected rows of a table reads their row numbers from the first array.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,19 +34,19 @@ _WIDTH = 2 * LANES  # any wider, and an optimiser's values no longer fit in regi
 _INT64 = ir.IntType(64)
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 _SUM_REGISTERS = 8
-UPDATES_AHEAD = 4  # a list of rows has this many to spare
+UPDATES_AHEAD = 4  # the prefetch distance; a list of rows needs this many spare entries at its end
 
 
 class Access(Enum):
-    """How a formula's operand follows the rows and columns."""
+    """How a formula's operand is indexed by row and column."""
 
     CELLS = auto()
     ROWS = auto()  # a number for each row
     COLUMNS = auto()  # a number for each column
-    USED = auto()  # whether the column is no padding
+    USED = auto()  # 1 for a real column and 0 for padding
     COLUMN_SUMS = auto()
-    ROW_SUMS = auto()  # as a register for each row, whose lanes are yet to be added up
-    LISTED_CELLS = auto()  # of the table's row that the list names
+    ROW_SUMS = auto()  # a SIMD register for each row, whose lanes are added up later
+    LISTED_CELLS = auto()  # the cells of the table row that the list names
     LISTED_ROWS = auto()  # a number for each of the table's rows
     SLOTS = auto()  # a number for each place in the list
 
@@ -58,7 +58,7 @@ class Place(NamedTuple):
 
 
 def formula_address(trace: Trace, places: tuple[Place, ...]) -> int:
-    """`places` are those of the arguments and then of the results."""
+    """Compile a trace and return its address. `places` locates the arguments and then the results."""
     with global_compiler_lock:  # LLVM's context is shared with Numba
         return int(_engine(trace, places).get_function_address("rule"))
 
@@ -114,7 +114,7 @@ class _Function:
                 builder.store(result, vector, align=4)
 
     def _over_rows(self, places: Sequence[Place]) -> None:
-        """Down the rows once for each strip of columns, which is as wide as the column sums allow."""
+        """Emit a loop over the rows for each strip of columns. A strip's sums must fit in registers."""
         builder, outputs = self._ir, places[self._trace.arrays :]
         summed = [place for place in outputs if place.access is Access.COLUMN_SUMS]
         width = TILE
@@ -138,7 +138,7 @@ class _Function:
                 self._add_to(self._start(place), column, total)
 
     def _over_listed_rows(self, places: Sequence[Place], rows: Any) -> None:
-        """A row at a time, so that fetching the later ones overlaps the arithmetic."""
+        """Emit a loop over the listed table rows, one at a time, so that prefetching overlaps arithmetic."""
         builder, given = self._ir, self._trace.arrays
         settings = [repeat(builder, each, _WIDTH) for each in self._settings]
         listed = dict.fromkeys(place for place in places if place.access is Access.LISTED_CELLS)

@@ -36,7 +36,10 @@ _SCATTERING: dict[int, Callable[..., int]] = {1: sparse.scatter_rows, 2: sparse.
 
 
 class FeatureLists:
-    """A batch's features, at most `entries` of them. In training they are renumbered as slots."""
+    """Lists a batch's features, at most `entries` of them. In training they are renumbered as slots.
+
+    A *slot* is a row's position in the compact copy of the table rows that the batch touches.
+    """
 
     def __init__(self, plan: Plan, loading: LoadFeatures, batch: Extent, entries: int, partials: int) -> None:
         features = loading.out
@@ -119,7 +122,7 @@ class FeatureLists:
         yield self._by_rows(listing.renumber, renumbering)
 
     def rows_in(self, slots: Extent) -> np.ndarray:
-        """The table's row in each slot, during a step."""
+        """Return the table row in each slot. Valid only during a step."""
         assert self.touched.data is not None and slots.count is not None
         return self.touched.data[: slots.count[0]]
 
@@ -145,14 +148,14 @@ class FeatureLists:
         return Call(candidates.dot_rows, arguments, self._batch, out.tiles, Split.ROWS)
 
     def set_values(self, amounts: Buffer) -> list[Call]:
-        """After these calls, the entries have those values."""
+        """Return the calls that make `amounts` the values of the entries."""
         if amounts is self._amounts:
             return []
         self._amounts, self.values = amounts, Array(np.zeros(self._batch.limit * amounts.width, np.float32))
         return [self._by_rows(candidates.copy_amounts, [writes_all(self.values), reads_all(amounts)])]
 
     def invert(self) -> Call:
-        """After this call, the gradients of wide tables come from inverted lists."""
+        """Return the call that builds inverted lists. Gradients of wide tables use them from then on."""
         assert self._features.max_active
         room, slots = 2 * self._features.max_active + 1, self.real.limit
         size, parts = room * self._batch.limit, self._partials * len(TAPER)

@@ -1,8 +1,8 @@
 """Groups calls so that data stays in cache and threads seldom wait.
 
-A *chain* is calls that go through one tile of one block before the next tile, so what they hand to each
-other stays in L1. A *job* is chains that one thread runs with no barrier: on its rows, a block at a time,
-or on its column tile. A *stage* is jobs that do not depend on each other; barriers lie between stages.
+A *chain* is a list of calls that all finish one tile of one block of rows before the next tile, so their
+intermediate results stay in L1. A *job* is a list of chains that one thread runs with no barrier: on its
+rows, a block at a time, or on its column tile. A *stage* is a set of independent jobs, ended by a barrier.
 
 Where a table outgrows L2, a job by rows takes a *sweep* of several blocks at a time. A chain that uses the
 table stays on each tile for the whole sweep, so the tile is fetched once for all of them.
@@ -53,12 +53,12 @@ class Job:
         return self.chains[0].split is Split.COLUMNS
 
     def period(self, chain: Chain) -> int:
-        """The tiles of the chain's turn `t` are `t`, `t + period` and so on: one for each view."""
+        """Return the chain's number of turns. Turn `t` handles tiles `t`, `t + period`, ...: one per view."""
         return min(call.tiles for call in (self.calls if self.by_columns else chain.calls))
 
     @cached_property
     def legs(self) -> list[list[Chain]]:
-        """The runs of chains that finish a block together before they start the next."""
+        """The groups of consecutive chains that all finish one block before they start the next."""
         legs = [[self.chains[0]]]
         for earlier, chain in pairwise(self.chains):
             if self.by_columns or earlier.sweeps or chain.sweeps:
@@ -67,7 +67,7 @@ class Job:
         return legs
 
     def parts(self, partials: int) -> Sequence[int]:
-        """The share of the rows that each part has. It decides the order of sums, so it ignores threads."""
+        """Return each part's relative size. This fixes the order of sums, so it ignores the thread count."""
         extent = self.chains[0].extent
         if self.by_columns:
             return [1] * self._parts_of_a_tile(partials)
@@ -111,7 +111,7 @@ def schedule(calls: Sequence[Call], partials: int) -> list[list[Job]]:
 
 def _extends_chain(chain: Chain, call: Call) -> bool:
     splits = {chain.split, call.split} - {None}
-    # A stranger of another width would pass for a second view, and halve the chain's turns.
+    # An unrelated call of another width would be mistaken for a second view, and halve the chain's turns.
     belongs = any(call.tiles == each.tiles for each in chain.calls) or bool(_clashes(chain.calls, [call]))
     return call.extent is chain.extent and len(splits) < 2 and belongs and _tile_by_tile(chain.calls, [call])
 
@@ -120,7 +120,7 @@ def _extends_job(job: Job, chain: Chain, partials: int) -> bool:
     if job.by_columns != (chain.split is Split.COLUMNS):
         return False
     if job.by_columns and job.period(chain) < partials:
-        return False  # with too few tiles for the cores, lone chains can also be split by rows
+        return False  # with too few tiles for the cores, a chain on its own can also be split by rows
     if job.by_columns:
         return bool(_clashes(job.calls, chain.calls)) and _tile_by_tile(job.calls, chain.calls)
     return chain.extent is job.chains[0].extent

@@ -30,7 +30,7 @@ from ranvier.plan.rules import Number, Rule
 
 
 def find_int16_scale(table: Parameter, plan: Plan) -> float | None:
-    """The scale of a rounded table that the forward pass reads as int16. Its update keeps it in range."""
+    """Return the table's scale if the forward pass can read it as int16. Its update keeps it in range."""
     scale = table.transform.scale if table.transform else None
     is_trained = any(update.parameter is table for update in plan.updates)
     if not (scale and is_trained and plan.features and plan.features.views == 2 and table.units >= TILE):
@@ -71,9 +71,10 @@ class TouchedRows:
     def update_call(
         self, rule: Rule, update: Update, given: list[Buffer], change: Buffer | None, clears: bool, also: Use
     ) -> Call:
-        """`given` is the gradient, the table's tensors and any factors.
+        """Return the call that updates the touched rows.
 
-        The rule's first result goes to `change`, if there is one. If it `clears`, the gradient is left zero.
+        `given` is the gradient, the table's tensors and any factors. The rule's first result goes to
+        `change`, if there is one. With `clears`, the gradient is reset to zero.
         """
         stored, factors = given[1 : 2 + len(update.moments)], given[2 + len(update.moments) :]
         compact = [given[0], *factors, *filter(None, [change])]

@@ -27,7 +27,7 @@ from ranvier.plan import operations as ops
 from ranvier.plan.operands import Features, Parameter, Value
 
 BLOCK_ROWS = 64
-# A large layer's weights are fetched anew for each block, so they are worth more rows.
+# A large layer's weights are fetched again for each block, so longer blocks save time.
 LONG_BLOCK_ROWS, LARGE_LAYER = 128, 2**15
 # A tile of a sweep's sums and a tile of a small table fit in L2 together.
 SWEEP_ROWS = 1024
@@ -41,7 +41,7 @@ class Values(dict[Value, Buffer]):
         self._concatenated: dict[Value, formulas.Concatenated] = {}
         self._broadcasts: dict[Value, formulas.Operand] = {}
         self._apart: dict[tuple[Value, int], Buffer] = {}
-        self.runs: dict[Value | None, Array] = {}  # of each value that is an index
+        self.runs: dict[Value | None, Array] = {}  # the runs of equal indices in each index value
         sizes = [op.inputs.width * op.out.width for op in plan.operations if isinstance(op, ops.Matmul)]
         block_rows = LONG_BLOCK_ROWS if max(sizes, default=0) >= LARGE_LAYER else BLOCK_ROWS
         self.batch = Extent(plan.batch_size, block_rows, ROWS, None)
@@ -49,7 +49,7 @@ class Values(dict[Value, Buffer]):
         tables = [op.weights for op in plan.operations if isinstance(op, ops.SparseMatmul)]
         self.inverts_lists = bool(plan.updates) and self._is_worth_inverting(tables)
         if self.inverts_lists:
-            # A large table's rows come from afar, and a longer block uses each more often.
+            # A large table's rows miss the cache, and a longer block reuses each one more often.
             rows = LONG_BLOCK_ROWS if self.has_tables_by_rows else 2 * LONG_BLOCK_ROWS
             self.batch.block_rows = self.batch.alignment = rows
         with_gradients = sum(each.rows * each.units for each in tables) * (2 if plan.updates else 1)
@@ -57,11 +57,11 @@ class Values(dict[Value, Buffer]):
             self.batch.sweep_blocks = SWEEP_ROWS // self.batch.block_rows
 
     def worth_summing(self, gradient_size: int, factors_size: int) -> bool:
-        """Whether a gradient for each part is clearly smaller than its factors for the whole batch."""
+        """Whether one gradient per part is clearly smaller than its two factors for the whole batch."""
         return max(self.partials, 4) * gradient_size <= self.batch.limit * factors_size
 
     def _is_worth_inverting(self, tables: list[Parameter]) -> bool:
-        """A block of positions uses its rows several times each, and a wide table repays the sorting."""
+        """Whether inverted lists save time: they do if a block reuses table rows and the table is wide."""
         features = self.plan.features
         return bool(
             features
@@ -72,7 +72,10 @@ class Values(dict[Value, Buffer]):
         )
 
     def _table_worth_summing(self, features: Features) -> bool:
-        """A row has many entries, so many cores can afford more copies than of a dense layer's gradient."""
+        """Whether each part of the batch should have its own copy of the table's gradient.
+
+        A row has many entries, so with many cores a table can afford more copies than a dense layer.
+        """
         entries = features.views * min(max(self.partials // 8, 1), 4)
         return features.count <= MOST_SUMMED_FEATURES and self.worth_summing(features.count, entries)
 
@@ -94,7 +97,7 @@ class Values(dict[Value, Buffer]):
         self.call(indexing.find_runs, [writes_all(runs), reads(self[index])], 1, Split.ROWS)
 
     def cells(self, value: Value) -> formulas.Operand:
-        """For a formula, which can read whole tiles of a join where they lie."""
+        """Return the value as a formula's operand. A concatenation of whole tiles is read without a copy."""
         return formulas.Operand(self._concatenated.get(value) or self[value])
 
     def map(self, op: ops.Map, out: Buffer) -> None:
@@ -107,7 +110,7 @@ class Values(dict[Value, Buffer]):
         self.call(dense.finish_narrow, [writes(self[op.out]), writes_all(sums), None])
 
     def broadcast(self, op: ops.Broadcast, source: Buffer) -> None:
-        """A rule reads the source itself. Other readers get a copy, whose padding is zero."""
+        """Broadcast a row or column. Rules read the source directly; other readers get a zero-padded copy."""
         access = Access.ROWS if isinstance(op.source, Value) else Access.COLUMNS
         self._broadcasts[op.out] = operand = formulas.Operand(source, access)
         self.work.append(formulas.copy_formula(self[op.out], operand))
@@ -123,7 +126,7 @@ class Values(dict[Value, Buffer]):
             self.work.append(formulas.copy_formula(self[op.out], self.cells(op.out)))
 
     def copy_pieces(self, out: Buffer, pieces: Sequence[tuple[Buffer | None, int, int]]) -> None:
-        """Each piece is a source or None for zeros, the first column to take, and a width."""
+        """Copy pieces side by side into `out`. Each is (source or None for zeros, first column, width)."""
         if out.width % TILE or not all(source for source, _, _ in pieces):
             self.call(elementwise.clear, [writes(out)], out.tiles)
         column = 0
