@@ -76,7 +76,7 @@ QUANTIZED = {
     "rounded-factorized": rounded(
         network(
             KingBuckets(buckets=(0, 1) * 32),
-            Sparse(name="table", units=3, activation="tanh", factorize=True, initial_range=0.5),
+            Sparse(name="table", units=5, activation="tanh", factorize=True, initial_range=0.5),
             Dense(name="output", units=1),
             loss=ScoreResult(),
             optimizer=FAST,
