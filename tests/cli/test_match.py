@@ -3,12 +3,13 @@
 import gzip
 import json
 import os
+import time
 from pathlib import Path
 
 import chess
 import pytest
 
-from ranvier.chess.uci import Engine
+from ranvier.chess.uci import Engine, Player
 from ranvier.cli import engine_options
 from tests.cli.conftest import with_signal
 
@@ -88,6 +89,18 @@ def test_a_failure_gives_the_results_so_far(match, monkeypatch, fault, status, m
 def test_mistakes(match, options, message):
     result = match("--games", 2, *options)
     assert result.status == 2 and message in result.stderr
+
+
+def test_a_script_that_is_killed_while_it_starts_leaves_no_process(engine):
+    """A process that is left keeps the pipe open."""
+    (sleeper := engine.with_name("sleep.py")).write_text("import time; time.sleep(60)")
+    mock = str(Path(__file__).with_name("mock_engine.py"))
+    engine.write_text(engine.read_text().replace(mock, str(sleeper)))
+    for milliseconds in range(60):
+        started = Engine(Player("A", str(engine), {}, "nodes 1", 1))
+        time.sleep(milliseconds / 2000)
+        started.kill()
+        assert started._process.communicate(timeout=20)[0] == b""
 
 
 def test_programs_that_are_no_engines(command, engine, monkeypatch):

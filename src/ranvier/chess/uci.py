@@ -125,7 +125,9 @@ class Engine:
         if self._killed.acquire(blocking=False):  # only once, for its number may later be another's
             if sys.platform == "win32":
                 with suppress(psutil.Error):
-                    for child in psutil.Process(self._process.pid).children(recursive=True):
+                    process = psutil.Process(self._process.pid)
+                    process.suspend()  # or a script could start the engine after its children are listed
+                    for child in process.children(recursive=True):
                         with suppress(psutil.Error):
                             child.kill()
             with suppress(OSError):
