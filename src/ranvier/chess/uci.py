@@ -123,15 +123,9 @@ class Engine:
     def kill(self) -> None:
         """Kill the process and its children, because the program may be a script that starts the engine."""
         if self._killed.acquire(blocking=False):  # only once, for its number may later be another's
-            if sys.platform == "win32":
-                with suppress(psutil.Error):
-                    process = psutil.Process(self._process.pid)
-                    process.suspend()  # or a script could start the engine after its children are listed
-                    for child in process.children(recursive=True):
-                        with suppress(psutil.Error):
-                            child.kill()
             with suppress(OSError):
                 if sys.platform == "win32":
+                    _kill_children(self._process.pid)
                     self._process.kill()
                 else:
                     os.killpg(self._process.pid, signal.SIGKILL)
@@ -192,6 +186,16 @@ class Engine:
         how = f"with status {status}" if status >= 0 else f"by the signal {signal.strsignal(-status)!r}"
         said = f"\nIts last output was:{remarks}" if remarks else ""
         raise self.fail(f"it crashed {how} {when}{said}")
+
+
+def _kill_children(pid: int) -> None:
+    """The process is left suspended, or a script could start the engine after its children are listed."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        process.suspend()
+        for child in process.children(recursive=True):
+            with suppress(psutil.Error):
+                child.kill()
 
 
 def play_in_order(
