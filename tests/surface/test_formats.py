@@ -47,18 +47,14 @@ def test_a_checkpoint_resumes(run):
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_pickled_models_and_estimators_predict_and_learn_on(version):
-    folder = KEPT / f"{version}-pickles"
-    for key, found in uses(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
-        assert_as_saved(found, folder, key)
-
-
-@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
-@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
-def test_pickled_estimators_of_tables_predict(version):
-    folder = KEPT / f"{version}-tabular-pickles"
-    for key, found in use_tabular(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
+@pytest.mark.parametrize(
+    ("name", "use"),
+    [(f"{version}-pickles", uses) for version in range(1, FORMAT_VERSION + 1)]
+    + [(f"{version}-tabular-pickles", use_tabular) for version in range(2, FORMAT_VERSION + 1)],
+)
+def test_pickled_models_and_estimators_work_as_they_did(name, use):
+    folder = KEPT / name
+    for key, found in use(*pickle.loads((folder / "kept.pickle").read_bytes())).items():
         assert_as_saved(found, folder, key)
 
 
